@@ -1,0 +1,13 @@
+"""The errors that the package raises for reasons other than a wrong call."""
+
+
+class SummaryStoreError(Exception):
+    """Storage failed, or a log cannot be used as asked."""
+
+    __module__ = "summarystore"
+
+
+class CorruptDataError(SummaryStoreError):
+    """The value that was read is damaged, or part of it is missing."""
+
+    __module__ = "summarystore"
