@@ -1,0 +1,217 @@
+"""Random access to the frames of one event file: checks them, and searches damage for them."""
+
+import bisect
+import functools
+import struct
+from collections.abc import Callable, Iterator
+
+import numpy as np
+from crc32c import crc32c
+
+HEADER_BYTES = 12
+FRAME_BYTES = 16
+MAX_RECORD_BYTES = 2**31 - 1  # Protocol buffers cannot be longer.
+
+_BLOCK_BYTES = 4 << 20
+_CACHED_BLOCKS = 3
+_SEARCH_BYTES = 256 << 10
+_TRUSTED_BYTES = 64 << 20
+_MASK_DELTA = 0xA282EAD8
+_HEADER = struct.Struct("<QI")
+_U32 = struct.Struct("<I")
+
+
+def _mask(crc: int) -> int:
+    return ((crc >> 15 | crc << 17) + _MASK_DELTA) & 0xFFFFFFFF
+
+
+def header_length(header: bytes) -> int | None:
+    """The payload length that a 12-byte header states, or None if it is not a valid header."""
+    if len(header) < HEADER_BYTES:
+        return None
+    length, checksum = _HEADER.unpack_from(header)
+    return length if length <= MAX_RECORD_BYTES and _mask(crc32c(header[:8])) == checksum else None
+
+
+def _bit_checksums() -> tuple[int, list[int]]:
+    """A CRC is affine: that of a length is that of zero, XOR one term for each set bit."""
+    zero = crc32c(bytes(8))
+    return zero, [crc32c((1 << bit).to_bytes(8, "little")) ^ zero for bit in range(32)]
+
+
+@functools.cache
+def _length_tables() -> tuple[np.ndarray, np.ndarray]:
+    """The CRC of a length is `low[length & 0xFFFF] ^ high[length >> 16]`."""
+    zero, terms = _bit_checksums()
+    low, high = np.array([zero], np.uint32), np.zeros(1, np.uint32)
+    for bit in range(16):
+        low = np.concatenate([low, low ^ np.uint32(terms[bit])])
+        high = np.concatenate([high, high ^ np.uint32(terms[16 + bit])])
+    return low, high
+
+
+@functools.cache
+def _inverse_terms() -> tuple[int, list[int]]:
+    """For each bit of a CRC, the length bits that flip it alone (Gauss-Jordan over GF(2))."""
+    zero, terms = _bit_checksums()
+    rows = [(term, 1 << bit) for bit, term in enumerate(terms)]
+    for bit in range(32):
+        pivot = rows.pop(next(i for i in range(bit, 32) if rows[i][0] >> bit & 1))
+        rows = [(a ^ pivot[0], b ^ pivot[1]) if a >> bit & 1 else (a, b) for a, b in rows]
+        rows.insert(bit, pivot)
+    return zero, [length for _, length in rows]
+
+
+def length_with_checksum(masked: int) -> int:
+    """The one 32-bit length whose header carries this checksum."""
+    zero, terms = _inverse_terms()
+    rotated = (masked - _MASK_DELTA) & 0xFFFFFFFF
+    crc = ((rotated << 15 | rotated >> 17) & 0xFFFFFFFF) ^ zero
+    length = 0
+    for bit, term in enumerate(terms):
+        if crc >> bit & 1:
+            length ^= term
+    return length
+
+
+def _find_headers(data: bytes) -> tuple[np.ndarray, np.ndarray]:
+    """The position and stated length of every valid header in `data`."""
+    count = len(data) - HEADER_BYTES + 1
+    if count <= 0:
+        return np.zeros(0, np.int64), np.zeros(0, np.int64)
+    zero = np.frombuffer(data, np.uint8) == 0
+    zero = zero[:-1] & zero[1:]
+    zero = zero[:-2] & zero[2:]
+    # A length is a non-zero word followed by a zero word, which rules out noise and zeroed pages.
+    starts = np.flatnonzero(zero[4 : count + 4] & ~zero[:count])
+    words = np.ndarray(len(data) - 3, "<u4", data, strides=(1,))
+    lengths = words[starts]
+    low, high = _length_tables()
+    crc = low[lengths & 0xFFFF] ^ high[lengths >> 16]
+    valid = (crc >> 15 | crc << 17) + np.uint32(_MASK_DELTA) == words[starts + 8]
+    valid &= lengths <= MAX_RECORD_BYTES
+    starts, lengths = starts[valid], lengths[valid].astype(np.int64)
+    # Records of one length can neither overlap nor nest. Dropping the earlier of two that do keeps
+    # a repeated header from costing a payload checksum every few bytes.
+    order = np.argsort(lengths, kind="stable")
+    overlaps = (np.diff(lengths[order]) == 0) & (np.diff(starts[order]) < lengths[order][1:])
+    keep = np.ones(len(starts), bool)
+    keep[order[:-1][overlaps]] = False
+    return starts[keep], lengths[keep]
+
+
+class Frames:
+    """One file's bytes behind a small cache. `size` shrinks if the file turns out shorter."""
+
+    def __init__(self, read: Callable[[int, int], bytes], size: int) -> None:
+        self.size = size
+        self._read = read
+        self._blocks: list[tuple[int, bytes]] = []
+        self._lengths: dict[bytes, int] = {}
+        self._searched: dict[int, tuple[list[int], list[int]]] = {}
+
+    def _fetch(self, offset: int, size: int) -> bytes:
+        size = min(size, self.size - offset)
+        data = bytes(self._read(offset, size)) if size > 0 else b""
+        if len(data) < size:
+            self.size = offset + len(data)
+        return data
+
+    def _block(self, offset: int, size: int) -> tuple[int, bytes]:
+        """A block that holds `size` bytes at `offset`, or as many as the file has."""
+        end = min(offset + size, self.size)
+        for block in reversed(self._blocks):
+            if block[0] <= offset and end <= block[0] + len(block[1]):
+                return block
+        if size > _BLOCK_BYTES:
+            # With the next header too, a run of large records takes one read each.
+            block = offset, self._fetch(offset, size + HEADER_BYTES)
+            self._blocks = [block]
+        else:
+            block = offset, self._fetch(offset, _BLOCK_BYTES)
+            self._blocks = [*self._blocks[1 - _CACHED_BLOCKS :], block]
+        return block
+
+    def get(self, offset: int, size: int) -> bytes:
+        """Up to `size` bytes at `offset`."""
+        base, data = self._block(offset, size)
+        return data[offset - base : offset - base + size]
+
+    def peek(self, offset: int, size: int) -> bytes:
+        """Like `get`, for a few bytes that may lie far away: the cache stays as it is."""
+        for base, data in self._blocks:
+            if base <= offset and min(offset + size, self.size) <= base + len(data):
+                return data[offset - base : offset - base + size]
+        return self._fetch(offset, size)
+
+    def length_at(self, offset: int) -> int | None:
+        """The payload length stated by a valid header at `offset`, or None."""
+        return header_length(self.peek(offset, HEADER_BYTES))
+
+    def verifies(self, offset: int, length: int) -> bool:
+        """Whether a frame at `offset` would hold a good payload of `length`, whatever its header.
+
+        Holds one block at a time, so a false length allocates nothing.
+        """
+        position, end = offset + HEADER_BYTES, offset + HEADER_BYTES + length
+        if end + 4 > self.size:
+            return False
+        crc = 0
+        while position < end:
+            base, data = self._block(position, 1)
+            piece = memoryview(data)[position - base : end - base]
+            if not piece:
+                return False
+            crc = crc32c(piece, crc)
+            position += len(piece)
+        return _U32.pack(_mask(crc)) == self.peek(end, 4)
+
+    def intact_from(self, offset: int) -> tuple[int, bytes, list[int]]:
+        """A block's offset, its bytes, and the bounds in it of the intact frames from `offset` on.
+
+        A single bound means that the frame at `offset` is not intact.
+        """
+        length = header_length(self.get(offset, HEADER_BYTES))
+        if length is None or offset + length + FRAME_BYTES > self.size:
+            return offset, b"", [0]
+        if length > _TRUSTED_BYTES and not self.verifies(offset, length):
+            return offset, b"", [0]
+        base, data = self._block(offset, length + FRAME_BYTES)
+        if len(self._lengths) > 1 << 16:
+            self._lengths.clear()
+        # This loop runs once for every record of every file, hence the inlining.
+        position, last = offset - base, len(data) - 4
+        bounds = [position]
+        view, lengths, unpack, checksum = memoryview(data), self._lengths, _U32.unpack_from, crc32c
+        while True:
+            start = position + 12
+            header = data[position:start]
+            length = lengths.get(header)
+            if length is None:
+                length = header_length(header)
+                if length is None:
+                    break
+                lengths[header] = length
+            end = start + length
+            if end > last:
+                break
+            crc = checksum(view[start:end])
+            if ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF != unpack(data, end)[0]:
+                break
+            position = end + 4
+            bounds.append(position)
+        return base, data, bounds
+
+    def headers_from(self, offset: int) -> Iterator[tuple[int, int]]:
+        """Yields the offset and stated length of each valid header from `offset` on."""
+        window = offset - offset % _SEARCH_BYTES
+        while window < self.size:
+            if window not in self._searched:
+                if len(self._searched) > 8:
+                    del self._searched[next(iter(self._searched))]
+                found, stated = _find_headers(self.get(window, _SEARCH_BYTES + HEADER_BYTES - 1))
+                self._searched[window] = (found + window).tolist(), stated.tolist()
+            starts, lengths = self._searched[window]
+            for i in range(bisect.bisect_left(starts, offset), len(starts)):
+                yield starts[i], lengths[i]
+            window += _SEARCH_BYTES
