@@ -167,7 +167,7 @@ class Salvager:
         return self._frames.size if found is None else found, claim
 
     def _chain_from(self, offset: int) -> _Chain:
-        """The first chain from `offset` on: an empty one at the end of the file if there is none."""
+        """The first chain from `offset` on: an empty one at the end if there is none."""
         if offset not in self._chains:
             if len(self._chains) > 4 * _LOOKAHEAD_CHAINS:
                 del self._chains[next(iter(self._chains))]
@@ -175,7 +175,8 @@ class Salvager:
         return self._chains[offset]
 
     def _walk(self, start: int, claim: _Claim | None) -> _Chain:
-        end, head, first = start, [], False
+        head: list[bytes] = []
+        end, first = start, False
         while end < self._frames.size and end - start <= _LOOKAHEAD_BYTES:
             base, data, bounds = self._frames.intact_from(end)
             if len(bounds) == 1:
