@@ -1,0 +1,73 @@
+"""How the elements of a box become a chunk's bytes, and back."""
+
+import io
+import math
+
+import numpy as np
+
+from summarystore._errors import CorruptDataError, SummaryStoreError
+from summarystore._format import dtypes, png
+from summarystore._format.framing import Buffer
+
+RAW = "raw"
+PNG = "png"
+JPEG = "jpeg"
+PADDING = "padding"
+"""Marks items of a sharded batch that are not stored, and that readers leave out."""
+
+EXTENSIONS = {PNG: ".png", JPEG: ".jpg"}
+
+MAX_IMAGE_BYTES = 256 << 20
+"""An image codec holds a whole item in one record. A larger item is stored raw."""
+
+_JPEG_QUALITY = 95
+# Deflate cannot pass 1032 to 1, and baseline JPEG stays below that too.
+_MAX_RATIO = 1100
+
+
+def encode(codec: str, box: np.ndarray) -> Buffer:
+    """For an image codec, `box` is one image of shape HW or HWC."""
+    if codec == RAW:
+        return dtypes.as_bytes(box)
+    if codec == PNG:
+        return png.encode(box)
+    from PIL import Image
+
+    out = io.BytesIO()
+    pixels = box[..., 0] if box.shape[2:] == (1,) else box
+    Image.fromarray(np.ascontiguousarray(pixels)).save(out, "JPEG", quality=_JPEG_QUALITY)
+    return out.getvalue()
+
+
+def check_size(codec: str, shape: tuple[int, ...], dtype: np.dtype, stored_bytes: int) -> None:
+    """Refuses a box that `stored_bytes` cannot hold, before anything is allocated for it."""
+    claimed = math.prod(shape) * dtype.itemsize
+    most = stored_bytes if codec == RAW else min(stored_bytes * _MAX_RATIO, MAX_IMAGE_BYTES)
+    if claimed > most:
+        raise CorruptDataError(f"a chunk of {stored_bytes} bytes claims to hold {claimed}")
+
+
+def decode(codec: str, data: Buffer, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    """The inverse of `encode`. A raw box is a read-only view of `data`."""
+    check_size(codec, shape, dtype, len(data))
+    if codec == RAW:
+        if len(data) != math.prod(shape) * dtype.itemsize:
+            raise CorruptDataError(f"{len(data)} bytes are not {dtype.name} of shape {shape}")
+        return np.frombuffer(data, np.uint8).view(dtype).reshape(shape)
+    if codec not in EXTENSIONS:
+        raise SummaryStoreError(f"The codec {codec!r} is unknown here. Upgrade summarystore.")
+    if len(shape) not in (2, 3) or not math.prod(shape) or dtype.name not in ("uint8", "uint16"):
+        raise CorruptDataError(f"a {codec} image cannot be {dtype.name} of shape {shape}")
+    return png.decode(data, shape, dtype) if codec == PNG else _decode_jpeg(data, shape)
+
+
+def _decode_jpeg(data: Buffer, shape: tuple[int, ...]) -> np.ndarray:
+    from PIL.JpegImagePlugin import JpegImageFile
+
+    try:
+        image = JpegImageFile(io.BytesIO(data))
+        if image.size != (shape[1], shape[0]):
+            raise ValueError(f"its size is {image.size}")
+        return np.asarray(image).reshape(shape)
+    except (OSError, SyntaxError, ValueError) as error:
+        raise CorruptDataError(f"the JPEG is not an image of shape {shape} ({error})") from None

@@ -1,0 +1,125 @@
+"""The statistics that every chunk carries, so that finding a NaN reads no payloads."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from summarystore._format import dtypes
+
+
+@dataclasses.dataclass(frozen=True)
+class Stats:
+    """What an array holds, in brief.
+
+    `min`, `max` and `mean` cover the finite values, and are None if there are none. For
+    complex numbers they cover the magnitudes. `first_nonfinite` gives the coordinates of
+    the first NaN or Inf in row-major order.
+    """
+
+    min: float | int | None
+    max: float | int | None
+    mean: float | None
+    nan_count: int = 0
+    inf_count: int = 0
+    first_nonfinite: tuple[int, ...] | None = None
+
+
+_EMPTY = Stats(None, None, None)
+_LARGEST = float(np.finfo(np.float64).max)
+
+
+def measure(array: np.ndarray) -> Stats:
+    """The statistics of `array`, with temporaries of a few times its size at worst."""
+    if not array.size:
+        return _EMPTY
+    values = dtypes.widen(array).reshape(-1)
+    with np.errstate(all="ignore"):
+        if values.dtype.kind in "biu":
+            mean = float(np.add.reduce(values, dtype=np.float64)) / values.size
+            return Stats(int(values.min()), int(values.max()), mean)
+        if values.dtype == np.float16:
+            values = values.astype(np.float32)  # numpy reduces float16 in software.
+        if values.dtype.kind == "f":
+            low, high = float(values.min()), float(values.max())
+            if math.isfinite(low) and math.isfinite(high):
+                return Stats(low, high, _mean(values))
+        return _measure_with_care(values, array.shape)
+
+
+def _mean(finite: np.ndarray) -> float:
+    mean = float(np.add.reduce(finite, dtype=np.float64)) / finite.size
+    if not math.isfinite(mean):
+        mean = float(np.add.reduce(finite.astype(np.float64) / finite.size))
+    return _clip(mean)
+
+
+def _clip(value: float) -> float:
+    return max(-_LARGEST, min(_LARGEST, value))
+
+
+def _measure_with_care(values: np.ndarray, shape: tuple[int, ...]) -> Stats:
+    is_finite = np.isfinite(values)
+    finite = values[is_finite]
+    nan_count = int(np.count_nonzero(np.isnan(values)))
+    inf_count = values.size - finite.size - nan_count
+    first = None
+    if finite.size < values.size:
+        first = tuple(int(i) for i in np.unravel_index(np.argmin(is_finite), shape))
+    if not finite.size:
+        return Stats(None, None, None, nan_count, inf_count, first)
+    if finite.dtype.kind == "c":
+        finite = np.abs(finite.astype(np.promote_types(finite.dtype, np.complex128)))
+    if finite.itemsize >= 8:  # A magnitude or a long double can be beyond float64.
+        finite = finite.clip(-_LARGEST, _LARGEST)
+    return Stats(
+        float(finite.min()), float(finite.max()), _mean(finite), nan_count, inf_count, first
+    )
+
+
+def merge(parts: Sequence[tuple[Stats, tuple[int, ...], int]]) -> Stats:
+    """Joins the statistics of boxes, each given with its first corner and element count."""
+    firsts = [
+        tuple(a + b for a, b in zip(start, stats.first_nonfinite, strict=True))
+        for stats, start, _ in parts
+        if stats.first_nonfinite is not None
+    ]
+    weighted = [
+        (stats.mean, count - stats.nan_count - stats.inf_count)
+        for stats, _, count in parts
+        if stats.mean is not None
+    ]
+    finite = sum(count for _, count in weighted)
+    return Stats(
+        min((stats.min for stats, _, _ in parts if stats.min is not None), default=None),
+        max((stats.max for stats, _, _ in parts if stats.max is not None), default=None),
+        _clip(sum(mean * (count / finite) for mean, count in weighted)) if finite > 0 else None,
+        sum(stats.nan_count for stats, _, _ in parts),
+        sum(stats.inf_count for stats, _, _ in parts),
+        min(firsts, default=None),
+    )
+
+
+def to_json(stats: Stats) -> dict[str, Any]:
+    """Integer bounds become strings, which JavaScript does not round."""
+    fields: dict[str, Any] = {}
+    if stats.mean is not None:
+        spell = str if isinstance(stats.min, int) else float
+        fields.update(min=spell(stats.min), max=spell(stats.max), mean=stats.mean)  # type: ignore[arg-type]
+    if stats.first_nonfinite is not None:
+        fields.update(nan=stats.nan_count, inf=stats.inf_count, first=stats.first_nonfinite)
+    return fields
+
+
+def from_json(fields: dict[str, Any]) -> Stats:
+    low, high, first = fields.get("min"), fields.get("max"), fields.get("first")
+    return Stats(
+        int(low) if isinstance(low, str) else low,
+        int(high) if isinstance(high, str) else high,
+        fields.get("mean"),
+        fields.get("nan", 0),
+        fields.get("inf", 0),
+        None if first is None else tuple(first),
+    )
