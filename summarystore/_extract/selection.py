@@ -1,0 +1,182 @@
+"""Which part of a log a command works on."""
+
+from __future__ import annotations
+
+import dataclasses
+import difflib
+import fnmatch
+import operator
+from collections.abc import Iterable
+from typing import TYPE_CHECKING
+
+from summarystore._errors import SummaryStoreError
+
+if TYPE_CHECKING:
+    from summarystore._reader import Loss, Reader, TagInfo
+
+Patterns = str | Iterable[str] | None
+Steps = int | slice | range | Iterable[int | slice | range] | None
+
+_FIRST_STEP = -(2**63)
+_PAST_LAST_STEP = 2**63
+_MAX_LISTED = 20
+
+
+@dataclasses.dataclass(frozen=True)
+class Selection:
+    """Filters on a log. A filter that is None lets everything through."""
+
+    runs: tuple[str, ...] | None = None
+    tags: tuple[str, ...] | None = None
+    kinds: tuple[str, ...] | None = None
+    steps: tuple[range, ...] | None = None
+    latest: bool = False
+
+    @classmethod
+    def of(
+        cls,
+        *,
+        runs: Patterns = None,
+        tags: Patterns = None,
+        kinds: Patterns = None,
+        steps: Steps = None,
+        latest: bool = False,
+    ) -> Selection:
+        """Checks and normalises a caller's arguments."""
+        return cls(
+            _patterns("runs", runs),
+            _patterns("tags", tags),
+            _patterns("kinds", kinds),
+            _ranges(steps),
+            latest,
+        )
+
+    @property
+    def everything(self) -> bool:
+        return self == Selection()
+
+    def has_run(self, run: str) -> bool:
+        return _matches_any(run, self.runs)
+
+    def has_tag(self, tag: str) -> bool:
+        return _matches_any(tag, self.tags)
+
+    def has_kind(self, kind: str) -> bool:
+        return _matches_any(kind, self.kinds)
+
+    def has_step(self, step: int) -> bool:
+        return self.steps is None or any(int(step) in steps for steps in self.steps)
+
+    def resolve(self, reader: Reader) -> dict[str, list[TagInfo]]:
+        """Returns the selected tags of each selected run.
+
+        Raises SummaryStoreError, saying what exists, if any one pattern matches nothing: a typo
+        must not pass for an empty result.
+        """
+        _require_matches("run", self.runs, reader.runs())
+        runs = [run for run in reader.runs() if self.has_run(run)]
+        infos = [info for run in runs for info in reader.describe(run)]
+        _require_matches("tag", self.tags, {info.tag for info in infos})
+        infos = [info for info in infos if self.has_tag(info.tag)]
+        _require_matches("kind", self.kinds, {info.kind for info in infos})
+        infos = [info for info in infos if self.has_kind(info.kind)]
+        if self.steps is not None:
+            infos = self._at_steps(reader, infos)
+        selected: dict[str, list[TagInfo]] = {run: [] for run in runs}
+        for info in infos:
+            selected[info.run].append(info)
+        return selected
+
+    def _at_steps(self, reader: Reader, infos: list[TagInfo]) -> list[TagInfo]:
+        kept = [
+            info
+            for info in infos
+            if len(reader.summaries(info.run, info.tag, self.steps, kind=info.kind))
+        ]
+        if not kept and infos:
+            first = min(info.first_step for info in infos)
+            last = max(info.last_step for info in infos)
+            raise SummaryStoreError(
+                f"Nothing was written at the selected steps. Steps run from {first} to {last}, "
+                "and a range leaves out its end."
+            )
+        return kept
+
+    def relevant(self, losses: Iterable[Loss]) -> list[Loss]:
+        """Leaves out the losses that are known to lie outside the selection."""
+        return [
+            loss
+            for loss in losses
+            if self.has_run(loss.run)
+            and (loss.tag is None or self.has_tag(loss.tag))
+            and (loss.step is None or self.has_step(loss.step))
+        ]
+
+
+def _patterns(argument: str, given: Patterns) -> tuple[str, ...] | None:
+    if given is None:
+        return None
+    patterns = (given,) if isinstance(given, str) or not isinstance(given, Iterable) else (*given,)
+    if not all(isinstance(pattern, str) for pattern in patterns):
+        raise TypeError(f"{argument} must be a name, a glob or a list of them; got {given!r}.")
+    return patterns
+
+
+def _ranges(given: Steps) -> tuple[range, ...] | None:
+    if given is None:
+        return None
+    try:
+        try:
+            return (_range(given),)
+        except TypeError:
+            return tuple(_range(part) for part in given)  # type: ignore[union-attr]
+    except TypeError:
+        raise TypeError(
+            f"steps must be an integer, a slice, a range or a list of them; got {given!r}."
+        ) from None
+
+
+def _range(steps: object) -> range:
+    if isinstance(steps, range):
+        return steps if steps.step > 0 else steps[::-1]
+    if not isinstance(steps, slice):
+        step = operator.index(steps)  # type: ignore[arg-type]
+        return range(step, step + 1)
+    stride = 1 if steps.step is None else operator.index(steps.step)
+    if stride < 1:
+        raise ValueError(f"The stride of a range of steps must be positive; got {stride}.")
+    # With no start, a stride counts from step 0, as `every` does.
+    start = _FIRST_STEP + -_FIRST_STEP % stride if steps.start is None else steps.start
+    return range(start, _PAST_LAST_STEP if steps.stop is None else steps.stop, stride)
+
+
+def _matches(name: str, pattern: str) -> bool:
+    # Equality first, since real tags hold brackets.
+    return name == pattern or fnmatch.fnmatchcase(name, pattern)
+
+
+def _matches_any(name: str, patterns: tuple[str, ...] | None) -> bool:
+    return patterns is None or any(_matches(name, pattern) for pattern in patterns)
+
+
+def _require_matches(noun: str, patterns: tuple[str, ...] | None, names: Iterable[str]) -> None:
+    existing = sorted(names)
+    for pattern in patterns or ():
+        if not any(_matches(name, pattern) for name in existing):
+            raise SummaryStoreError(
+                f"No {noun} matches {pattern!r}. {_what_exists(noun, pattern, existing)}"
+            )
+
+
+def _what_exists(noun: str, pattern: str, existing: list[str]) -> str:
+    if not existing:
+        return f"There are no {noun}s to choose from."
+    listed = ", ".join(map(repr, existing[:_MAX_LISTED]))
+    if len(existing) > _MAX_LISTED:
+        listed += f" and {len(existing) - _MAX_LISTED:,} more, which `summarystore ls` lists"
+    if any(name.startswith(pattern + "/") for name in existing):
+        guesses = [pattern + "/*"]
+    else:
+        guesses = difflib.get_close_matches(pattern, existing, n=1)
+    hint = f"Did you mean {guesses[0]!r}? " if guesses else ""
+    return f"{hint}The {noun}s are {listed}."
