@@ -14,6 +14,10 @@ class Info(NamedTuple):
     version: str
 
 
+class DamagedUploadError(Exception):
+    """Our own upload was committed with the wrong bytes, so the next attempt must replace it."""
+
+
 class Sink(Protocol):
     """Writes files into one folder, one after another. Used by one thread at a time."""
 
@@ -22,6 +26,9 @@ class Sink(Protocol):
 
     max_file_bytes: int
     """The size at which the caller should finish a file and begin the next."""
+
+    stored_files: int
+    """How many files, counting from the first and without a gap, are finished and durable."""
 
     def begin(self, name: str) -> None:
         """Starts a file, and never replaces one."""
@@ -34,6 +41,9 @@ class Sink(Protocol):
 
     def sync(self) -> None:
         """Returns once all that was appended (if `segmented`, finished) is durable."""
+
+    def check(self) -> None:
+        """Raises if a finished file could not be stored. Does not wait."""
 
     def close(self) -> None:
         """Lets go of files and threads. Only what `sync` covered is sure to be stored."""

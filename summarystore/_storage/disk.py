@@ -7,14 +7,14 @@ import os
 import stat as stat_module
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
+from summarystore._errors import SummaryStoreError
 from summarystore._storage.base import Buffer, Info
 
 _IOV_MAX = 1024  # On Linux, macOS and the BSDs.
 _MAX_CALL_BYTES = 1 << 30  # macOS refuses, and Linux shortens, a call for 2 GiB or more.
 _BATCH_BYTES = 1 << 20
 _WRITE_BACK_BYTES = 4 << 20
-_BINARY = getattr(os, "O_BINARY", 0)
-CREATE_FLAGS = os.O_WRONLY | os.O_CREAT | os.O_EXCL | _BINARY
+CREATE_FLAGS = os.O_WRONLY | os.O_CREAT | os.O_EXCL | getattr(os, "O_BINARY", 0)
 _UNNAMED_FILES = hasattr(os, "O_TMPFILE") and os.path.isdir("/proc/self/fd")
 _UNSUPPORTED = {errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP}
 
@@ -52,7 +52,7 @@ def walk(root: str, on_error: Callable[[str, OSError], None]) -> Iterator[tuple[
         except OSError as error:
             on_error(prefix.rstrip("/"), error)
             continue
-        subfolders = []
+        subfolders: list[str] = []
         for child in children:
             relative = prefix + child.name
             try:
@@ -150,6 +150,25 @@ def write(path: str, buffers: Iterable[Buffer], *, overwrite: bool, durable: boo
         sync_folder(folder)
 
 
+def write_in_place(path: str, buffers: Iterable[Buffer], *, overwrite: bool) -> None:
+    """Writes to a mounted bucket, which commits a file on close and cannot cheaply rename."""
+    make_folders(os.path.dirname(path), durable=False)
+    flags = CREATE_FLAGS & ~os.O_EXCL | os.O_TRUNC if overwrite else CREATE_FLAGS
+    descriptor = os.open(path, flags, 0o666)
+    try:
+        try:
+            appender = Appender(descriptor)
+            for batch in _batches(buffers):
+                appender.append(batch)
+            sync_file(descriptor)
+        finally:
+            os.close(descriptor)
+    except BaseException:
+        with contextlib.suppress(OSError):
+            os.unlink(path)
+        raise
+
+
 def _batches(buffers: Iterable[Buffer]) -> Iterator[list[Buffer]]:
     batch: list[Buffer] = []
     size = 0
@@ -192,7 +211,7 @@ def _rename(source: str, path: str, overwrite: bool) -> None:
         except FileExistsError:
             raise
         except OSError:
-            # FAT and mounted buckets have no hard links.
+            # Some filesystems, such as FAT, have no hard links.
             if os.path.lexists(path):
                 raise FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST), path) from None
         else:
@@ -234,3 +253,22 @@ def sync_folder(path: str) -> None:
         sync_file(descriptor)
     finally:
         os.close(descriptor)
+
+
+_NO_ROOM = " Free some space, or write somewhere else."
+_NO_RIGHT = " Choose a folder that this user may write to."
+_REMEDIES = {
+    errno.ENOSPC: _NO_ROOM,
+    errno.EDQUOT: _NO_ROOM,
+    errno.EFBIG: " Raise the limit on a file's size (ulimit -f), or write somewhere else.",
+    errno.EACCES: _NO_RIGHT,
+    errno.EPERM: _NO_RIGHT,
+    errno.EROFS: _NO_RIGHT,
+    errno.ENOTDIR: " A file stands where a folder is needed.",
+}
+
+
+def failure(verb: str, path: str, error: OSError) -> SummaryStoreError:
+    """Says what could not be done, why, and what would help."""
+    remedy = _REMEDIES.get(error.errno or 0, "") if verb.startswith("write") else ""
+    return SummaryStoreError(f"Cannot {verb} {path}: {error.strerror or error}.{remedy}")

@@ -1,17 +1,30 @@
-"""Opens the right kind of sink for a folder."""
+"""Sinks: growing files on a disk, immutable segments on a bucket."""
 
+import collections
+import concurrent.futures
 import os
 from collections.abc import Sequence
 
 from summarystore._errors import SummaryStoreError
-from summarystore._storage import disk
+from summarystore._storage import disk, mounts, remote
 from summarystore._storage.base import Buffer, Sink
 from summarystore._storage.location import Location
+from summarystore._storage.threads import in_background
+
+_UPLOADS = 4
+_SMALL_SEGMENT_BYTES = 4 << 20
 
 
 def open_sink(folder: Location) -> Sink:
-    """Returns a sink for `folder`, having made sure that it can be written to."""
-    return DiskSink(str(folder))
+    """Returns the sink that suits `folder`.
+
+    Only a stored file proves that a folder can be written to, so write the first one at once: a
+    bucket's first segment is given up on quickly, and `finish` waits for it.
+    """
+    path = folder.local_path
+    if path is None or mounts.is_bucket(path):
+        return SegmentSink(folder)
+    return DiskSink(path)
 
 
 class DiskSink:
@@ -21,24 +34,21 @@ class DiskSink:
     max_file_bytes = 512 << 20
 
     def __init__(self, folder: str) -> None:
-        self._folder = folder
+        self.stored_files = 0
+        self._folder = self._path = folder
         self._file: disk.Appender | None = None
         self._name_is_durable = True
         try:
             disk.make_folders(folder, durable=True)
         except OSError as error:
-            raise self._failure(error) from error
-
-    def _failure(self, error: OSError) -> SummaryStoreError:
-        return SummaryStoreError(f"Cannot write to {self._folder}: {error}")
+            raise disk.failure("write to", folder, error) from error
 
     def begin(self, name: str) -> None:
+        self._path = os.path.join(self._folder, name)
         try:
-            self._file = disk.Appender(
-                os.open(os.path.join(self._folder, name), disk.CREATE_FLAGS, 0o666)
-            )
+            self._file = disk.Appender(os.open(self._path, disk.CREATE_FLAGS, 0o666))
         except OSError as error:
-            raise self._failure(error) from error
+            raise disk.failure("write", self._path, error) from error
         self._name_is_durable = False
 
     def append(self, buffers: Sequence[Buffer]) -> None:
@@ -46,23 +56,104 @@ class DiskSink:
         try:
             self._file.append(buffers)
         except OSError as error:
-            raise self._failure(error) from error
+            raise disk.failure("write", self._path, error) from error
 
     def finish(self) -> None:
         self.sync()
         self.close()
+        self.stored_files += 1
 
     def sync(self) -> None:
         try:
             if self._file is not None:
                 disk.sync_file(self._file.descriptor)
+                if os.fstat(self._file.descriptor).st_nlink == 0:
+                    raise SummaryStoreError(
+                        f"{self._path} was deleted while it was being written, and all that it "
+                        "held is gone. Open a new Writer after clearing a folder."
+                    )
             if not self._name_is_durable:
                 disk.sync_folder(self._folder)
                 self._name_is_durable = True
         except OSError as error:
-            raise self._failure(error) from error
+            raise disk.failure("write", self._path, error) from error
+
+    def check(self) -> None:
+        """Nothing goes on in the background."""
 
     def close(self) -> None:
-        if self._file is not None:
-            file, self._file = self._file, None
-            os.close(file.descriptor)
+        file, self._file = self._file, None
+        try:
+            if file is not None:
+                os.close(file.descriptor)
+        except OSError as error:
+            raise disk.failure("write", self._path, error) from error
+
+
+class SegmentSink:
+    """Gathers each file in memory and uploads it once, beside a few others.
+
+    `finish` blocks while all uploads are busy, which bounds the memory held.
+    """
+
+    segmented = True
+    max_file_bytes = 32 << 20
+
+    def __init__(self, folder: Location) -> None:
+        self.stored_files = 0
+        self._folder = self._file = folder
+        self._buffers: list[Buffer] = []
+        self._uploads: collections.deque[concurrent.futures.Future[None]] = collections.deque()
+
+    def begin(self, name: str) -> None:
+        self._file = self._folder / name
+        self._buffers = []
+
+    def append(self, buffers: Sequence[Buffer]) -> None:
+        self._buffers += buffers
+
+    def finish(self) -> None:
+        file, buffers, self._buffers = self._file, self._buffers, []
+        if not self.stored_files:
+            _commit(file, buffers, remote.FIRST_CONTACT_SECS)
+            self.stored_files = 1
+            return
+        self.check()
+        while len(running := [each for each in self._uploads if not each.done()]) >= _UPLOADS:
+            concurrent.futures.wait(running, return_when=concurrent.futures.FIRST_COMPLETED)
+            self.check()
+        # A small segment would overtake the large ones before it, and TensorBoard without our
+        # plugin never goes back to an earlier name.
+        earlier = running if sum(map(len, buffers)) < _SMALL_SEGMENT_BYTES else []
+
+        def upload() -> None:
+            while earlier:
+                earlier.pop().result()
+            _commit(file, buffers, remote.SEGMENT_SECS)
+
+        self._uploads.append(in_background(upload, "summarystore-upload"))
+
+    def sync(self) -> None:
+        concurrent.futures.wait(self._uploads, return_when=concurrent.futures.FIRST_EXCEPTION)
+        self.check()
+
+    def check(self) -> None:
+        while self._uploads and self._uploads[0].done():
+            self._uploads[0].result()
+            self._uploads.popleft()
+            self.stored_files += 1
+        for upload in self._uploads:
+            if upload.done():
+                upload.result()
+
+    def close(self) -> None:
+        self._buffers = []
+
+
+def _commit(file: Location, buffers: list[Buffer], patience_secs: float) -> None:
+    try:
+        file.commit(buffers, patience_secs)
+    except FileExistsError:
+        raise SummaryStoreError(f"Cannot write {file}: a different file has that name.") from None
+    finally:
+        buffers.clear()
