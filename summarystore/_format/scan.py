@@ -74,6 +74,8 @@ def scan_batches(
     salvager = Salvager(frames)
     position = start
     recent: Batch | None = None
+    if start == 0 and (position := salvager.opening()):
+        yield Damage(0, position, "the rest of a record whose start is lost")
     while position < frames.size:
         offset, data, bounds = frames.intact_from(position)
         if len(bounds) > 1:

@@ -1,20 +1,21 @@
 """What the bytes in and around damage say about where records start and whose they are."""
 
-import json
 import struct
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
-from google.protobuf.message import DecodeError
-from tensorboard.compat.proto import event_pb2, types_pb2
+from summarystore._errors import SummaryStoreError
+from summarystore._format import events, records
 
 Peek = Callable[[int, int], bytes]
 
 _VARINT, _FIXED64, _BYTES, _FIXED32 = 0, 1, 2, 5
 _EVENT_SUMMARY, _SUMMARY_VALUE, _VALUE_TENSOR, _TENSOR_DTYPE = 5, 1, 8, 1
-_BYTE_DTYPES = (types_pb2.DT_STRING, types_pb2.DT_UINT8, types_pb2.DT_INT8)
+_VALUE_HISTOGRAM = 5
+_BYTE_DTYPES = (b"\x04", b"\x06", b"\x07")  # uint8, int8 and string
 _MEDIA_MAGIC = (b"\x89PNG", b"\xff\xd8\xff", b"GIF8", b"RIFF")
 _MAX_FIELDS = 4096
+_CLOCK_SLACK_SECONDS = 1.0
 
 
 @dataclass(frozen=True)
@@ -73,18 +74,20 @@ def is_payload_tail(peek: Peek, start: int, end: int) -> bool:
     if end - start == 4:
         # Two zero bytes make it the start of a header, where a file was torn.
         return peek(start + 2, 2) != b"\0\0"
-    return any(field.end == end - 4 for field in fields(peek, start, end - 4))
+    # An empty field is more likely a length's low byte and the zero after it.
+    return peek(start + 1, 1) != b"\0" and any(
+        field.end == end - 4 for field in fields(peek, start, end - 4)
+    )
 
 
-def opens_bytes_field(peek: Peek, offset: int, least_bytes: int) -> bool:
-    """Whether the bytes before `offset` announce a field that holds `least_bytes` or more."""
+def announced_ends(peek: Peek, offset: int) -> Iterator[int]:
+    """Where a field would end, for each way that the bytes before `offset` announce one."""
     before = peek(max(0, offset - 6), min(offset, 6))
     for key in range(len(before) - 1):
         # Plugin content; tensor content, image, audio or graph; a string tensor's element.
         length = _varint(before, key + 1) if before[key] in b"\x12\x22\x42" else None
-        if length and length[1] == len(before) and length[0] >= least_bytes:
-            return True
-    return False
+        if length and length[1] == len(before):
+            yield offset + length[0]
 
 
 @dataclass(frozen=True)
@@ -101,22 +104,30 @@ class Container:
 
 def container_of(peek: Peek, start: int, offset: int) -> Container | None:
     """Follows the event that begins at `start` down to `offset`; None if its framing is gone."""
-    found, dtype, in_tensor = None, None, False
-    for depth in range(4):
+    path: list[int] = []
+    found, numeric = None, False
+    while len(path) < 4:
         for field in fields(peek, start, offset):
-            if in_tensor and (field.number, field.wire_type) == (_TENSOR_DTYPE, _VARINT):
-                dtype = peek(field.start, 1)
+            if path[2:] == [_VALUE_TENSOR] and field.number == _TENSOR_DTYPE:
+                numeric = peek(field.start, 1) not in _BYTE_DTYPES
             if field.wire_type == _BYTES and field.start <= offset < field.end:
                 break
         else:
             break
-        media = peek(field.start, 4).startswith(_MEDIA_MAGIC)
-        holds_bytes = not media and dtype is not None and any(d in dtype for d in _BYTE_DTYPES)
-        found, start = Container(field.start, field.end, holds_bytes), field.start
-        if depth < 2 and field.number != (_EVENT_SUMMARY, _SUMMARY_VALUE)[depth]:
+        path.append(field.number)
+        start = field.start
+        # A field that the offset only falls in the framing of holds nothing of a user's.
+        leaf = len(path) == 4 and path[2] != _VALUE_HISTOGRAM and not numeric
+        found = Container(start, field.end, leaf and not peek(start, 4).startswith(_MEDIA_MAGIC))
+        if path[:2] != [_EVENT_SUMMARY, _SUMMARY_VALUE][: len(path)]:
             break
-        in_tensor = depth == 2 and field.number == _VALUE_TENSOR
     return found
+
+
+def resembles_header(peek: Peek, offset: int) -> bool:
+    """Whether the bytes at `offset` have the form of a length, right or wrong."""
+    head = peek(offset, 8)
+    return any(head[:4]) and not any(head[4:])
 
 
 def wall_time_at(peek: Peek, start: int) -> float | None:
@@ -134,36 +145,48 @@ def starts_file(payload: bytes | memoryview) -> bool:
 
 @dataclass(frozen=True)
 class Sample:
-    """What a few consecutive records have in common. `writer` and `seq` are those of the last."""
+    """What some records of one stretch of a file say. `writer` and `seq` are those of the last."""
 
     first_time: float
     last_time: float
-    tags: frozenset[str | bytes]
+    steps: dict[str, list[int]]
     writer: str | None
     seq: int
+
+    @property
+    def is_periodic(self) -> bool:
+        """Whether the tags come round again, so that the sample is likely to have them all."""
+        return sum(map(len, self.steps.values())) >= 2 * len(self.steps) > 0
+
+    def precedes(self, later: "Sample") -> bool:
+        return later.first_time >= max(self.first_time, self.last_time - _CLOCK_SLACK_SECONDS)
+
+    def leads_to(self, later: "Sample") -> bool:
+        """Whether `later` could be the same log further on, by its clock, tags and steps."""
+        shared = self.steps.keys() & later.steps.keys()
+        if not self.precedes(later):
+            return False
+        if not shared:
+            return not (self.is_periodic and later.is_periodic)
+        return any(
+            self.steps[tag][-1] <= later.steps[tag][0] or self.steps[tag] != sorted(self.steps[tag])
+            for tag in shared
+        )
 
 
 def sample(payloads: Iterable[bytes | memoryview]) -> Sample | None:
     """Describes these records, or returns None if there is no event among them."""
-    times, tags, header = [], set(), b""
+    times, writer, seq = [], None, 0
+    steps: dict[str, list[int]] = {}
     for payload in payloads:
         try:
-            event = event_pb2.Event.FromString(payload)
-        except DecodeError:
+            event = events.parse_event(payload)
+            times.append(event.wall_time)
+            for value in event.summary.value:
+                steps.setdefault(value.tag, []).append(event.step)
+                if value.metadata.plugin_data.plugin_name == records.PLUGIN:
+                    header = events.parse_header(value.metadata.plugin_data.content)
+                    writer, seq = header["writer"], header["seq"]
+        except SummaryStoreError:
             continue
-        times.append(event.wall_time)
-        for value in event.summary.value:
-            tags.add(value.tag)
-            if value.metadata.plugin_data.plugin_name == "summarystore":
-                header = value.metadata.plugin_data.content
-    if not times:
-        return None
-    return Sample(times[0], times[-1], frozenset(tags), *_signature(header))
-
-
-def _signature(header: bytes) -> tuple[str | None, int]:
-    try:
-        parsed = json.loads(header)
-        return str(parsed["writer"]), int(parsed["seq"])
-    except (ValueError, TypeError, KeyError, OverflowError, RecursionError):
-        return None, 0
+    return Sample(times[0], times[-1], steps, writer, seq) if times else None

@@ -5,7 +5,9 @@ frames are just as good. So each chain of intact frames found after damage is ju
 around it before it is believed.
 """
 
+import collections
 import functools
+import itertools
 import struct
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -21,7 +23,7 @@ from summarystore._format.scan_frames import (
 
 _LOOKAHEAD_BYTES = 64 << 20
 _LOOKAHEAD_CHAINS = 6
-_SAMPLE_RECORDS = 16
+_SAMPLE_RECORDS = 12
 _SAMPLE_BYTES = 1 << 20
 # False headers may each claim most of the file. Checking them is rationed, to stay linear.
 _FREE_CHECK_BYTES = 1 << 30
@@ -50,11 +52,12 @@ class _Chain:
     claim: _Claim | None
     starts_file: bool
     endless: bool
-    head: list[bytes]
+    ends: list[bytes]
+    """The payloads of a few records at each end."""
 
     @functools.cached_property
     def sample(self) -> clues.Sample | None:
-        return clues.sample(self.head)
+        return clues.sample(self.ends)
 
 
 def _further(one: _Claim | None, other: _Claim | None) -> _Claim | None:
@@ -77,6 +80,16 @@ class Salvager:
                     return length
         return None
 
+    def opening(self) -> int:
+        """Zero, unless the file lost its start and now opens on a record inside a payload."""
+        first = next(self._payloads_from(0), None)
+        if first is None or clues.starts_file(first):
+            return 0
+        chain = self._chain_from(0)
+        return (
+            0 if self._is_real(chain, None, None, False) else self._search(chain.end, None, None)[0]
+        )
+
     def resume(self, offset: int, before: Iterable[bytes | memoryview]) -> tuple[int, int | None]:
         """Where the next real record after the broken frame at `offset` starts, or the file's size.
 
@@ -90,8 +103,12 @@ class Salvager:
         claim = self._claim_at(offset)
         if claim and self._next_intact(offset + 1)[0] == claim.end:
             return claim.end, None
-        context = clues.sample(before)
-        position, holder = offset + 1, False
+        return self._search(offset + 1, claim, clues.sample(before))
+
+    def _search(
+        self, position: int, claim: _Claim | None, context: clues.Sample | None
+    ) -> tuple[int, int | None]:
+        frames, holder = self._frames, False
         while True:
             chain = self._chain_from(position)
             if claim is None or claim.end <= chain.start:
@@ -139,7 +156,8 @@ class Salvager:
         if length is not None:
             return _Claim(offset, offset + length + FRAME_BYTES)
         for length in self._guess_lengths(offset):
-            if self._is_boundary(offset + length + FRAME_BYTES):
+            # A file that lost its start need not open on a record at all.
+            if offset and self._is_boundary(offset + length + FRAME_BYTES):
                 return _Claim(offset, offset + length + FRAME_BYTES)
         return None
 
@@ -176,24 +194,33 @@ class Salvager:
 
     def _walk(self, start: int, claim: _Claim | None) -> _Chain:
         head: list[bytes] = []
+        tail: collections.deque[bytes] = collections.deque(maxlen=_SAMPLE_RECORDS)
         end, first = start, False
-        while end < self._frames.size and end - start <= _LOOKAHEAD_BYTES:
-            base, data, bounds = self._frames.intact_from(end)
-            if len(bounds) == 1:
+        for payload in self._payloads_from(start):
+            begins = len(payload) < 128 and clues.starts_file(payload)
+            if end == start:
+                first = begins
+            elif begins:
                 break
-            for left, right in zip(bounds, bounds[1:], strict=False):  # noqa: RUF007
-                begins = right - left < 128 and clues.starts_file(data[left + 12 : right - 4])
-                if end == start:
-                    first = begins
-                elif begins:
-                    return _Chain(start, end, claim, first, False, head)
-                if end == start or (len(head) < _SAMPLE_RECORDS and end - start < _SAMPLE_BYTES):
-                    head.append(data[left + HEADER_BYTES : right - 4])
-                end = base + right
-        if end == start:
-            # The file changed under the search. Stepping on keeps the caller moving.
-            end += 1
-        return _Chain(start, end, claim, first, end - start > _LOOKAHEAD_BYTES, head)
+            if len(head) < _SAMPLE_RECORDS and end - start < _SAMPLE_BYTES:
+                head.append(payload)
+            elif len(payload) < _SAMPLE_BYTES:
+                tail.append(payload)
+            end += len(payload) + FRAME_BYTES
+            if end - start > _LOOKAHEAD_BYTES:
+                break
+        # A chain is empty at the end of the file, or if the file changed under the search.
+        end = max(end, start + 1)
+        return _Chain(start, end, claim, first, end - start > _LOOKAHEAD_BYTES, [*head, *tail])
+
+    def _payloads_from(self, offset: int) -> Iterator[bytes]:
+        while offset < self._frames.size:
+            base, data, bounds = self._frames.intact_from(offset)
+            if len(bounds) == 1:
+                return
+            for left, right in itertools.pairwise(bounds):
+                yield data[left + HEADER_BYTES : right - 4]
+            offset = base + bounds[-1]
 
     def _following(self, chain: _Chain) -> Iterator[_Chain]:
         """The next few chains, ending with an empty one if the file ends first."""
@@ -209,9 +236,12 @@ class Salvager:
         field = inside and clues.container_of(peek, inside.start + HEADER_BYTES, chain.start)
         if field:
             # A file torn at that very byte, with another after it, outgrows the field.
-            return field.start == chain.start and chain.end <= field.end
-        return chain.starts_file and clues.opens_bytes_field(
-            peek, chain.start, chain.end - chain.start
+            return field.holds_bytes and field.start == chain.start and chain.end <= field.end
+        if not chain.starts_file or (inside and self._frames.length_at(inside.start) is not None):
+            return False
+        return any(
+            chain.end <= end <= self._frames.size - 4
+            for end in clues.announced_ends(peek, chain.start)
         )
 
     def _is_real(
@@ -226,17 +256,27 @@ class Salvager:
                 return False
         if inside and chain.end < inside.end and not self._interrupts(chain, inside, holder):
             return False
-        if self._is_between_one_writers_records(chain, context):
+        if self._is_among_another_writers_records(chain, context):
             return False
-        if self._ends_in_payload_tail(chain):
-            return self._fits_in(chain, context)
-        return not self._is_stranger(chain, context)
+        last, following = self._across_damage(chain, by_content=context is None)
+        if following and self._is_payload_tail(last, following):
+            return not inside and self._fits_between(context, chain, following)
+        if holder and not chain.starts_file and not self._ends_as_records_do(last):
+            return bool(own and context and context.leads_to(own))
+        return not self._is_stranger(chain, last, context)
 
     def _interrupts(self, chain: _Chain, claim: _Claim, holder: bool) -> bool:
         """Whether a chain wholly inside a claim shows that the claiming record was cut short."""
         frames = self._frames
         later = [other for other in self._following(chain) if other.start < frames.size]
-        overrun = any(other.start < claim.end <= other.end for other in later)
+        overrun, previous = False, chain
+        for other in later:
+            if other.start >= claim.end:
+                break
+            if other.starts_file and other.start > previous.end:
+                # That is where the record was torn, so what came before it was its payload.
+                return False
+            overrun, previous = other.end >= claim.end, other
         if not overrun and self._is_boundary(claim.end):
             return False
         field = clues.container_of(frames.peek, claim.start + HEADER_BYTES, chain.start)
@@ -252,67 +292,90 @@ class Salvager:
             return newer or not holds_bytes
         return newer and not holds_bytes
 
-    def _is_between_one_writers_records(self, chain: _Chain, context: clues.Sample | None) -> bool:
-        """Whether one of our files goes on after this chain, which another writer made."""
+    def _is_among_another_writers_records(
+        self, chain: _Chain, context: clues.Sample | None
+    ) -> bool:
+        """Whether one of our files goes on after this chain, which its writer did not make."""
         writer = chain.sample.writer if chain.sample else None
-        if context and not context.writer:
-            return False
-        for later in self._following(chain):
-            if not later.sample or not later.sample.writer or later.starts_file:
-                continue
-            if later.sample.writer == writer:
-                continue
-            if context:
-                if later.sample.writer == context.writer and later.sample.seq > context.seq:
-                    return True
-            else:
-                # With the start lost, all there is to go by is whose records come next.
-                return later.start == self._chain_from(chain.end).start and (
-                    self._is_torn_within_chunk(chain, later)
-                )
-        return False
-
-    def _is_torn_within_chunk(self, chain: _Chain, later: _Chain) -> bool:
-        """Whether one of our records, not the first of its file, ends soon after the chain."""
-        return later.start - chain.end >= 4 and any(self._frames.peek(later.start - 4, 4))
-
-    def _ends_in_payload_tail(self, chain: _Chain) -> bool:
-        """Whether the chain, continued over records damaged in place, ends as a payload does."""
-        for later in self._following(chain):
-            gap = later.start - chain.end
-            if gap and self._frames.length_at(chain.end) != gap - FRAME_BYTES:
-                torn = later.claim.start if later.claim else later.start
-                return any(
-                    clues.is_payload_tail(self._frames.peek, chain.end, end)
-                    for end in {later.start, torn}
-                )
-            chain = later
-        return False
-
-    def _fits_in(self, chain: _Chain, context: clues.Sample | None) -> bool:
-        """Whether the chain carries on the tags and the clock of the records before it."""
-        own = chain.sample
-        return bool(
-            own
-            and context
-            and not chain.starts_file
-            and own.tags & context.tags
-            and context.last_time < own.first_time
-        )
-
-    def _is_stranger(self, chain: _Chain, context: clues.Sample | None) -> bool:
-        """Whether the log goes on after this chain, whose times and tags have no place in it."""
-        own = chain.sample
-        if not own or not context or own.tags & context.tags:
-            return False
         for later in self._following(chain):
             after = later.sample
-            if later.starts_file:
+            if not after or not after.writer or after.writer == writer:
+                continue
+            if context is None:
+                # With the start lost, all there is to go by is whose records come next.
+                return not later.starts_file
+            if after.writer == context.writer and after.seq > context.seq:
+                return True
+        return False
+
+    def _across_damage(self, chain: _Chain, *, by_content: bool) -> tuple[_Chain, _Chain | None]:
+        """The last chain that must share this one's fate, and the next.
+
+        Chains do if just one broken record parts them or, `by_content`, if they read as one log.
+        """
+        frames = self._frames
+        for later in self._following(chain):
+            gap, own, after = later.start - chain.end, chain.sample, later.sample
+            lengths = itertools.chain([frames.length_at(chain.end)], self._guess_lengths(chain.end))
+            one_log = (
+                by_content
+                and own
+                and after
+                and not later.starts_file
+                and own.steps.keys() & after.steps.keys()
+                and own.leads_to(after)
+                and not self._is_payload_tail(chain, later)
+            )
+            if gap and not one_log and gap - FRAME_BYTES not in lengths:
+                return chain, later
+            chain = later
+        return chain, None
+
+    def _is_payload_tail(self, chain: _Chain, following: _Chain) -> bool:
+        """Whether what parts two chains is the end of a record that held the first."""
+        frames = self._frames
+        broken = next(frames.headers_from(chain.end + 1), (frames.size, 0))[0]
+        return any(
+            clues.is_payload_tail(frames.peek, chain.end, end) for end in {following.start, broken}
+        )
+
+    def _ends_as_records_do(self, chain: _Chain) -> bool:
+        frames = self._frames
+        return (
+            chain.endless
+            or frames.size - chain.end < HEADER_BYTES
+            or clues.resembles_header(frames.peek, chain.end)
+        )
+
+    def _fits_between(self, before: clues.Sample | None, chain: _Chain, later: _Chain) -> bool:
+        """Whether the chain carries on the tags, steps and clock on both sides of it."""
+        own, after = chain.sample, later.sample
+        return bool(
+            before
+            and own
+            and after
+            and not chain.starts_file
+            and before.steps.keys() & own.steps.keys()
+            and before.leads_to(own)
+            and own.leads_to(after)
+        )
+
+    def _is_stranger(self, chain: _Chain, last: _Chain, context: clues.Sample | None) -> bool:
+        """Whether the log goes on after `chain` to `last`, and has no place for them."""
+        own, final = chain.sample, last.sample
+        if not own or not final:
+            return False
+        ends_well = self._ends_as_records_do(last)
+        for later in self._following(last):
+            after = later.sample
+            if not after or later.starts_file:
                 return False
-            if after and after.tags & context.tags and not after.tags & own.tags:
-                return context.last_time <= after.first_time and (
-                    chain.starts_file
-                    or own.last_time < context.last_time
-                    or own.first_time > after.first_time
-                )
+            if context is None:
+                return not ends_well and not final.leads_to(after)
+            if context.leads_to(after):
+                if chain.starts_file and context.steps.keys() & after.steps.keys():
+                    return not ends_well or not own.leads_to(after)
+                if ends_well and context.precedes(own) and final.precedes(after):
+                    return False
+                return not (context.leads_to(own) and final.leads_to(after))
         return False

@@ -1,0 +1,165 @@
+"""Encoded images and sounds, known by their bytes: what writers declare about them can be wrong."""
+
+import io
+import math
+import struct
+import warnings
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from summarystore._errors import CorruptDataError, SummaryStoreError
+from summarystore._format.codecs import MAX_IMAGE_BYTES
+
+UNKNOWN = ".bin"
+
+_SIGNATURES = {
+    b"\x89PNG\r\n\x1a\n": ".png",
+    b"\xff\xd8\xff": ".jpg",
+    b"GIF87a": ".gif",
+    b"GIF89a": ".gif",
+    b"II*\0": ".tif",
+    b"MM\0*": ".tif",
+    b"fLaC": ".flac",
+    b"OggS": ".ogg",
+    b"ID3": ".mp3",
+    b"\xff\xfb": ".mp3",
+    b"\xff\xf3": ".mp3",
+    b"\xff\xf2": ".mp3",
+    b"\x1a\x45\xdf\xa3": ".webm",
+    b"%PDF-": ".pdf",
+}
+_PILLOW_FORMATS = {
+    ".png": "PNG",
+    ".jpg": "JPEG",
+    ".gif": "GIF",
+    ".tif": "TIFF",
+    ".bmp": "BMP",
+    ".webp": "WEBP",
+}
+_PNG_CHANNELS = {0: 1, 2: 3, 4: 2, 6: 4}
+_MODES = {1: "L", 2: "LA", 3: "RGB", 4: "RGBA"}
+_WAV_PCM, _WAV_FLOAT, _WAV_EXTENSIBLE = 1, 3, 0xFFFE
+_WAV_DTYPES = {
+    (_WAV_PCM, 8): "uint8",
+    (_WAV_PCM, 16): "int16",
+    (_WAV_PCM, 24): "int32",
+    (_WAV_PCM, 32): "int32",
+    (_WAV_FLOAT, 32): "float32",
+    (_WAV_FLOAT, 64): "float64",
+}
+
+
+class Layout(NamedTuple):
+    """The array that some encoded bytes decode to."""
+
+    shape: tuple[int, ...]
+    dtype: str
+
+
+def extension(data: bytes) -> str:
+    for signature, found in _SIGNATURES.items():
+        if data.startswith(signature):
+            return found
+    if data.startswith(b"RIFF"):
+        return {b"WAVE": ".wav", b"WEBP": ".webp", b"AVI ": ".avi"}.get(data[8:12], UNKNOWN)
+    if data.startswith(b"BM") and data[6:10] == bytes(4):
+        return ".bmp"
+    if data[4:8] == b"ftyp":
+        return ".avif" if data[8:12] == b"avif" else ".mp4"
+    if data[:256].lstrip().startswith((b"<svg", b"<?xml")) and b"<svg" in data[:1024]:
+        return ".svg"
+    return UNKNOWN
+
+
+def is_image(data: bytes) -> bool:
+    return extension(data) in _PILLOW_FORMATS
+
+
+def image_layout(data: bytes) -> Layout | None:
+    """Height, width and channels, from the header alone. None if there is no readable header."""
+    if data[:4] == b"\x89PNG" and data[12:16] == b"IHDR" and len(data) >= 26:
+        width, height, depth, colour = struct.unpack_from(">IIBB", data, 16)
+        if colour in _PNG_CHANNELS:
+            wide = depth == 16 and colour == 0
+            return Layout((height, width, _PNG_CHANNELS[colour]), "uint16" if wide else "uint8")
+    if data[:4] == b"GIF8" and len(data) >= 10:
+        width, height = struct.unpack_from("<HH", data, 6)
+        return Layout((height, width, 3), "uint8")
+    try:
+        image = _open(data)
+    except SummaryStoreError:
+        return None
+    channels = 4 if image.has_transparency_data else 1 if image.mode in ("1", "L") else 3
+    return Layout((image.height, image.width, channels), "uint8")
+
+
+def _open(data: bytes) -> Any:
+    from PIL import Image
+
+    name = _PILLOW_FORMATS.get(extension(data))
+    if name is None:
+        raise SummaryStoreError(
+            "The image is in a format that cannot be decoded here. encoded() gives its bytes."
+        )
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            return Image.open(io.BytesIO(data), formats=[name])
+    except Exception as error:  # Pillow's parsers raise nearly anything on bad input.
+        raise CorruptDataError(f"the {name} image does not open ({error})") from None
+
+
+def decode_image(data: bytes) -> np.ndarray:
+    """The pixels, as HWC. An animation gives its first frame."""
+    layout = image_layout(data)
+    if layout and math.prod(layout.shape) > MAX_IMAGE_BYTES:
+        raise CorruptDataError(f"an image claims the shape {layout.shape}, beyond the limit")
+    image = _open(data)
+    if layout is None or (image.height, image.width) != layout.shape[:2]:
+        raise CorruptDataError("the image's header contradicts itself")
+    try:
+        if layout.dtype == "uint8":
+            image = image.convert(_MODES[layout.shape[2]])
+        return np.asarray(image, layout.dtype).reshape(layout.shape)
+    except Exception as error:
+        raise CorruptDataError(f"the image does not decode ({error})") from None
+
+
+class Wav(NamedTuple):
+    layout: Layout
+    sample_rate: int
+    sample_bytes: int
+    start: int
+
+
+def wav_header(data: bytes) -> Wav | None:
+    """Frames and channels of an uncompressed WAV file; None for anything else."""
+    position, form = 12, None
+    while extension(data) == ".wav" and position + 8 <= len(data):
+        name, length = struct.unpack_from("<4sI", data, position)
+        position += 8
+        if name == b"fmt " and position + 16 <= len(data):
+            code, channels, rate, bits = struct.unpack_from("<HHI6xH", data, position)
+            if code == _WAV_EXTENSIBLE:
+                code = int.from_bytes(data[position + 24 : position + 26], "little")
+            if not channels or (code, bits) not in _WAV_DTYPES:
+                return None
+            form = channels, rate, bits // 8, _WAV_DTYPES[code, bits]
+        elif name == b"data" and form:
+            channels, rate, width, dtype = form
+            frames = min(length, len(data) - position) // (channels * width)
+            return Wav(Layout((frames, channels), dtype), rate, width, position)
+        position += length + length % 2
+    return None
+
+
+def decode_audio(data: bytes) -> np.ndarray:
+    """The samples, as frames by channels. 24-bit samples fill the high bytes of an int32."""
+    wav = wav_header(data)
+    if wav is None:
+        raise SummaryStoreError("Only uncompressed WAV is decoded. encoded() gives the bytes.")
+    shape, dtype = wav.layout
+    raw = np.frombuffer(data, np.uint8, math.prod(shape) * wav.sample_bytes, wav.start)
+    if wav.sample_bytes == 3:
+        raw = np.pad(raw.reshape(-1, 3), ((0, 0), (1, 0)))
+    return raw.reshape(-1).view(dtype).reshape(shape)
