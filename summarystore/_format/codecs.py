@@ -20,9 +20,20 @@ EXTENSIONS = {PNG: ".png", JPEG: ".jpg"}
 MAX_IMAGE_BYTES = 256 << 20
 """An image codec holds a whole item in one record. A larger item is stored raw."""
 
+_DTYPES = {PNG: ("uint8", "uint16"), JPEG: ("uint8",)}
+_CHANNELS = {PNG: (1, 2, 3, 4), JPEG: (1, 3)}
 _JPEG_QUALITY = 95
 # Deflate cannot pass 1032 to 1, and baseline JPEG stays below that too.
 _MAX_RATIO = 1100
+
+
+def can_hold(codec: str, shape: tuple[int, ...], dtype: np.dtype) -> bool:
+    """Whether `codec` is an image codec that can store one item of this shape and dtype."""
+    return (
+        dtype.name in _DTYPES.get(codec, ())
+        and (len(shape) == 2 or (len(shape) == 3 and shape[2] in _CHANNELS[codec]))
+        and 0 < math.prod(shape) * dtype.itemsize <= MAX_IMAGE_BYTES
+    )
 
 
 def encode(codec: str, box: np.ndarray) -> Buffer:
@@ -56,7 +67,7 @@ def decode(codec: str, data: Buffer, shape: tuple[int, ...], dtype: np.dtype) ->
         return np.frombuffer(data, np.uint8).view(dtype).reshape(shape)
     if codec not in EXTENSIONS:
         raise SummaryStoreError(f"The codec {codec!r} is unknown here. Upgrade summarystore.")
-    if len(shape) not in (2, 3) or not math.prod(shape) or dtype.name not in ("uint8", "uint16"):
+    if not can_hold(codec, shape, dtype):
         raise CorruptDataError(f"a {codec} image cannot be {dtype.name} of shape {shape}")
     return png.decode(data, shape, dtype) if codec == PNG else _decode_jpeg(data, shape)
 

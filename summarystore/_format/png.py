@@ -8,6 +8,8 @@ from isal import isal_zlib
 from summarystore._errors import CorruptDataError
 from summarystore._format.framing import Buffer
 
+INFLATE_ERROR: type[Exception] = isal_zlib.error  # type: ignore[assignment]
+
 _SIGNATURE = b"\x89PNG\r\n\x1a\n"
 _COLOUR_TYPES = {1: 0, 2: 4, 3: 2, 4: 6}
 _UP = 2
@@ -42,7 +44,7 @@ def decode(data: Buffer, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
     row_bytes = 1 + int(np.prod(shape[1:])) * dtype.itemsize
     try:
         inflated = isal_zlib.decompressobj().decompress(_deflated(data), shape[0] * row_bytes + 1)
-    except isal_zlib.error as error:
+    except INFLATE_ERROR as error:
         raise CorruptDataError(f"the PNG does not inflate ({error})") from None
     if len(inflated) != shape[0] * row_bytes:
         raise CorruptDataError(f"the PNG does not hold an image of shape {shape}")

@@ -1,0 +1,58 @@
+"""Checks that a value is a numeric array, without looking at its elements."""
+
+from typing import Any
+
+import numpy as np
+
+from summarystore._format import dtypes
+
+
+def as_array(value: Any, tag: str) -> Any:
+    """`value` as a numpy array, or as it is if it is a tracer or lives on a device."""
+    if type(value) is not np.ndarray and not _stays_as_it_is(value):
+        value = _to_numpy(value, tag)
+    if dtypes.name_of(value.dtype) is None:
+        raise TypeError(
+            f"{tag!r} has dtype {value.dtype}, which is not numeric. Convert it with astype(), "
+            "or write text as a str."
+        )
+    return value
+
+
+def _stays_as_it_is(value: Any) -> bool:
+    package = type(value).__module__.partition(".")[0]
+    return package in ("jax", "jaxlib", "summarystore") and hasattr(value, "dtype")
+
+
+def _to_numpy(value: Any, tag: str) -> np.ndarray:
+    if type(value).__name__ in ("MaskedArray", "MaskedConstant"):
+        raise TypeError(
+            f"{tag!r} is a masked array, whose mask would be lost. Write its .filled(), or its "
+            ".data and .mask under two tags."
+        )
+    if isinstance(value, int) and not -(1 << 63) <= value < 1 << 64:
+        raise TypeError(f"{tag!r} is an int beyond 64 bits. Write it as a float or a str.")
+    if isinstance(value, bytes | bytearray | memoryview):
+        raise TypeError(f"{tag!r} is {type(value).__name__}. Wrap it in File(data, name).")
+    if not (
+        isinstance(value, int | float | complex | list | tuple | range)
+        or hasattr(value, "__array__")
+    ):
+        raise TypeError(
+            f"{tag!r} is of type {type(value).__name__}, which cannot be stored. Pass a number, "
+            "an array, a str, a wrapper such as Image, or a pytree of them."
+        )
+    try:
+        return np.asarray(value)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise TypeError(
+            f"{tag!r} does not convert to one array ({error}). Stack it into an array first."
+        ) from None
+
+
+def is_integer(dtype: np.dtype) -> bool:
+    return dtypes.widened(dtype).kind in "iu"
+
+
+def is_real(dtype: np.dtype) -> bool:
+    return dtypes.widened(dtype).kind != "c"

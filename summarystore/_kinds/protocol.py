@@ -1,0 +1,96 @@
+"""The protocol that built-in and outside kinds share."""
+
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, ClassVar
+
+import numpy as np
+
+from summarystore._format import npy
+
+Names = Sequence[str] | Mapping[int, str] | Callable[[int], str]
+
+
+@dataclasses.dataclass(frozen=True)
+class Content:
+    """What a value stores: one array and its JSON attributes.
+
+    Attributes:
+        data: The array. Under a trace it is a tracer, whose values cannot be looked at.
+        attrs: What `preview` and `export` need to know beside the array.
+        item_ndim: How many trailing axes make up one item. Any axes before them, those that
+            `vmap` adds included, become one batch axis. None: the array is a single item.
+        ids: An integer for each item. -1 marks padding, which is not stored.
+        names: The items' names: by id if there are `ids`, else by position.
+        codec: "raw", or for uint8 images "png" or "jpeg".
+        finish: Turns `data` into the array to store, on the host and in the background.
+    """
+
+    data: Any
+    attrs: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    _: dataclasses.KW_ONLY
+    item_ndim: int | None = None
+    ids: Any = None
+    names: Names | None = None
+    codec: str = "raw"
+    finish: Callable[[np.ndarray], np.ndarray] | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class Preview:
+    """A value for one of stock TensorBoard's dashboards.
+
+    Attributes:
+        plugin: The dashboard's plugin name, such as "images".
+        tensor: What that plugin expects. An array of objects holds `bytes`.
+        content: The plugin's own metadata.
+        tag: The tag to show it under, if not the summary's.
+    """
+
+    plugin: str
+    tensor: np.ndarray
+    content: bytes = b""
+    tag: str | None = None
+
+
+class Kind:
+    """A wrapper that says what an array is. Subclass it to add a kind.
+
+    A kind only adds checks, a preview and a way to export, so a log opens without it.
+    """
+
+    kind: ClassVar[str]
+    """The name that is stored with the data."""
+
+    extension: ClassVar[str] = ".npy"
+    """The extension of the file that `export` makes."""
+
+    arrays: ClassVar[tuple[str, ...]] = ("data",)
+    """The attributes that hold arrays, and so can be arguments of a jitted function."""
+
+    def content(self, tag: str) -> Content:
+        """Checks shapes and dtypes, never values, and says what to store.
+
+        Runs within `write`, so at trace time under jit. Errors should name `tag`.
+        """
+        raise NotImplementedError(f"{type(self).__name__} must define content(tag).")
+
+    @classmethod
+    def preview(
+        cls, items: Sequence[np.ndarray], attrs: Mapping[str, Any], files: Sequence[bytes]
+    ) -> Sequence[Preview]:
+        """What stock TensorBoard shows for the first few `items`.
+
+        `files` has their bytes if the codec has already made images of them.
+        """
+        return ()
+
+    @classmethod
+    def export(cls, item: np.ndarray, attrs: Mapping[str, Any]) -> bytes:
+        """One item as an ordinary file."""
+        return npy.encode(item)
+
+    @classmethod
+    def exports_exactly(cls, dtype: np.dtype, attrs: Mapping[str, Any]) -> bool:
+        """Whether `export` loses nothing. If not, extraction writes the `.npy` beside it."""
+        return False
