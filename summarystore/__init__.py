@@ -1,0 +1,50 @@
+"""Save any array from inside a jitted step. Browse it in TensorBoard. Get it back, bit for bit."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from summarystore._errors import CorruptDataError, SummaryStoreError
+
+if TYPE_CHECKING:
+    from summarystore._format.stats import Stats
+    from summarystore._kinds import Content, Image, Kind, Preview, Tensor
+    from summarystore._reader import Loss, Reader, Summary, TagInfo
+    from summarystore._writer import Writer
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Content",
+    "CorruptDataError",
+    "Image",
+    "Kind",
+    "Loss",
+    "Preview",
+    "Reader",
+    "Stats",
+    "Summary",
+    "SummaryStoreError",
+    "TagInfo",
+    "Tensor",
+    "Writer",
+]
+
+# Each name loads on first use, so that the command starts without numpy.
+_MODULES = {
+    "_format.stats": ("Stats",),
+    "_kinds": ("Content", "Image", "Kind", "Preview", "Tensor"),
+    "_reader": ("Loss", "Reader", "Summary", "TagInfo"),
+    "_writer": ("Writer",),
+}
+
+
+def __getattr__(name: str) -> Any:
+    for module, names in _MODULES.items():
+        if name in names:
+            value = globals()[name] = getattr(importlib.import_module(f"{__name__}.{module}"), name)
+            return value
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

@@ -1,7 +1,6 @@
 """Our records as `Event` messages: each encoder stands beside its decoder."""
 
 import functools
-import json
 import math
 import struct
 from collections.abc import Iterable, Sequence
@@ -179,15 +178,15 @@ def scalars(
 
 def parse_header(content: Buffer) -> dict[str, Any]:
     """Parses a record's header, and checks the members that every type has."""
+    fields = records.parse_json(content)
     try:
-        fields = json.loads(str(content, "utf-8"))
         version = fields["v"]
         known = version == records.VERSION
         if known and (type(fields["writer"]), type(fields["type"])) != (str, str):
             raise TypeError("the writer and the type must be strings")
         if known and not (type(fields["seq"]) is int and 0 <= fields["seq"] < 1 << 62):
             raise ValueError("the sequence number is out of range")
-    except (KeyError, RecursionError, TypeError, ValueError) as error:
+    except (KeyError, TypeError, ValueError) as error:
         raise CorruptDataError(f"a record's header is malformed ({error!r})") from None
     if not known:
         raise SummaryStoreError(
@@ -213,7 +212,8 @@ def decode(event: Any) -> Decoded | None:
         if record_type == "scalar":
             content = _decode_scalar(event, first, fields)
         elif record_type == "chunk":
-            array = Array.from_json(event.step, event.wall_time, fields, fields["array"])
+            series = records.series_of(fields)
+            array = Array.from_json(event.step, event.wall_time, series, fields["array"])
             content = Chunk(array, Box.from_json(fields["box"], array), first.tensor.tensor_content)
         elif record_type == "preview":
             tag, kind, value = str(fields["tag"]), str(fields["kind"]), values[1]

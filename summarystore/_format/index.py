@@ -13,7 +13,7 @@ import numpy as np
 from isal import isal_zlib
 
 from summarystore._errors import CorruptDataError
-from summarystore._format import boxes, events, framing, records
+from summarystore._format import boxes, events, framing, png, records
 from summarystore._format.framing import Buffer
 from summarystore._format.records import Array, Box, Scalar
 
@@ -69,6 +69,10 @@ class Tables:
     chunks: np.ndarray
     lines: Lines
     notes: Sequence[Mapping[str, Any]]
+
+    def series(self, line: int) -> tuple[str, str, str]:
+        """The tag, kind and dtype on a line."""
+        return records.parse_series(self.lines[line])
 
 
 class _Rows:
@@ -234,7 +238,7 @@ def decode(payload: Buffer) -> Index:
         )
         _check_rows(tables, offset)
         return Index(fields["writer"], first_seq, fields["seq"], offset, fields["closed"], tables)
-    except (KeyError, TypeError, ValueError, isal_zlib.error, struct.error) as error:
+    except (KeyError, TypeError, ValueError, png.INFLATE_ERROR, struct.error) as error:
         raise CorruptDataError(f"the index is malformed ({error!r})") from None
 
 

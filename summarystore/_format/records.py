@@ -30,6 +30,13 @@ def to_json(value: Any) -> bytes:
     return _encode_json(value).encode()
 
 
+def parse_json(text: Buffer) -> Any:
+    try:
+        return json.loads(str(text, "utf-8"))
+    except (RecursionError, ValueError) as error:
+        raise CorruptDataError(f"a header is not JSON ({error!r})") from None
+
+
 class Scalar(NamedTuple):
     """A real 0-d value of at most 8 bytes. Hot paths pass a plain tuple of these fields."""
 
@@ -87,16 +94,15 @@ class Array:
         return int.from_bytes(hashlib.blake2b(identity, digest_size=8).digest(), "little")
 
     @classmethod
-    def from_json(cls, step: int, wall_time: float, series: Any, fields: Any) -> "Array":
+    def from_json(
+        cls, step: int, wall_time: float, series: tuple[str, str, str], fields: Any
+    ) -> "Array":
         try:
-            tag, kind, dtype = (_typed(series[key], str) for key in ("tag", "kind", "dtype"))
             shape = _shape(fields["shape"])
             return cls(
                 step,
                 wall_time,
-                tag,
-                kind,
-                dtype,
+                *series,
                 shape,
                 bool(fields.get("batch") and shape),
                 _typed(fields.get("attrs", {}), dict),
@@ -112,6 +118,19 @@ class Array:
 @functools.lru_cache(maxsize=1 << 14)
 def series_json(tag: str, kind: str, dtype: str) -> bytes:
     return to_json({"tag": tag, "kind": kind, "dtype": dtype})
+
+
+@functools.lru_cache(maxsize=1 << 14)
+def parse_series(line: bytes) -> tuple[str, str, str]:
+    return series_of(parse_json(line))
+
+
+def series_of(fields: Any) -> tuple[str, str, str]:
+    """The tag, kind and dtype among `fields`."""
+    try:
+        return _typed(fields["tag"], str), _typed(fields["kind"], str), _typed(fields["dtype"], str)
+    except (KeyError, TypeError) as error:
+        raise CorruptDataError(f"an array's header is malformed ({error!r})") from None
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,0 +1,262 @@
+"""Reads an array of ours from its chunks."""
+
+import bisect
+import dataclasses
+import functools
+import itertools
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from summarystore import _kinds
+from summarystore._errors import CorruptDataError
+from summarystore._format import boxes, codecs, dtypes, events, framing, npy, records, stats
+from summarystore._format.framing import Buffer
+from summarystore._format.records import Array, Box
+from summarystore._format.stats import Stats
+from summarystore._reader import slicing
+from summarystore._reader.discovery import EventFile
+from summarystore._reader.loss import Loss
+from summarystore._reader.summary import Body
+
+_BLOCK_BYTES = 64 << 20
+
+
+class ChunkRef(NamedTuple):
+    """Where a chunk's record lies, and its box as JSON."""
+
+    file: EventFile
+    offset: int
+    size: int
+    box: bytes
+
+
+class _Part(NamedTuple):
+    ref: ChunkRef
+    box: Box
+    """With padding left out of its coordinates."""
+
+
+class ChunkedBody(Body):
+    """Parses its headers on first use. `refs` are in row-major order of their first corners."""
+
+    def __init__(
+        self,
+        step: int,
+        wall_time: float,
+        series: tuple[str, str, str],
+        array: bytes,
+        refs: Sequence[ChunkRef],
+        complete: bool,
+    ) -> None:
+        self._step, self._wall_time, self._series = step, wall_time, series
+        self._array_json, self._refs, self.complete = array, refs, complete
+        self._is_text = series[2] == dtypes.TEXT
+
+    @functools.cached_property
+    def _array(self) -> Array:
+        fields = records.parse_json(self._array_json)
+        return Array.from_json(self._step, self._wall_time, self._series, fields)
+
+    @functools.cached_property
+    def _layout(self) -> tuple[tuple[int, ...], list[_Part]]:
+        array = self._array
+        parts = [_Part(r, Box.from_json(records.parse_json(r.box), array)) for r in self._refs]
+        if not array.batch or all(part.box.codec != codecs.PADDING for part in parts):
+            return array.shape, parts
+        padding = sorted({(b.start[0], b.size[0]) for _, b in parts if b.codec == codecs.PADDING})
+        before = list(itertools.accumulate((count for _, count in padding), initial=0))
+        kept = []
+        for ref, box in parts:
+            if box.codec != codecs.PADDING:
+                first = box.start[0] - before[bisect.bisect_left(padding, (box.start[0],))]
+                kept.append(_Part(ref, dataclasses.replace(box, start=(first, *box.start[1:]))))
+        return (array.shape[0] - before[-1], *array.shape[1:]), kept
+
+    @property
+    def _element(self) -> np.dtype:
+        return dtypes.from_name(self._series[2])
+
+    @property
+    def dtype(self) -> np.dtype:  # type: ignore[override]
+        return np.dtype(str) if self._is_text else self._element
+
+    @property
+    def shape(self) -> tuple[int, ...]:  # type: ignore[override]
+        if self._is_text:
+            return ()
+        return self._layout[0] if self.batch else self._array.shape
+
+    @property
+    def attrs(self) -> Mapping[str, Any]:  # type: ignore[override]
+        return self._array.attrs
+
+    @property
+    def order(self) -> tuple[int, ...]:  # type: ignore[override]
+        return self._array.order
+
+    @property
+    def batch(self) -> bool:  # type: ignore[override]
+        return self._array.batch
+
+    @functools.cached_property
+    def names(self) -> tuple[str | None, ...] | None:  # type: ignore[override]
+        shape, parts = self._layout
+        if all(box.names is None for _, box in parts):
+            return None
+        names: list[str | None] = [None] * (shape[0] if self.batch else 1)
+        for _, box in parts:
+            first = box.start[0] if self.batch else 0
+            names[first : first + len(box.names or ())] = box.names or ()
+        return tuple(names)
+
+    @functools.cached_property
+    def stats(self) -> Stats | None:  # type: ignore[override]
+        parts = [(b.stats, b.start, math.prod(b.size)) for _, b in self._layout[1] if b.stats]
+        if len(parts) == 1 and not any(parts[0][1]):
+            return parts[0][0]
+        return stats.merge(parts) if parts else None
+
+    def read(self, index: Any) -> Any:
+        if self._is_text:
+            return _kinds.Text.decode(self._read(...))
+        return self._read(index)
+
+    def _read(self, index: Any) -> np.ndarray:
+        axes, rest = slicing.plan(index, self._layout[0])
+        wanted = tuple(map(len, axes))
+        hits = [
+            (part, found)
+            for part in self._parts_near(axes[0] if axes else None)
+            if (found := slicing.overlap(axes, part.box.start, part.box.size))
+        ]
+        covered = sum(math.prod(s.stop - s.start for s in target) for _, (target, _) in hits)
+        if covered != math.prod(wanted):
+            raise self._missing()
+        for part, _ in hits:
+            self._check_size(part)
+        out = np.zeros(wanted, self._element)
+        for part, (target, source) in hits:
+            out[target] = slicing.take(self._decode(part), source)
+        return out[rest]
+
+    @functools.cached_property
+    def _reach(self) -> tuple[list[int], list[int]]:
+        """Along the first axis: where each part starts, and how far any up to it extends."""
+        parts = self._layout[1]
+        ends = itertools.accumulate((box.start[0] + box.size[0] for _, box in parts), max)
+        return [box.start[0] for _, box in parts], list(ends)
+
+    def _parts_near(self, rows: slicing.Axis | None) -> list[_Part]:
+        parts = self._layout[1]
+        if rows is None or len(parts) == 1:
+            return parts
+        if not len(rows):
+            return []
+        starts, ends = self._reach
+        return parts[bisect.bisect_right(ends, rows[0]) : bisect.bisect_right(starts, rows[-1])]
+
+    def _parts_of(self, item: int) -> list[_Part]:
+        return self._parts_near(range(item, item + 1) if self.batch else None)
+
+    def _missing(self) -> CorruptDataError:
+        file, tag = self._refs[0].file, self._series[0]
+        reason = "part of the array is missing"
+        return Loss(file.run, file.name, None, None, reason, tag, self._step)._error()
+
+    def _damaged(self, ref: ChunkRef, error: CorruptDataError) -> CorruptDataError:
+        file, end = ref.file, ref.offset + ref.size
+        return Loss(
+            file.run, file.name, ref.offset, end, str(error), self._series[0], self._step
+        )._error()
+
+    def _check_size(self, part: _Part) -> None:
+        try:
+            codecs.check_size(part.box.codec, part.box.size, self._element, part.ref.size)
+        except CorruptDataError as error:
+            raise self._damaged(part.ref, error) from None
+
+    def _fetch(self, ref: ChunkRef) -> Buffer:
+        """A chunk's data, once its checksum holds and it is the chunk that the index promised."""
+        try:
+            content, data = events.carried(framing.unframe(ref.file.read(ref.offset, ref.size)))
+            if not self._is_header_of(bytes(content), ref):
+                raise CorruptDataError("the file has changed, and another record is there now")
+        except CorruptDataError as error:
+            raise self._damaged(ref, error) from None
+        return data
+
+    def _is_header_of(self, content: bytes, ref: ChunkRef) -> bool:
+        if ref.box in content and self._array_json in content:
+            return True
+        # Another host's shard, or a header that is spelled differently from the index.
+        fields, array = events.parse_header(content), self._array
+        stored = Array.from_json(array.step, array.wall_time, self._series, fields.get("array"))
+        expected = Box.from_json(records.parse_json(ref.box), array)
+        return stored.group == array.group and Box.from_json(fields.get("box"), array) == expected
+
+    def _decode(self, part: _Part) -> np.ndarray:
+        ref, box = part
+        data = self._fetch(ref)
+        shape = box.size[1:] if self.batch and box.codec != codecs.RAW else box.size
+        try:
+            if math.prod(shape) != math.prod(box.size):
+                raise CorruptDataError("an image chunk claims several items")
+            return codecs.decode(box.codec, data, shape, self._element).reshape(box.size)
+        except CorruptDataError as error:
+            raise self._damaged(ref, error) from None
+
+    def _stored_file(self, item: int) -> _Part | None:
+        """The chunk whose bytes already are the item's ordinary file."""
+        parts = self._parts_of(item)
+        return parts[0] if len(parts) == 1 and parts[0].box.codec in codecs.EXTENSIONS else None
+
+    def files(self, item: int) -> tuple[str, ...]:
+        if part := self._stored_file(item):
+            return (codecs.EXTENSIONS[part.box.codec],)
+        kind = _kinds.lookup(self._series[1])
+        if kind.extension == ".npy" or (kind is _kinds.Image and 0 in self.shape):
+            return (".npy",)
+        if kind.exports_exactly(self._element, self.attrs):
+            return (kind.extension,)
+        return kind.extension, ".npy"
+
+    def stream(self, item: int, extension: str) -> Iterator[Buffer]:
+        if extension == ".npy":
+            yield from npy.stream(self._layout[0][self.batch :], self._element, self.blocks(item))
+        elif part := self._stored_file(item):
+            yield self._fetch(part.ref)
+        else:
+            kind = _kinds.lookup(self._series[1])
+            yield kind.export(self._read(item if self.batch else ...), self.attrs)
+
+    def blocks(self, item: int) -> Iterator[np.ndarray]:
+        shape, parts = self._layout[0], self._parts_of(item)
+        if (
+            not self.batch
+            and self.complete
+            and all(_is_one_stretch(b.size, shape) for _, b in parts)
+        ):
+            yield from map(self._decode, parts)
+            return
+        lead = (item,) if self.batch else ()
+        for start, size in boxes.split(shape[self.batch :], self._element.itemsize, _BLOCK_BYTES):
+            yield self._read((*lead, *boxes.slices(start, size)))
+
+    def spans(self, item: int) -> list[tuple[EventFile, int, int]]:
+        return [(ref.file, ref.offset, ref.size) for ref, _ in self._parts_of(item)]
+
+    def intact_pieces(self) -> Iterator[tuple[tuple[int, ...], np.ndarray]]:
+        for part in self._layout[1]:
+            try:
+                yield part.box.start, self._decode(part)
+            except CorruptDataError:
+                continue
+
+
+def _is_one_stretch(size: tuple[int, ...], shape: tuple[int, ...]) -> bool:
+    """Whether a box of this size is contiguous in the row-major array."""
+    axis = next((number for number, length in enumerate(size) if length != 1), len(size))
+    return size[axis + 1 :] == shape[axis + 1 :]

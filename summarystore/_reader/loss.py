@@ -1,0 +1,36 @@
+"""Something that a log should hold and does not."""
+
+import dataclasses
+
+from summarystore._errors import CorruptDataError
+
+
+@dataclasses.dataclass(frozen=True)
+class Loss:
+    """Damaged or missing data. What is not known about it is None.
+
+    `file` is relative to the reader's path, and `start` to `end` are bytes of it.
+    """
+
+    run: str
+    file: str | None
+    start: int | None
+    end: int | None
+    reason: str
+    tag: str | None = None
+    step: int | None = None
+
+    def __str__(self) -> str:
+        where = [self.file or f"run {self.run}"]
+        if self.start is not None:
+            where.append(f"bytes {self.start}-{self.end}")
+        if self.tag is not None:
+            where.append(f"tag {self.tag!r}")
+        if self.step is not None:
+            where.append(f"step {self.step}")
+        return f"{', '.join(where)}: {self.reason}"
+
+    def _error(self) -> CorruptDataError:
+        error = CorruptDataError(f"{self}. `summarystore extract` saves all that is intact.")
+        error.loss = self
+        return error

@@ -1,0 +1,48 @@
+"""Finds what is absent from a run without having left damaged bytes behind."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+
+from summarystore._reader.indexing import FileIndex
+from summarystore._reader.loss import Loss
+
+
+def is_being_written(files: Sequence[FileIndex]) -> bool:
+    """Whether a writer of ours has not closed. It may also have been killed."""
+    stretches = [stretch for file in files for stretch in file.stretches]
+    return bool({s.writer for s in stretches} - {s.writer for s in stretches if s.closed})
+
+
+def missing_records(
+    run: str, files: Sequence[FileIndex], *, live: bool, whole: bool
+) -> Iterator[Loss]:
+    """Gaps in a writer's numbering that no damage explains: files that are not there.
+
+    `whole` says that the reader was given the run's folder, and so should have its first file.
+    """
+    found = [(stretch, file) for file in files for stretch in file.stretches]
+    found.sort(key=lambda pair: (pair[0].writer, pair[0].first))
+    for _, group in itertools.groupby(found, lambda pair: pair[0].writer):
+        pairs = list(group)
+        if live and not any(stretch.closed for stretch, _ in pairs):
+            continue  # Segments are uploaded side by side, so a gap may yet be filled.
+        expected, before = 0, None
+        for stretch, file in pairs:
+            explained = any(f and (f.losses or f.cut_off) for f in (before, file))
+            if stretch.first > expected and not explained and (whole or before):
+                count = stretch.first - expected
+                reason = f"{count} record(s) that were written before these are missing"
+                yield Loss(run, file.file.name, None, None, reason)
+            expected, before = max(expected, stretch.last + 1), file
+
+
+def dropped_writes(run: str, files: Sequence[FileIndex]) -> Iterator[Loss]:
+    """What the writer itself said that it could not store."""
+    for file in files:
+        for note in file.tables.notes:
+            if note.get("event") == "dropped":
+                cause = "its queue was full" if note.get("reason") == "full" else "of an error"
+                reason = f"the writer dropped {note.get('count')} write(s) because {cause}"
+                yield Loss(
+                    run, file.file.name, None, None, reason, note.get("tag"), note.get("step")
+                )

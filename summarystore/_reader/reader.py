@@ -1,0 +1,249 @@
+"""The public `Reader`."""
+
+import difflib
+import itertools
+import os
+import threading
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import numpy as np
+
+from summarystore._reader import missing, scalars
+from summarystore._reader.catalog import Catalog, Steps, TagInfo
+from summarystore._reader.discovery import discover
+from summarystore._reader.indexing import FileIndex, check_between_chunks, index_file
+from summarystore._reader.loss import Loss
+from summarystore._reader.scalars import ScalarBlock
+from summarystore._reader.sequences import Items, Summaries
+from summarystore._reader.summary import Summary
+from summarystore._storage import Location
+
+Names = str | Iterable[str] | None
+
+# Checking a log this small costs next to nothing, so its losses are known from the start.
+_CHECK_WHOLE_BYTES = 8 << 20
+_REMOTE_THREADS = 16
+_SCALAR_BLOCK = 1 << 16
+
+
+class Reader:
+    """Reads the event files at `path`: one file, a folder tree or a URL. Threads may share it.
+
+    Args:
+        path: Each folder with event files is a run, named by its path; the root is ".".
+        storage_options: Passed to fsspec.
+        live: The log is still being written. An unfinished end is then held back instead of
+            being reported as a loss, and `path` need not exist yet.
+    """
+
+    def __init__(
+        self,
+        path: str | os.PathLike[str],
+        *,
+        storage_options: Mapping[str, Any] | None = None,
+        live: bool = False,
+    ) -> None:
+        self._root = Location(path, storage_options)
+        self._live = live
+        self._lock = threading.Lock()
+        self._files: dict[str, FileIndex] = {}
+        self._catalogs: dict[str, Catalog] = {}
+        self._is_one_file = False
+        self.refresh()
+
+    def refresh(self) -> bool:
+        """Takes in what was written since, and says whether anything changed."""
+        with self._lock:
+            files, self._is_one_file = discover(self._root, may_be_missing=self._live)
+            check = sum(file.size_bytes for file in files) <= _CHECK_WHOLE_BYTES
+            known = self._files
+            return self._update(lambda f: index_file(f, known.get(f.name), check=check), files)
+
+    def runs(self) -> list[str]:
+        return list(self._catalogs)
+
+    def tags(self, run: str | None = None) -> list[str]:
+        """The tags of `run`, or of all runs, sorted."""
+        return sorted({tag for catalog in self._of(run) for tag in catalog.tags})
+
+    def describe(self, run: str | None = None) -> list[TagInfo]:
+        """A count and a range of steps for each run, tag and kind."""
+        return [info for catalog in self._of(run) for info in catalog.infos]
+
+    def steps(self, tag: str | None = None, run: str | None = None) -> np.ndarray:
+        """The distinct steps of `tag`, or of all tags, sorted."""
+        columns = [c.entries["step"][c.select(_names(tag))] for c in self._of(run)]
+        return np.unique(np.concatenate([np.zeros(0, np.int64), *columns]))
+
+    def summaries(
+        self,
+        run: Names = None,
+        tag: Names = None,
+        steps: Steps = None,
+        *,
+        kind: Names = None,
+        latest: bool = False,
+    ) -> Sequence[Summary]:
+        """The matching summaries by run, then step, then order of writing.
+
+        `run`, `tag` and `kind` each take one exact name or several. `steps` takes a step, a range
+        or slice, or several. With `latest`, a repeated step gives only its last summary.
+        """
+        tags, kinds = _names(tag), _names(kind)
+        steps = list(steps) if isinstance(steps, Iterator) else steps
+        return Summaries([(c, c.select(tags, steps, kinds, latest=latest)) for c in self._of(run)])
+
+    def get(self, tag: str, step: int, run: str | None = None) -> Summary:
+        """The summary at `tag` and `step`: the latest, if the step was repeated.
+
+        Raises:
+            KeyError: There is none.
+            ValueError: No run is named, and several have the tag.
+        """
+        catalog = self._holding(tag, run)
+        numbers = catalog.select([tag], [step])
+        if not len(numbers):
+            steps = self.steps(tag, catalog.run)
+            raise KeyError(
+                f"{tag!r} has nothing at step {step}. Its {len(steps)} step(s) run from {steps[0]} "
+                f"to {steps[-1]}; steps(tag) lists them."
+            )
+        return catalog.summary(int(numbers[-1]))
+
+    def scalars(self, tag: str, run: str | None = None) -> dict[str, np.ndarray]:
+        """A tag's scalars as the arrays "step", "wall_time" and "value", fit for a DataFrame."""
+        catalog = self._holding(tag, run)
+        numbers = catalog.select([tag], kinds=["scalar"])
+        if not len(numbers):
+            raise KeyError(f"{tag!r} holds no scalars. Read it with get() or summaries().")
+        return scalars.columns(scalars.block(catalog, numbers))
+
+    def items(self, tag: str, run: str | None = None) -> Items:
+        """A tag's items over all steps as a sequence of arrays, fit for a data loader."""
+        return Items(self.summaries(self._holding(tag, run).run, tag))
+
+    def first_nonfinite(self, run: str | None = None) -> list[Summary]:
+        """Where NaN or Inf first shows: the earliest step, then the earliest in execution order.
+
+        Summaries whose order cannot be told apart are all given. No payload is read.
+        """
+        found = []
+        for catalog in self._of(run):
+            numbers = np.flatnonzero(catalog.entries["nonfinite"])
+            steps = catalog.entries["step"][numbers]
+            summaries = (
+                [catalog.summary(n) for n in numbers[steps == steps[:1]].tolist()]
+                if len(steps)
+                else []
+            )
+            first = min((summary.order for summary in summaries), default=None)
+            found += [summary for summary in summaries if summary.order == first]
+        step = min((summary.step for summary in found), default=None)
+        return [summary for summary in found if summary.step == step]
+
+    @property
+    def losses(self) -> list[Loss]:
+        """The damage that is known so far.
+
+        A log of up to 8 MiB is checked whole when it is opened. In a larger one, a finished file
+        is known by its index, and damage inside it shows when that value is read or in `verify`.
+        """
+        losses = []
+        for run, catalog in self._catalogs.items():
+            files = catalog.files
+            found = [loss for file in files for loss in file.losses]
+            found += [file.cut_off for file in files if file.cut_off and not self._live]
+            named = {(loss.tag, loss.step) for loss in found}
+            found += [loss for loss in catalog.incomplete() if (loss.tag, loss.step) not in named]
+            found += missing.missing_records(
+                run, files, live=self._live, whole=not self._is_one_file
+            )
+            losses += [*found, *missing.dropped_writes(run, files)]
+        return losses
+
+    def verify(self) -> list[Loss]:
+        """Checks every record of every file, and returns `losses`."""
+        self._check(payloads=True)
+        return self.losses
+
+    def __repr__(self) -> str:
+        count = sum(len(catalog.entries) for catalog in self._catalogs.values())
+        losses = f", {len(self.losses)} loss(es)" if self.losses else ""
+        return (
+            f"<summarystore.Reader {str(self._root)!r}: {len(self.runs())} run(s), "
+            f"{len(self.tags())} tag(s), {count} summaries{losses}>"
+        )
+
+    def _check(self, *, payloads: bool) -> None:
+        """Without `payloads`, skips the records that reading the summaries will check."""
+        with self._lock:
+            check = (
+                (lambda f: index_file(f.file, f, check=True)) if payloads else check_between_chunks
+            )
+            self._update(check, list(self._files.values()))
+
+    def _notes(self, run: str) -> list[Mapping[str, Any]]:
+        return [note for c in self._of(run) for file in c.files for note in file.tables.notes]
+
+    def _scalar_blocks(
+        self, run: str, tags: Names = None, steps: Steps = None, latest: bool = False
+    ) -> Iterator[ScalarBlock]:
+        for catalog in self._of(run):
+            numbers = catalog.select(_names(tags), steps, ["scalar"], latest=latest)
+            for first in range(0, len(numbers), _SCALAR_BLOCK):
+                yield scalars.block(catalog, numbers[first : first + _SCALAR_BLOCK])
+
+    def _update(self, index: Callable[[Any], FileIndex], sources: Sequence[Any]) -> bool:
+        if self._root.local_path is None and len(sources) > 1:
+            with ThreadPoolExecutor(_REMOTE_THREADS) as pool:
+                indexed = list(pool.map(index, sources))
+        else:
+            indexed = list(map(index, sources))
+        catalogs = {}
+        indexed.sort(key=lambda found: found.file.run)
+        for run, group in itertools.groupby(indexed, lambda found: found.file.run):
+            files, old = list(group), self._catalogs.get(run)
+            if old and list(map(id, old.files)) == list(map(id, files)):
+                catalogs[run] = old
+                continue
+            # Chunks still to come cannot be told from lost ones, so damage shows them all.
+            hide = (
+                self._live and missing.is_being_written(files) and not any(f.losses for f in files)
+            )
+            catalogs[run] = Catalog(run, files, hide_incomplete=hide)
+        changed = catalogs != self._catalogs
+        self._files, self._catalogs = {found.file.name: found for found in indexed}, catalogs
+        return changed
+
+    def _of(self, run: Names) -> list[Catalog]:
+        catalogs, names = self._catalogs, _names(run)
+        if names is None:
+            return list(catalogs.values())
+        for name in names:
+            if name not in catalogs:
+                raise KeyError(f"There is no run {name!r}. {_hint(name, list(catalogs), 'runs')}")
+        return [catalogs[name] for name in sorted(names)]
+
+    def _holding(self, tag: str, run: str | None) -> Catalog:
+        found = [catalog for catalog in self._of(run) if catalog.has(tag)]
+        if not found:
+            raise KeyError(f"There is no tag {tag!r}. {_hint(tag, self.tags(run), 'tags')}")
+        if len(found) > 1:
+            runs = ", ".join(repr(catalog.run) for catalog in found[:5])
+            raise ValueError(f"{len(found)} runs have the tag {tag!r}: {runs}. Name one with run=.")
+        return found[0]
+
+
+def _names(names: Names) -> Collection[str] | None:
+    if names is None:
+        return None
+    return {names} if isinstance(names, str) else set(names)
+
+
+def _hint(name: str, known: list[str], what: str) -> str:
+    if not known:
+        return f"The log has no {what}."
+    close = difflib.get_close_matches(str(name), known, n=5) or known[:5]
+    return f"The {what} include {', '.join(map(repr, close))}; {what}() lists them all."

@@ -1,0 +1,186 @@
+"""One value in a log."""
+
+import dataclasses
+import json
+import operator
+import types
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from summarystore._format import dtypes, npy, stats
+from summarystore._format.framing import Buffer
+from summarystore._format.stats import Stats
+from summarystore._reader.discovery import EventFile
+
+
+class Body:
+    """How a summary is stored. The defaults suit a small array that is read whole."""
+
+    dtype: np.dtype
+    shape: tuple[int, ...] = ()
+    attrs: Mapping[str, Any] = types.MappingProxyType({})
+    order: tuple[int, ...] = ()
+    names: tuple[str | None, ...] | None = None
+    stats: Stats | None = None
+    complete = True
+    batch = False
+
+    def read(self, index: Any) -> Any:
+        raise NotImplementedError
+
+    def files(self, item: int) -> tuple[str, ...]:
+        """The extensions that an item exports as. The first is its ordinary file."""
+        return (".npy",)
+
+    def stream(self, item: int, extension: str) -> Iterator[Buffer]:
+        """The bytes of one of the item's files."""
+        return npy.stream(self.shape[self.batch :], self.dtype, self.blocks(item))
+
+    def blocks(self, item: int) -> Iterator[np.ndarray]:
+        """An item's elements in row-major order, a bounded piece at a time."""
+        yield self.read(item if self.batch else ...)
+
+    def spans(self, item: int) -> list[tuple[EventFile, int, int]]:
+        """The file, offset and size of each record that reading an item fetches."""
+        return []
+
+    def intact_pieces(self) -> Iterator[tuple[tuple[int, ...], np.ndarray]]:
+        """The first corner and the elements of each part that can still be read."""
+        return iter(())
+
+
+class ScalarBody(Body):
+    """A number, which the index holds whole."""
+
+    def __init__(self, dtype: str, bits: int, order: bytes) -> None:
+        self._dtype, self._bits, self._order = dtype, bits, order
+
+    @property
+    def dtype(self) -> np.dtype:  # type: ignore[override]
+        return dtypes.from_name(self._dtype)
+
+    @property
+    def order(self) -> tuple[int, ...]:  # type: ignore[override]
+        return tuple(json.loads(self._order))
+
+    @property
+    def stats(self) -> Stats:  # type: ignore[override]
+        return stats.measure(self.read(...))
+
+    def read(self, index: Any) -> np.ndarray:
+        stored = np.array([self._bits], "<u8").view(np.uint8)[: self.dtype.itemsize]
+        return np.asarray(stored.view(self.dtype).reshape(())[index])
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Summary:
+    """What was written under one tag at one step. Only `read` and `encoded` fetch its data.
+
+    `source` is the event file that it starts in, relative to the reader's path.
+    """
+
+    run: str
+    tag: str
+    step: int
+    wall_time: float
+    kind: str
+    source: str
+    _row: int
+    _body: Body = dataclasses.field(compare=False)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self._body.shape
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self._body.dtype
+
+    @property
+    def names(self) -> tuple[str | None, ...] | None:
+        """The items' names, if they have any. An item that is lost has None."""
+        return self._body.names
+
+    @property
+    def attrs(self) -> Mapping[str, Any]:
+        """What the kind stored beside the array, such as `value_range` or `sample_rate`."""
+        return dict(self._body.attrs)
+
+    @property
+    def stats(self) -> Stats | None:
+        """Stored statistics. None for text, and for media made of integers."""
+        return self._body.stats
+
+    @property
+    def order(self) -> tuple[int, ...]:
+        """Sorts the summaries of one step by execution. Equal orders are tied."""
+        return self._body.order
+
+    @property
+    def complete(self) -> bool:
+        """False if parts are known to be lost. The other parts can still be read."""
+        return self._body.complete
+
+    @property
+    def batch(self) -> bool:
+        """Whether the first axis runs over items, such as images."""
+        return self._body.batch
+
+    @property
+    def count(self) -> int:
+        """The number of items: 1 unless this is a batch."""
+        return self.shape[0] if self.batch else 1
+
+    def read(self, index: Any = ...) -> Any:
+        """The array, or `array[index]`, fetching only the chunks that it touches. Text is a str.
+
+        Raises:
+            CorruptDataError: One of those chunks is damaged or missing.
+        """
+        return self._body.read(index)
+
+    def encoded(self, item: int | str = 0) -> bytes:
+        """An item, by position or name, as the bytes of its ordinary file."""
+        number = self._position(item)
+        return b"".join(self._body.stream(number, self._body.files(number)[0]))
+
+    def extension(self, item: int | str = 0) -> str:
+        """The extension of the file that `encoded` gives, such as ".png"."""
+        return self._body.files(self._position(item))[0]
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        return np.asarray(self.read(), dtype)
+
+    def __repr__(self) -> str:
+        what = f"{self.dtype.name}[{', '.join(map(str, self.shape))}]"
+        if self.kind == "scalar" and self.complete:
+            what = f"{self.dtype.name} {self.read()}"
+        elif self.dtype.kind in "UO" and not self.shape:
+            what = ""
+        flaws = "" if self.complete else ", incomplete"
+        if (found := self.stats) and found.first_nonfinite:
+            flaws += f", {found.nan_count} NaN, {found.inf_count} Inf"
+        head = f"<Summary {self.tag!r} at step {self.step} of run {self.run!r}: {self.kind}"
+        return f"{head} {what}".rstrip() + f"{flaws}>"
+
+    def _position(self, item: int | str) -> int:
+        if isinstance(item, str):
+            if item not in (self.names or ()):
+                raise KeyError(f"{self.tag!r} has no item named {item!r} at step {self.step}.")
+            return (self.names or ()).index(item)
+        if not -self.count <= operator.index(item) < self.count:
+            raise IndexError(
+                f"{self.tag!r} has {self.count} item(s) at step {self.step}, not {item}."
+            )
+        return operator.index(item) % self.count
+
+    def _files(self, item: int) -> tuple[str, ...]:
+        return self._body.files(item)
+
+    def _stream(self, item: int, extension: str) -> Iterator[Buffer]:
+        return self._body.stream(item, extension)
+
+    def _intact_pieces(self) -> Iterator[tuple[tuple[int, ...], np.ndarray]]:
+        return self._body.intact_pieces()
