@@ -1,14 +1,23 @@
-"""Getting arrays from compiled code to a host function."""
+"""Gets arrays from compiled code, or from a device, to a host function.
 
-import itertools
-from typing import Any
+Importing this package does not import jax. Its modules `primitive`, `gradient` and `eager` do, so
+import those only once a jax value or trace has turned up.
+"""
 
-next_dispatch = itertools.count().__next__
+from summarystore._jax.arrays import barrier, is_array, is_tracer, key_data, tracing
+from summarystore._jax.order import next_dispatch
+from summarystore._jax.sharded import Sharded
+from summarystore._jax.trees import children, register, register_wrapper
 
-
-def tracing() -> bool:
-    return False
-
-
-def children(node: Any) -> list[tuple[Any, Any]] | None:
-    return None
+__all__ = [
+    "Sharded",
+    "barrier",
+    "children",
+    "is_array",
+    "is_tracer",
+    "key_data",
+    "next_dispatch",
+    "register",
+    "register_wrapper",
+    "tracing",
+]
