@@ -1,0 +1,92 @@
+"""The files are what docs/format.md says, for seeded random logs."""
+
+import math
+
+import numpy as np
+import pytest
+
+import summarystore as ss
+from support import second_reader
+from support.arrays import DTYPES, assert_same_bits, random_bits
+
+
+def write_random_log(folder, seed):
+    """Returns the value and the names at each tag and step."""
+    rng, written = np.random.default_rng(seed), {}
+    with ss.Writer(folder) as writer:
+        for step in range(-2, 40):
+            tag, names, choice = f't/{rng.integers(4)} é\n"', None, rng.integers(10)
+            if choice == 0:
+                value = expected = "猫\n" * int(rng.integers(3))
+            elif choice == 1:
+                expected = random_bits(rng, np.uint8, (*rng.integers(1, 9, 3), 3))
+                names = tuple(f"n{number}" for number in range(len(expected)))
+                value = ss.Image(expected, names=names, format=rng.choice(["png", "raw"]))
+            else:
+                shape = rng.integers(0, 6, rng.integers(4)) if step else (2, 3, 400_000)
+                value = expected = random_bits(rng, DTYPES[rng.integers(len(DTYPES))], tuple(shape))
+            writer.write(step, {tag: value})
+            written[tag, step] = expected, names
+    return written
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_a_second_reader_gets_everything_back(tmp_path, seed):
+    written = write_random_log(tmp_path, seed)
+    found = second_reader.read(tmp_path)
+
+    assert sorted((tag, step) for tag, step, *_ in found) == sorted(written)
+    for tag, step, kind, value, names in found:
+        assert names == written[tag, step][1]
+        if kind == "text":
+            assert value == written[tag, step][0]
+        else:
+            assert_same_bits(value, written[tag, step][0])
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_the_index_says_what_the_headers_say(tmp_path, seed):
+    write_random_log(tmp_path, seed)
+    (path,) = tmp_path.iterdir()
+    index, scalars, chunks = second_reader.index(path)
+    records = list(second_reader.records(path))
+
+    assert [header["seq"] for *_, header in records] == list(range(len(records)))
+    assert (records[0][3]["type"], records[-1][3], index["closed"]) == ("marker", index, True)
+    for offset, size, event, header in records:
+        start = [offset, header["seq"], event.step, event.wall_time]
+        if header["type"] == "scalar":
+            row = scalars.pop(0)
+            series = {"tag": event.summary.value[0].tag, "kind": "scalar", "dtype": header["dtype"]}
+            assert row[:5] + row[6:7] == [*start, series, header["order"]]
+        elif header["type"] == "chunk":
+            array, box = header["array"], header["box"]
+            empty = not math.prod(array["shape"]) or not array["shape"]
+            assert chunks.pop(0) == [
+                *start,
+                {key: header[key] for key in ("tag", "kind", "dtype")},
+                "first" in box.get("stats", {}),
+                size,
+                array,
+                box,
+                second_reader.group(array),
+                0 if empty else np.ravel_multi_index(box["start"], array["shape"]),
+                math.prod(box["size"]),
+                math.prod(array["shape"]),
+            ]
+    assert scalars == chunks == []
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_log_reads_the_same_by_its_index_and_by_its_headers(tmp_path, seed):
+    write_random_log(tmp_path, seed)
+    with ss.Writer(tmp_path) as writer:
+        writer.write(99, {"too large to be checked on opening": np.zeros(9 << 20, np.uint8)})
+
+    def everything(reader):
+        return [(s, s.order, s.stats, s.names, np.asarray(s).tobytes()) for s in reader.summaries()]
+
+    reader = ss.Reader(tmp_path)
+    by_index = everything(reader)
+    assert reader.verify() == []
+    assert everything(reader) == by_index

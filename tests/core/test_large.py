@@ -1,0 +1,51 @@
+"""What passes the limits of one record or one file."""
+
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+import summarystore as ss
+
+ROUND_TRIP = """
+import resource, sys, zlib
+import numpy as np
+import summarystore as ss
+
+def peak_mib():
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss >> 10
+
+array = np.arange(5 << 27, dtype=np.uint32).view(np.float32).reshape(5, -1)
+with ss.Writer(sys.argv[1]) as writer:
+    writer.write(0, {"x": array})
+found = ss.Reader(sys.argv[1]).get("x", 0).read()
+assert found.shape == array.shape and zlib.crc32(found) == zlib.crc32(array)
+del found
+ss.extract(sys.argv[1], sys.argv[2])
+assert zlib.crc32(np.load(sys.argv[2] + "/x/00000000.npy")) == zlib.crc32(array)
+print(peak_mib() - 2 * (array.nbytes >> 20))
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="ru_maxrss is in KiB on Linux only")
+def test_an_array_beyond_2_gib_needs_little_more_than_one_copy(tmp_path):
+    command = [sys.executable, "-c", ROUND_TRIP, tmp_path / "log", tmp_path / "out"]
+    try:
+        beyond_mib = int(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)
+    finally:
+        for path in [*tmp_path.glob("log/*"), *tmp_path.glob("out/x/*")]:
+            path.unlink()
+    print(f"{beyond_mib} MiB beyond the array and its copy")
+    assert beyond_mib < 256
+
+
+def test_files_rotate_by_entry_count_and_lose_nothing(tmp_path):
+    with ss.Writer(tmp_path) as writer:
+        for step in range(400_000):
+            writer.write(step, {"x": float(step)})
+
+    assert len(list(tmp_path.iterdir())) > 1
+    reader = ss.Reader(tmp_path)
+    np.testing.assert_array_equal(reader.scalars("x")["value"], np.arange(400_000))
+    assert reader.losses == []
