@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -28,6 +28,7 @@ class Stats:
 
 
 _EMPTY = Stats(None, None, None)
+_ROW = 512
 _LARGEST = float(np.finfo(np.float64).max)
 
 
@@ -35,18 +36,41 @@ def measure(array: np.ndarray) -> Stats:
     """The statistics of `array`, with temporaries of a few times its size at worst."""
     if not array.size:
         return _EMPTY
-    values = dtypes.widen(array).reshape(-1)
+    flat = array.reshape(-1)
     with np.errstate(all="ignore"):
-        if values.dtype.kind in "biu":
-            mean = float(np.add.reduce(values, dtype=np.float64)) / values.size
-            return Stats(int(values.min()), int(values.max()), mean)
-        if values.dtype == np.float16:
-            values = values.astype(np.float32)  # numpy reduces float16 in software.
-        if values.dtype.kind == "f":
-            low, high = float(values.min()), float(values.max())
-            if math.isfinite(low) and math.isfinite(high):
-                return Stats(low, high, _mean(values))
-        return _measure_with_care(values, array.shape)
+        if dtypes.widened(flat.dtype).kind in "biu":
+            flat = dtypes.widen(flat)
+            mean = float(np.add.reduce(flat, dtype=np.float64)) / flat.size
+            return Stats(int(flat.min()), int(flat.max()), mean)
+        if dtypes.widened(flat.dtype).kind == "f":
+            lows, highs, sums = zip(*map(_bounds_and_sum, _as_floats(flat)), strict=True)
+            mean = sum(sums) / flat.size
+            if math.isfinite(mean + sum(lows) + sum(highs)):
+                return Stats(min(lows), max(highs), mean)
+        return _measure_with_care(dtypes.widen(flat), array.shape)
+
+
+def _as_floats(flat: np.ndarray) -> Iterator[np.ndarray]:
+    """The values in any order, in a dtype that numpy reduces with vector instructions."""
+    if flat.itemsize > 2:
+        yield flat
+    elif flat.size % _ROW or not flat.flags.c_contiguous or flat.dtype.name != "bfloat16":
+        yield flat.astype(np.float32)
+    else:
+        # A bfloat16 is the upper half of a float32, and shifting is far quicker than a cast.
+        pairs = flat.view(np.uint32)
+        halves = pairs << 16
+        yield halves.view(np.float32)
+        yield np.bitwise_and(pairs, 0xFFFF0000, out=halves).view(np.float32)
+
+
+def _bounds_and_sum(values: np.ndarray) -> tuple[float, float, float]:
+    low, high = float(np.minimum.reduce(values)), float(np.maximum.reduce(values))
+    if values.size > 16 * _ROW:
+        # Short rows are summed in their own dtype: five times quicker, and as good to 7 digits.
+        whole = values.size - values.size % _ROW
+        values = np.append(np.einsum("ij->i", values[:whole].reshape(-1, _ROW)), values[whole:])
+    return low, high, float(np.add.reduce(values, dtype=np.float64))
 
 
 def _mean(finite: np.ndarray) -> float:

@@ -13,6 +13,7 @@ from summarystore._format import dtypes
 from summarystore._format.records import Scalar
 from summarystore._kinds import Tensor
 from summarystore._kinds.arrays import is_real
+from summarystore._writer import copies
 from summarystore._writer.leaves import Leaf, Placement
 
 _PADDING_ID = -1
@@ -61,7 +62,7 @@ def settle(
         data = data[[name is not None for name in names]]
         names = tuple(name for name in names if name is not None)
     if copy and np.may_share_memory(data, given):
-        data = np.array(data, order="C")
+        data = copies.copy(data)
     bare = leaf._replace(content=dataclasses.replace(content, data=None, ids=None))
     return Piece(
         step, wall_time, order, bare, data, bool(batch_ndim) or is_padded, names, placement
