@@ -50,3 +50,15 @@ def unframe(record: Buffer) -> memoryview:
     if view[-FOOTER_BYTES:] != frame_footer(payload):
         raise CorruptDataError("the record fails its checksum")
     return payload
+
+
+def payload_of(record: Buffer) -> memoryview:
+    """The payload of a record whose size is known, once its own checksum holds.
+
+    The header adds nothing here, and salvage keeps records whose header alone is damaged.
+    """
+    view = memoryview(record)
+    payload = view[HEADER_BYTES:-FOOTER_BYTES]
+    if view[-FOOTER_BYTES:] != frame_footer(payload):
+        raise CorruptDataError("the record fails its checksum")
+    return payload

@@ -80,7 +80,8 @@ class _Rows:
 
     def __init__(self, dtype: np.dtype) -> None:
         self._dtype = dtype
-        self._packed = bytearray()
+        self._parts: list[np.ndarray] = []
+        self._packed_rows = 0
         self._loose: list[tuple[Any, ...]] = []
 
     def extend(self, rows: Sequence[tuple[Any, ...]]) -> None:
@@ -88,17 +89,23 @@ class _Rows:
         if len(self._loose) >= _PACK_ROWS:
             self._pack()
 
+    def extend_packed(self, rows: np.ndarray) -> None:
+        self._parts.append(rows)
+        self._packed_rows += len(rows)
+
     def _pack(self) -> None:
-        self._packed += np.array(self._loose, self._dtype).tobytes()
+        self.extend_packed(np.array(self._loose, self._dtype))
         self._loose.clear()
 
     @property
     def size_bytes(self) -> int:
-        return len(self._packed) + len(self._loose) * self._dtype.itemsize
+        return (self._packed_rows + len(self._loose)) * self._dtype.itemsize
 
     def to_array(self) -> np.ndarray:
+        """All rows so far. They are shared with the caller, so a scanner keeps no second copy."""
         self._pack()
-        return np.frombuffer(bytes(self._packed), self._dtype)
+        self._parts = [np.frombuffer(b"".join(part.data for part in self._parts), self._dtype)]
+        return self._parts[0]
 
 
 class TableBuilder:
@@ -128,6 +135,9 @@ class TableBuilder:
         if key not in self._series:
             self._series[key] = self.add_lines(records.series_json(*key))
         return self._series[key]
+
+    def has_tag(self, tag: str) -> bool:
+        return any(tag == key[0] for key in self._series)
 
     def add_scalars(
         self,

@@ -1,5 +1,7 @@
 """What the bytes in and around damage say about where records start and whose they are."""
 
+import json
+import re
 import struct
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
@@ -16,6 +18,8 @@ _BYTE_DTYPES = (b"\x04", b"\x06", b"\x07")  # uint8, int8 and string
 _MEDIA_MAGIC = (b"\x89PNG", b"\xff\xd8\xff", b"GIF8", b"RIFF")
 _MAX_FIELDS = 4096
 _CLOCK_SLACK_SECONDS = 1.0
+_STAMP = re.compile(rb"\x09.{8}\x10([\x80-\xff]{0,9}[\x00-\x7f])(?=\x2a)", re.DOTALL)
+_CHUNK_TAG = re.compile(rb'"type":"chunk","tag":("(?:[^"\\]|\\.)*")')
 
 
 @dataclass(frozen=True)
@@ -134,6 +138,29 @@ def wall_time_at(peek: Peek, start: int) -> float | None:
     """The time of the event that begins at `start`, if it states one."""
     head = peek(start, 9)
     return struct.unpack_from("<d", head, 1)[0] if len(head) == 9 and head[0] == 0x09 else None
+
+
+def name_of(frame: bytes) -> tuple[str, int, int] | None:
+    """The tag, step and size that the start of a damaged frame of ours gives. None is verified."""
+    stamped = _STAMP.match(frame, 12)
+    step = stamped and _varint(stamped[1], 0)
+    if not stamped or not step:
+        return None
+    size = int.from_bytes(frame[:4], "little") + 16
+    try:
+        if chunk := _CHUNK_TAG.search(frame, 0, size):
+            tag = json.loads(chunk[1])
+        else:
+            start, end = stamped.end(), size
+            for _ in range(3):  # The summary, its first value, and that value's tag.
+                field = next(fields(lambda at, count: frame[at : at + count], start, end))
+                start, end = field.start, field.end
+            tag = frame[start:end].decode() if end <= len(frame) else records.DATA_TAG
+    except (StopIteration, ValueError):
+        return None
+    if tag in (records.DATA_TAG, records.MARKER_TAG):
+        return None
+    return tag, (step[0] + (1 << 63)) % (1 << 64) - (1 << 63), size
 
 
 def starts_file(payload: bytes | memoryview) -> bool:

@@ -8,6 +8,7 @@ from collections.abc import Collection, Iterable, Sequence
 import numpy as np
 
 from summarystore._reader.chunked import ChunkedBody, ChunkRef
+from summarystore._reader.foreign import ForeignBody, ValueRef, place, places
 from summarystore._reader.indexing import FileIndex
 from summarystore._reader.loss import Loss
 from summarystore._reader.summary import Body, ScalarBody, Summary
@@ -78,7 +79,7 @@ class Catalog:
         return table[rows["series"]]
 
     def _gather(self, table: str) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """An entry for each row of a table in every file, with its offset and time."""
+        """An entry for each row of a table in every file, with its place and time."""
         tables = [getattr(file.tables, table) for file in self.files]
         entries = np.zeros(sum(map(len, tables)), _ENTRY)
         first = 0
@@ -87,9 +88,8 @@ class Catalog:
             part["step"], part["nonfinite"] = rows["step"], rows["nonfinite"]
             part["series"], part["file"] = self._series_column(file, rows), number
             part["row"] = np.arange(len(rows))
-        # A clock that is set back must not reorder a file.
-        times = [np.fmax.accumulate(rows["wall_time"]) for rows in tables]
-        return entries, self._column(table, "offset"), np.concatenate(times)
+        times = map(_times, self.files, tables)
+        return entries, np.concatenate(list(map(places, tables))), np.concatenate(list(times))
 
     def _column(self, table: str, name: str) -> np.ndarray:
         return np.concatenate([getattr(file.tables, table)[name] for file in self.files])
@@ -176,20 +176,30 @@ class Catalog:
         indexed = self.files[file_number]
         body: Body
         if chunks:
-            refs = [self._ref(*place) for place in self.chunks[row : row + chunks].tolist()]
-            row = self.chunks.item(row)[1]
-            first = indexed.tables.chunks[row]
-            wall_time, line = float(first["wall_time"]), indexed.tables.lines[int(first["array"])]
-            body = ChunkedBody(step, wall_time, (tag, kind, dtype), line, refs, complete)
+            found = self.chunks[row : row + chunks].tolist()
+            row = found[0][1]
+            offset, seq, _, wall_time, _, _, _, array, *_ = indexed.tables.chunks.item(row)
+            if seq < 0:
+                values = [self._value_ref(*at) for at in found]
+                body = ForeignBody(step, (tag, kind, dtype), values, complete)
+            else:
+                refs, line = [self._ref(*at) for at in found], indexed.tables.lines[array]
+                body = ChunkedBody(step, wall_time, (tag, kind, dtype), line, refs, complete)
         else:
-            _, _, _, wall_time, _, _, order, bits = indexed.tables.scalars.item(row)
+            offset, seq, _, wall_time, _, _, order, bits = indexed.tables.scalars.item(row)
             body = ScalarBody(dtype, bits, indexed.tables.lines[order])
-        return Summary(self.run, tag, step, wall_time, kind, indexed.file.name, row, body)
+        source = indexed.file.name
+        return Summary(self.run, tag, step, wall_time, kind, source, place(offset, seq), body)
 
     def _ref(self, file_number: int, row: int) -> ChunkRef:
         indexed = self.files[file_number]
         offset, _, _, _, _, _, size, _, box, *_ = indexed.tables.chunks.item(row)
         return ChunkRef(indexed.file, offset, size, indexed.tables.lines[box])
+
+    def _value_ref(self, file_number: int, row: int) -> ValueRef:
+        indexed = self.files[file_number]
+        offset, seq, _, _, _, _, size, line, *_ = indexed.tables.chunks.item(row)
+        return ValueRef(indexed.file, offset, size, seq, indexed.tables.lines[line])
 
     def scalar_column(self, numbers: np.ndarray, name: str) -> np.ndarray:
         """A column of the scalars' tables. Entries that are stored as chunks get zero."""
@@ -235,6 +245,15 @@ class Catalog:
         reason = "part of the array is missing"
         summaries = map(self.summary, np.flatnonzero(~self.entries["complete"]).tolist())
         return [Loss(self.run, s.source, None, None, reason, s.tag, s.step) for s in summaries]
+
+
+def _times(file: FileIndex, rows: np.ndarray) -> np.ndarray:
+    """What orders rows across files. Callers of other writers can pass any time they like."""
+    is_foreign = rows["seq"] < 0
+    # A clock that is set back must not reorder a file.
+    times = np.fmax.accumulate(np.where(is_foreign, -np.inf, rows["wall_time"]))
+    times[is_foreign] = file.opened
+    return times
 
 
 def _starts(keys: Sequence[np.ndarray], order: np.ndarray) -> np.ndarray:

@@ -17,7 +17,7 @@ from summarystore._format.framing import Buffer
 from summarystore._format.records import Array, Box
 from summarystore._format.stats import Stats
 from summarystore._reader import slicing
-from summarystore._reader.discovery import EventFile
+from summarystore._reader.files import EventFile
 from summarystore._reader.loss import Loss
 from summarystore._reader.summary import Body
 
@@ -167,10 +167,7 @@ class ChunkedBody(Body):
         return Loss(file.run, file.name, None, None, reason, tag, self._step)._error()
 
     def _damaged(self, ref: ChunkRef, error: CorruptDataError) -> CorruptDataError:
-        file, end = ref.file, ref.offset + ref.size
-        return Loss(
-            file.run, file.name, ref.offset, end, str(error), self._series[0], self._step
-        )._error()
+        return ref.file.damaged(ref.offset, ref.size, str(error), self._series[0], self._step)
 
     def _check_size(self, part: _Part) -> None:
         try:
@@ -181,7 +178,7 @@ class ChunkedBody(Body):
     def _fetch(self, ref: ChunkRef) -> Buffer:
         """A chunk's data, once its checksum holds and it is the chunk that the index promised."""
         try:
-            content, data = events.carried(framing.unframe(ref.file.read(ref.offset, ref.size)))
+            content, data = events.carried(framing.payload_of(ref.file.read(ref.offset, ref.size)))
             if not self._is_header_of(bytes(content), ref):
                 raise CorruptDataError("the file has changed, and another record is there now")
         except CorruptDataError as error:

@@ -1,153 +1,144 @@
 """Learns what one file holds: from its index where that fits, else from every record."""
 
 import dataclasses
+from collections.abc import Callable, Iterable, Iterator, Mapping
 
 import numpy as np
 
-from summarystore._errors import CorruptDataError
-from summarystore._format import events, framing, index
-from summarystore._format.index import Index, TableBuilder, Tables
-from summarystore._format.records import Chunk, Note, Scalar
-from summarystore._format.scan import Damage, Record, scan
-from summarystore._reader.discovery import EventFile
+from summarystore._errors import SummaryStoreError
+from summarystore._format import index, sniff
+from summarystore._format.foreign import Plugin
+from summarystore._format.index import TableBuilder, Tables
+from summarystore._format.scan import Damage, scan_batches
+from summarystore._reader.files import EventFile
 from summarystore._reader.loss import Loss
+from summarystore._reader.scanner import Scanner, Stretch
 
-_FRAME_BYTES = framing.HEADER_BYTES + framing.FOOTER_BYTES
+Advance = Callable[[int], None]
+"""Is told the size of each piece of a file that has been checked."""
+
 _HOP_BYTES = 256 << 10
-
-
-@dataclasses.dataclass
-class Stretch:
-    """Records of one writer with consecutive numbers, `first` to `last`."""
-
-    writer: str
-    first: int
-    last: int
-    closed: bool = False
-    """Whether the writer's very last record is among them."""
 
 
 @dataclasses.dataclass(frozen=True)
 class FileIndex:
+    listed: EventFile
     file: EventFile
+    """The same as `listed`, unless that is gzipped."""
     tables: Tables
-    stretches: tuple[Stretch, ...]
+    stretches: tuple[Stretch, ...] = ()
     losses: tuple[Loss, ...] = ()
     cut_off: Loss | None = None
     """An unfinished last record, which is a loss unless the file is still being written."""
-    scanner: "Scanner | None" = None
-    """Present if every record was checked. It can go on where the file has grown."""
+    checked: bool = False
+    """Whether every record's checksums were."""
+    scanner: Scanner | None = None
+    """Present if the tables come from the records. It can go on where the file has grown."""
+    is_decoy: bool = False
+    """The file has the name of an event file, and is something else."""
+    error: SummaryStoreError | None = None
+    """Why the file could not be read at all."""
+
+    @property
+    def opened(self) -> float:
+        """The time of the first record, which orders the files of other writers."""
+        return self.scanner.opened if self.scanner else 0.0
 
 
-def index_file(file: EventFile, previous: FileIndex | None, *, check: bool) -> FileIndex:
+def _ignore(size_bytes: int) -> None:
+    pass
+
+
+def index_file(listed: EventFile, previous: FileIndex | None, *, check: bool) -> FileIndex:
     """With `check`, every record is read, whether or not the file has an index."""
-    if previous is not None and previous.file == file and (previous.scanner or not check):
-        return previous
-    if not check and (found := index.find(file.read, file.size_bytes)):
-        stretch = Stretch(found.writer, found.first_seq, found.seq, found.closed)
-        return FileIndex(file, found.tables, (stretch,))
-    scanner = previous and previous.scanner
-    return (scanner if scanner and scanner.continues_in(file) else Scanner()).scan(file)
+    if previous and previous.listed == listed and not previous.error:
+        return checked(previous) if check else previous
+    try:
+        if found := index.find(listed.read, listed.size_bytes):
+            stretch = Stretch(found.writer, found.first_seq, found.seq, found.closed)
+            indexed = FileIndex(listed, listed, found.tables, (stretch,))
+            return checked(indexed) if check else indexed
+        scanner = previous and previous.scanner
+        if scanner and scanner.continues_in(listed):
+            return _scanned(listed, listed, scanner)
+        return _from_the_start(listed, {})
+    except SummaryStoreError as error:
+        # What was readable a moment ago must not vanish because storage failed once.
+        if previous and not previous.error:
+            raise
+        loss = Loss(listed.run, listed.name, 0, listed.size_bytes, str(error).rstrip("."))
+        return FileIndex(listed, listed, TableBuilder().build(), losses=(loss,), error=error)
+
+
+def checked(indexed: FileIndex, advance: Advance = _ignore) -> FileIndex:
+    """Checks every record. An index stands if nothing is damaged, which saves parsing them."""
+    if indexed.checked or indexed.error:
+        return indexed
+    if _finds_damage(indexed.file, [(0, indexed.file.size_bytes)], advance):
+        return _from_the_start(indexed.listed, {})
+    return dataclasses.replace(indexed, checked=True)
 
 
 def check_between_chunks(indexed: FileIndex) -> FileIndex:
     """Checks the records that reading every summary would not touch."""
-    if indexed.scanner:
+    if indexed.checked or indexed.error:
         return indexed
     file, chunks = indexed.file, indexed.tables.chunks
     starts = np.append(0, chunks["offset"] + chunks["size"])
     ends = np.append(chunks["offset"], file.size_bytes)
-    gaps: list[list[int]] = []
+    gaps: list[tuple[int, int]] = []
     for start, end in zip(
         starts[ends > starts].tolist(), ends[ends > starts].tolist(), strict=True
     ):
         if gaps and start - gaps[-1][1] < _HOP_BYTES:
-            gaps[-1][1] = end
-        else:
-            gaps.append([start, end])
-    if any(
-        isinstance(found, Damage) for start, end in gaps for found in scan(file.read, end, start)
-    ):
-        return Scanner().scan(file)
+            start = gaps.pop()[0]
+        gaps.append((start, end))
+    if _finds_damage(file, gaps, _ignore):
+        return _from_the_start(indexed.listed, {})
     return indexed
 
 
-class Scanner:
-    """Fills a file's tables from the records' own headers."""
+def with_inherited_plugins(files: Iterable[FileIndex]) -> Iterator[FileIndex]:
+    """Reads again those of a run's files whose tensors rely on a plugin named in an earlier one.
 
-    def __init__(self) -> None:
-        self._tables = TableBuilder()
-        self._stretches: list[Stretch] = []
-        self._damage: list[Damage] = []
-        self._indexes: list[tuple[int, Index]] = []
-        self._position = 0
-        self._last_footer = b""
+    TensorFlow 1 names a tag's plugin once for each writer, and a writer can open several files.
+    """
+    known: dict[str, Plugin] = {}
+    for indexed in files:
+        if indexed.scanner and not indexed.scanner.dialect.unclaimed.isdisjoint(known):
+            indexed = _from_the_start(indexed.listed, known)
+        if indexed.scanner:
+            known.update(indexed.scanner.dialect.plugins)
+        yield indexed
 
-    def continues_in(self, file: EventFile) -> bool:
-        """Whether `file` is what was scanned so far, with more after it."""
-        size = len(self._last_footer)
-        return (
-            not self._damage
-            and 0 < self._position < file.size_bytes
-            and file.read(self._position - size, size) == self._last_footer
-        )
 
-    def scan(self, file: EventFile) -> FileIndex:
-        cut_off, last = None, None
-        for found in scan(file.read, file.size_bytes, self._position):
+def _finds_damage(file: EventFile, spans: Iterable[tuple[int, int]], advance: Advance) -> bool:
+    for start, end in spans:
+        for found in scan_batches(file.read, end, start):
             if isinstance(found, Damage):
-                if found.cut_off and found.end >= file.size_bytes:
-                    cut_off = Loss(file.run, file.name, found.start, found.end, found.reason)
-                else:
-                    self._damage.append(found)
-                continue
-            last = found
-            try:
-                self._add(found)
-            except CorruptDataError as error:
-                self._damage.append(Damage(found.offset, _end(found), str(error)))
-        if last is not None:
-            self._position, self._last_footer = _end(last), framing.frame_footer(last.payload)
-        losses = tuple(loss for damage in self._damage for loss in self._losses(file, damage))
-        stretches = tuple(dataclasses.replace(stretch) for stretch in self._stretches)
-        return FileIndex(file, self._tables.build(), stretches, losses, cut_off, self)
-
-    def _add(self, record: Record) -> None:
-        ours = events.decode(events.parse_event(record.payload))
-        if ours is None:
-            return
-        content, tables = ours.content, self._tables
-        if isinstance(content, Scalar):
-            tables.add_scalars(
-                [record.offset], ours.seq, [content], [index.order_json(content.order)]
-            )
-        elif isinstance(content, Chunk):
-            size = _end(record) - record.offset
-            tables.add_chunk(record.offset, size, ours.seq, content.array, content.box)
-        elif isinstance(content, Note):
-            tables.notes.append(content.fields)
-        last = self._stretches[-1] if self._stretches else None
-        if last is None or (last.writer, last.last + 1) != (ours.writer, ours.seq):
-            self._stretches.append(last := Stretch(ours.writer, ours.seq, ours.seq))
-        last.last = ours.seq
-        if ours.type == "index":
-            found = index.decode(record.payload)
-            last.closed = found.closed
-            if self._damage:
-                self._indexes.append((record.offset, found))
-
-    def _losses(self, file: EventFile, damage: Damage) -> list[Loss]:
-        """One loss for each summary that an index places in the damaged bytes."""
-        loss = Loss(file.run, file.name, damage.start, damage.end, damage.reason)
-        named: dict[tuple[str, int], None] = {}
-        for offset, found in () if damage.mended else self._indexes:
-            for rows in found.tables.scalars, found.tables.chunks:
-                offsets = rows["offset"] + (offset - found.offset)
-                for row in rows[(offsets >= damage.start) & (offsets < damage.end)]:
-                    tag = found.tables.series(int(row["series"]))[0]
-                    named[tag, int(row["step"])] = None
-        return [dataclasses.replace(loss, tag=tag, step=step) for tag, step in named] or [loss]
+                return True
+            advance(found.bounds[-1] - found.bounds[0])
+    return False
 
 
-def _end(record: Record) -> int:
-    return record.offset + len(record.payload) + _FRAME_BYTES
+def _from_the_start(listed: EventFile, plugins: Mapping[str, Plugin]) -> FileIndex:
+    file, flaw, is_cut = listed, None, False
+    head = file.read(0, min(file.size_bytes, sniff.HEAD_BYTES))
+    if sniff.is_gzip(head):
+        file, flaw, is_cut = listed.unzipped()
+        head = file.read(0, sniff.HEAD_BYTES)
+    scanner = Scanner(file.name, plugins)
+    indexed = _scanned(listed, file, scanner)
+    if not scanner.record_count and sniff.is_something_else(file.name, head):
+        return FileIndex(listed, file, indexed.tables, checked=True, is_decoy=True)
+    if not scanner.record_count and (what := sniff.stands_in_for_events(head)):
+        loss = Loss(file.run, file.name, 0, file.size_bytes, f"the file is {what}")
+        return dataclasses.replace(indexed, losses=(loss,), cut_off=None)
+    if flaw and is_cut:
+        return dataclasses.replace(indexed, cut_off=indexed.cut_off or flaw)
+    return dataclasses.replace(indexed, losses=(*indexed.losses, flaw)) if flaw else indexed
+
+
+def _scanned(listed: EventFile, file: EventFile, scanner: Scanner) -> FileIndex:
+    tables, stretches, losses, cut_off = scanner.scan(file)
+    return FileIndex(listed, file, tables, stretches, losses, cut_off, True, scanner)

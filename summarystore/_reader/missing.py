@@ -46,3 +46,14 @@ def dropped_writes(run: str, files: Sequence[FileIndex]) -> Iterator[Loss]:
                 yield Loss(
                     run, file.file.name, None, None, reason, note.get("tag"), note.get("step")
                 )
+
+
+def known_to_be_incomplete(files: Sequence[FileIndex]) -> set[tuple[str, int]]:
+    """The tags and steps whose missing parts `repair` has already reported."""
+    notes = (note for file in files for note in file.tables.notes)
+    return {
+        (note["tag"], note["step"])
+        for note in notes
+        if note.get("event") == "incomplete"
+        and (type(note.get("tag")), type(note.get("step"))) == (str, int)
+    }

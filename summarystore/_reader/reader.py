@@ -5,15 +5,14 @@ import itertools
 import os
 import threading
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
 
-from summarystore._reader import missing, scalars
+from summarystore._errors import SummaryStoreError
+from summarystore._reader import discovery, indexing, missing, scalars
 from summarystore._reader.catalog import Catalog, Steps, TagInfo
-from summarystore._reader.discovery import discover
-from summarystore._reader.indexing import FileIndex, check_between_chunks, index_file
+from summarystore._reader.indexing import FileIndex
 from summarystore._reader.loss import Loss
 from summarystore._reader.scalars import ScalarBlock
 from summarystore._reader.sequences import Items, Summaries
@@ -24,7 +23,6 @@ Names = str | Iterable[str] | None
 
 # Checking a log this small costs next to nothing, so its losses are known from the start.
 _CHECK_WHOLE_BYTES = 8 << 20
-_REMOTE_THREADS = 16
 _SCALAR_BLOCK = 1 << 16
 
 
@@ -50,16 +48,19 @@ class Reader:
         self._lock = threading.Lock()
         self._files: dict[str, FileIndex] = {}
         self._catalogs: dict[str, Catalog] = {}
-        self._is_one_file = False
+        self._finder = discovery.Finder(self._root)
+        self._listing = discovery.Listing([], False, [])
         self.refresh()
 
     def refresh(self) -> bool:
         """Takes in what was written since, and says whether anything changed."""
         with self._lock:
-            files, self._is_one_file = discover(self._root, may_be_missing=self._live)
+            self._listing = self._finder.find(may_be_missing=self._live)
+            files, known = self._listing.files, self._files
             check = sum(file.size_bytes for file in files) <= _CHECK_WHOLE_BYTES
-            known = self._files
-            return self._update(lambda f: index_file(f, known.get(f.name), check=check), files)
+            return self._update(
+                lambda file: indexing.index_file(file, known.get(file.name), check=check), files
+            )
 
     def runs(self) -> list[str]:
         return list(self._catalogs)
@@ -150,22 +151,42 @@ class Reader:
         A log of up to 8 MiB is checked whole when it is opened. In a larger one, a finished file
         is known by its index, and damage inside it shows when that value is read or in `verify`.
         """
-        losses = []
+        losses = list(self._listing.losses)
         for run, catalog in self._catalogs.items():
             files = catalog.files
             found = [loss for file in files for loss in file.losses]
             found += [file.cut_off for file in files if file.cut_off and not self._live]
+            noticed = [loss for file in files for loss in tuple(file.file.noticed)]
+            known = {(loss.file, loss.tag, loss.step) for loss in found}
+            noticed = [loss for loss in noticed if (loss.file, loss.tag, loss.step) not in known]
+            found += sorted(noticed, key=lambda loss: (loss.file, loss.start, loss.tag))
             named = {(loss.tag, loss.step) for loss in found}
+            named |= missing.known_to_be_incomplete(files)
             found += [loss for loss in catalog.incomplete() if (loss.tag, loss.step) not in named]
             found += missing.missing_records(
-                run, files, live=self._live, whole=not self._is_one_file
+                run, files, live=self._live, whole=not self._listing.is_one_file
             )
             losses += [*found, *missing.dropped_writes(run, files)]
         return losses
 
-    def verify(self) -> list[Loss]:
-        """Checks every record of every file, and returns `losses`."""
-        self._check(payloads=True)
+    def verify(self, progress: Callable[[int, int], None] | None = None) -> list[Loss]:
+        """Checks every record of every file, and returns `losses`.
+
+        `progress` is called now and then with the bytes done and the bytes to do in all.
+        """
+        with self._lock:
+            files = list(self._files.values())
+            total = sum(file.file.size_bytes for file in files if not file.checked)
+            done, counting = 0, threading.Lock()
+
+            def advance(size_bytes: int) -> None:
+                nonlocal done
+                with counting:
+                    done += size_bytes
+                    if progress:
+                        progress(done, total)
+
+            self._update(lambda file: indexing.checked(file, advance), files)
         return self.losses
 
     def __repr__(self) -> str:
@@ -178,10 +199,8 @@ class Reader:
 
     def _check(self, *, payloads: bool) -> None:
         """Without `payloads`, skips the records that reading the summaries will check."""
+        check = indexing.checked if payloads else indexing.check_between_chunks
         with self._lock:
-            check = (
-                (lambda f: index_file(f.file, f, check=True)) if payloads else check_between_chunks
-            )
             self._update(check, list(self._files.values()))
 
     def _notes(self, run: str) -> list[Mapping[str, Any]]:
@@ -195,17 +214,21 @@ class Reader:
             for first in range(0, len(numbers), _SCALAR_BLOCK):
                 yield scalars.block(catalog, numbers[first : first + _SCALAR_BLOCK])
 
-    def _update(self, index: Callable[[Any], FileIndex], sources: Sequence[Any]) -> bool:
-        if self._root.local_path is None and len(sources) > 1:
-            with ThreadPoolExecutor(_REMOTE_THREADS) as pool:
-                indexed = list(pool.map(index, sources))
-        else:
-            indexed = list(map(index, sources))
-        catalogs = {}
+    def _update(self, index: Callable[[Any], FileIndex], sources: list[Any]) -> bool:
+        everything = discovery.each(self._root, index, sources)
+        indexed = [found for found in everything if not found.is_decoy]
+        if indexed and (error := indexed[0].error) and all(found.error for found in indexed):
+            raise error
+        if self._listing.is_one_file and not indexed:
+            raise SummaryStoreError(
+                f"{self._root} is not an event file. Pass an event file, a folder or a URL."
+            )
+        by_name, catalogs = {found.file.name: found for found in everything}, {}
         indexed.sort(key=lambda found: found.file.run)
         for run, group in itertools.groupby(indexed, lambda found: found.file.run):
-            files, old = list(group), self._catalogs.get(run)
-            if old and list(map(id, old.files)) == list(map(id, files)):
+            files, old = list(indexing.with_inherited_plugins(group)), self._catalogs.get(run)
+            by_name.update((found.file.name, found) for found in files)
+            if old and [id(f.tables) for f in old.files] == [id(f.tables) for f in files]:
                 catalogs[run] = old
                 continue
             # Chunks still to come cannot be told from lost ones, so damage shows them all.
@@ -214,7 +237,7 @@ class Reader:
             )
             catalogs[run] = Catalog(run, files, hide_incomplete=hide)
         changed = catalogs != self._catalogs
-        self._files, self._catalogs = {found.file.name: found for found in indexed}, catalogs
+        self._files, self._catalogs = by_name, catalogs
         return changed
 
     def _of(self, run: Names) -> list[Catalog]:

@@ -12,7 +12,7 @@ import numpy as np
 from summarystore._format import dtypes, npy, stats
 from summarystore._format.framing import Buffer
 from summarystore._format.stats import Stats
-from summarystore._reader.discovery import EventFile
+from summarystore._reader.files import EventFile
 
 
 class Body:
@@ -87,7 +87,8 @@ class Summary:
     wall_time: float
     kind: str
     source: str
-    _row: int
+    _place: int
+    """Its own within `source`, and sorts by order of writing."""
     _body: Body = dataclasses.field(compare=False)
 
     @property

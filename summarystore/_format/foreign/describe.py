@@ -3,11 +3,8 @@
 import dataclasses
 import math
 import struct
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
-
-from google.protobuf.message import DecodeError
-from google.protobuf.unknown_fields import UnknownFieldSet
 
 from summarystore._errors import CorruptDataError
 from summarystore._format import dtypes, events, stats, wire
@@ -15,6 +12,9 @@ from summarystore._format.foreign import exports, media, tensors
 from summarystore._format.framing import Buffer
 from summarystore._format.scan_clues import fields
 from summarystore._format.stats import Stats
+
+Plugin = tuple[str, bytes]
+"""A plugin's name, and its content where that is needed to read the tag's values."""
 
 WHOLE_EVENT = -1
 """The position of something that is a field of the event itself, such as a graph."""
@@ -99,10 +99,12 @@ def _with_escaped_tags(message: bytes, path: Sequence[int]) -> bytes:
 
 
 class Dialect:
-    """Describes the events of one run, in order: only a tag's first value need name its plugin."""
+    """Describes the events of one file, in order: only a tag's first value need name its plugin."""
 
-    def __init__(self) -> None:
-        self._plugins: dict[str, tuple[str, bytes]] = {}
+    def __init__(self, plugins: Mapping[str, Plugin] | None = None) -> None:
+        self.plugins = dict(plugins or {})
+        self.unclaimed: set[str] = set()
+        """The tags of tensors that came before any plugin was named for them."""
 
     def describe(self, event: Any) -> Iterator[Number | Value | Refused]:
         """Yields each value of the event. Versions and session markers yield nothing."""
@@ -127,9 +129,11 @@ class Dialect:
         metadata = value.metadata
         plugin, content = metadata.plugin_data.plugin_name, metadata.plugin_data.content
         if plugin:
-            self._plugins[tag] = plugin, content if plugin == "mesh" else b""
+            self.plugins[tag] = plugin, content if plugin == "mesh" else b""
         elif form == "tensor":
-            plugin, content = self._plugins.get(tag, ("", b""))
+            plugin, content = self.plugins.get(tag, ("", b""))
+            if not plugin:
+                self.unclaimed.add(tag)
         found: Number | Value | None = None
         if form == "image":
             image = value.image
@@ -192,6 +196,8 @@ def event_bytes(event: Any) -> bytes:
 
 
 def _describe_event(event: Any, what: str | None) -> Iterator[Value]:
+    from google.protobuf.unknown_fields import UnknownFieldSet
+
     if what in ("file_version", "session_log") or (what is None and not UnknownFieldSet(event)):
         return
     tag, kind = what or "unknown_event", "graph"
@@ -297,6 +303,7 @@ def _numbers(position: int, tag: str, plugin: str, content: bytes, tensor: Any) 
 
 
 def _mesh_part(position: int, content: bytes, dtype: str, shape: tuple[int, ...]) -> Value | None:
+    from google.protobuf.message import DecodeError
     from tensorboard.plugins.mesh.plugin_data_pb2 import MeshPluginData
 
     try:

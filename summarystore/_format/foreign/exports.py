@@ -8,7 +8,6 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
-from google.protobuf.message import DecodeError, Message
 
 from summarystore._errors import CorruptDataError
 from summarystore._format import dtypes
@@ -58,6 +57,7 @@ def to_json(value: Any) -> bytes:
 
 def hparams(content: bytes) -> dict[str, Any]:
     """An experiment, or a session's start or end, as plain data."""
+    from google.protobuf.message import DecodeError
     from tensorboard.plugins.hparams.plugin_data_pb2 import HParamsPluginData
 
     try:
@@ -72,7 +72,7 @@ def hparams(content: bytes) -> dict[str, Any]:
 
 def _plain(value: Any, field: Any = None) -> Any:
     """Protobuf's own JSON refuses a NaN, and turns a batch size of 32 into 32.0."""
-    if isinstance(value, Message):
+    if hasattr(value, "ListFields"):
         fields = {field.name: _plain(inner, field) for field, inner in value.ListFields()}
         kind = value.DESCRIPTOR.full_name
         if kind == "google.protobuf.Value":

@@ -127,9 +127,10 @@ class _Mesh(Loaded):
             return exports.ply(self._parts[_VERTICES][item], faces, colours)
 
     def _item_of(self, part: int, item: int) -> np.ndarray | None:
-        array = self._parts.get(part, ())
+        array = self._parts.get(part, np.zeros(0))
         # One set of faces or colours can serve a whole batch.
-        return array[0] if len(array) == 1 else array[item] if item < len(array) else None
+        item = 0 if len(array) == 1 else item
+        return array[item] if item < len(array) else None
 
 
 def load(parts: Sequence[tuple[Value, Any]]) -> Loaded:

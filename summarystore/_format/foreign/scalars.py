@@ -23,9 +23,10 @@ _FLOATS = {"float32": "<f4", "float64": "<f8"}
 
 
 class Points(NamedTuple):
-    """Scalars as columns. `record` numbers them within the batch, `series` within the sieve."""
+    """Scalars as columns. `record` and `start` are within the batch, `series` within the sieve."""
 
     record: np.ndarray
+    start: np.ndarray
     step: np.ndarray
     wall_time: np.ndarray
     series: np.ndarray
@@ -79,7 +80,10 @@ class ScalarSieve:
                 bits[taken] = numbers.view(f"<u{numbers.itemsize}")
         kept = series >= 0
         wall_time = _windows(data, "<f8")[starts[kept] + 1]
-        return Points(record[kept], step[kept], wall_time, series[kept], bits[kept], finite[kept])
+        record = record[kept]
+        return Points(
+            record, bounds[record], step[kept], wall_time, series[kept], bits[kept], finite[kept]
+        )
 
     def _number(self, rest: bytes) -> Number | None:
         """The scalar that these bytes are, if they need nothing else to be understood."""

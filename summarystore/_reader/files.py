@@ -1,0 +1,58 @@
+"""An event file to read from, plain or gzipped."""
+
+import dataclasses
+import functools
+import os
+
+from summarystore._errors import CorruptDataError
+from summarystore._format.gzipped import Gzipped
+from summarystore._reader.loss import Loss
+from summarystore._storage import Location
+
+
+@dataclasses.dataclass(frozen=True)
+class EventFile:
+    """An event file as it was when listed. `name` is relative to the reader's path."""
+
+    location: Location
+    name: str
+    run: str
+    size_bytes: int
+    version: str
+    gzip_bytes: int = 0
+    """The stored size, if the file is gzipped. Other sizes and offsets then count its content."""
+    noticed: set[Loss] = dataclasses.field(default_factory=set, compare=False, repr=False)
+    """The damage that reading summaries has run into."""
+
+    def read(self, offset: int, size: int) -> bytes:
+        """Every byte that a reader or a summary fetches passes through here."""
+        if size <= 0:
+            return b""
+        if self.gzip_bytes:
+            return self._gzipped(self.gzip_bytes).read(offset, size)
+        return self.location.read(offset, size)
+
+    def unzipped(self) -> tuple["EventFile", Loss | None, bool]:
+        """The content of this gzip file, what keeps it from being whole, and if that is its end."""
+        stream = self._gzipped(self.size_bytes)
+        file = dataclasses.replace(self, size_bytes=stream.size(), gzip_bytes=self.size_bytes)
+        if (flaw := stream.flaw) is None:
+            return file, None, False
+        reason = f"{flaw.reason} (at compressed byte {flaw.offset} of {self.size_bytes})"
+        end = file.size_bytes
+        return file, Loss(self.run, self.name, end, end, reason), flaw.cut_off
+
+    def damaged(self, offset: int, size: int, reason: str, tag: str, step: int) -> CorruptDataError:
+        """Notes that a summary's record is damaged, and gives the error to raise."""
+        loss = Loss(self.run, self.name, offset, offset + size, reason, tag, step)
+        self.noticed.add(loss)
+        return loss._error()
+
+    def _gzipped(self, stored_bytes: int) -> Gzipped:
+        # A forked process must not inherit a lock that another thread held.
+        return _open_gzip(self.location, self.version, stored_bytes, os.getpid())
+
+
+@functools.lru_cache(maxsize=4)
+def _open_gzip(location: Location, version: str, stored_bytes: int, process: int) -> Gzipped:
+    return Gzipped(location.read, stored_bytes)
