@@ -73,6 +73,7 @@ def widen(array: np.ndarray) -> np.ndarray:
         return array.astype(widened(array.dtype), copy=False)
 
 
+@functools.cache
 def carrier(name: str) -> tuple[int, bool]:
     """The DataType that carries `name` in a TensorProto, and whether its elements match."""
     if name in _TENSORFLOW:

@@ -88,14 +88,20 @@ def carrier(
     wall_time: float, step: int, content: bytes, data: Buffer = b"", tensor: bytes | None = None
 ) -> list[Buffer]:
     """A record under the data tag that ends in `data`, which is not copied."""
-    size = len(data)
+    before, after = _carrier_layout(len(content), len(data), tensor)
+    return framing.frame(b"".join((_stamp(wall_time, step), before, content, after)), data)
+
+
+@functools.lru_cache(maxsize=4096)
+def _carrier_layout(content_bytes: int, size: int, tensor: bytes | None) -> tuple[bytes, bytes]:
+    """The bytes before and after the header, which do not depend on what it says."""
     if size:
         tensor = tensor or _tensor_start(_DT_UINT8, (size,))
-        tensor = field(_TENSOR, tensor + field(_TENSOR_CONTENT, b"", size), size)
+        after = field(_TENSOR, tensor + field(_TENSOR_CONTENT, b"", size), size)
     else:
-        tensor = _EMPTY_TENSOR
-    value = field(_VALUE, _DATA_TAG_FIELD + _metadata(content) + tensor, size)
-    return framing.frame(_stamp(wall_time, step) + field(_SUMMARY, value, size), data)
+        after = _EMPTY_TENSOR
+    value = field(_VALUE, _DATA_TAG_FIELD + _metadata(bytes(content_bytes)) + after, size)
+    return field(_SUMMARY, value, size)[: -content_bytes - len(after)], after
 
 
 def chunk(writer: str, seq: int, record: Chunk) -> list[Buffer]:
@@ -194,6 +200,11 @@ def parse_header(content: Buffer) -> dict[str, Any]:
             f"{records.VERSION}. Upgrade summarystore."
         )
     return fields
+
+
+def is_ours(event: Any) -> bool:
+    values = event.summary.value
+    return bool(values) and values[0].metadata.plugin_data.plugin_name == records.PLUGIN
 
 
 def decode(event: Any) -> Decoded | None:

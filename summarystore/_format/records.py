@@ -30,6 +30,10 @@ def to_json(value: Any) -> bytes:
     return _encode_json(value).encode()
 
 
+# Shapes and ids recur, and a pytree of small arrays spends its time on headers.
+_spelled = functools.lru_cache(maxsize=4096)(to_json)
+
+
 def parse_json(text: Buffer) -> Any:
     try:
         return json.loads(str(text, "utf-8"))
@@ -68,24 +72,21 @@ class Array:
     site: str
     occurrence: int
 
-    @functools.cached_property
+    @property
     def series_json(self) -> bytes:
         return series_json(self.tag, self.kind, self.dtype)
 
     @functools.cached_property
     def json(self) -> bytes:
-        fields = {
-            "shape": self.shape,
-            "order": self.order,
-            "job": self.job,
-            "site": self.site,
-            "occurrence": self.occurrence,
-        }
-        if self.batch:
-            fields["batch"] = True
-        if self.attrs:
-            fields["attrs"] = self.attrs
-        return to_json(fields)
+        return b'{"shape":%b,"order":%b,"job":%b,"site":%b,"occurrence":%d%b%b}' % (
+            _spelled(self.shape),
+            _spelled(self.order),
+            _spelled(self.job),
+            _spelled(self.site),
+            self.occurrence,
+            b',"batch":true' if self.batch else b"",
+            b',"attrs":' + to_json(self.attrs) if self.attrs else b"",
+        )
 
     @functools.cached_property
     def group(self) -> int:
@@ -146,12 +147,13 @@ class Box:
 
     @functools.cached_property
     def json(self) -> bytes:
-        fields: dict[str, Any] = {"start": self.start, "size": self.size, "codec": self.codec}
-        if self.names is not None:
-            fields["names"] = self.names
-        if self.stats is not None:
-            fields["stats"] = statistics.to_json(self.stats)
-        return to_json(fields)
+        return b'{"start":%b,"size":%b,"codec":%b%b%b}' % (
+            _spelled(self.start),
+            _spelled(self.size),
+            _spelled(self.codec),
+            b"" if self.names is None else b',"names":' + to_json(self.names),
+            b"" if self.stats is None else b',"stats":' + statistics.to_json(self.stats),
+        )
 
     @classmethod
     def from_json(cls, fields: Any, array: Array) -> "Box":

@@ -126,15 +126,17 @@ def merge(parts: Sequence[tuple[Stats, tuple[int, ...], int]]) -> Stats:
     )
 
 
-def to_json(stats: Stats) -> dict[str, Any]:
+def to_json(stats: Stats) -> bytes:
     """Integer bounds become strings, which JavaScript does not round."""
-    fields: dict[str, Any] = {}
+    members = []
     if stats.mean is not None:
-        spell = str if isinstance(stats.min, int) else float
-        fields.update(min=spell(stats.min), max=spell(stats.max), mean=stats.mean)  # type: ignore[arg-type]
+        quote = '"' if isinstance(stats.min, int) else ""
+        members.append(f'"min":{quote}{stats.min}{quote},"max":{quote}{stats.max}{quote}')
+        members.append(f'"mean":{stats.mean}')
     if stats.first_nonfinite is not None:
-        fields.update(nan=stats.nan_count, inf=stats.inf_count, first=stats.first_nonfinite)
-    return fields
+        first = ",".join(map(str, stats.first_nonfinite))
+        members.append(f'"nan":{stats.nan_count},"inf":{stats.inf_count},"first":[{first}]')
+    return f"{{{','.join(members)}}}".encode()
 
 
 def from_json(fields: dict[str, Any]) -> Stats:
