@@ -26,5 +26,8 @@ class Loader(base_plugin.TBLoader):
         except Exception:
             _logger.warning("summarystore left TensorBoard's own loader as it is.", exc_info=True)
 
-    def load(self, context: base_plugin.TBContext) -> base_plugin.TBPlugin | None:
-        return None
+    def load(self, context: base_plugin.TBContext) -> base_plugin.TBPlugin:
+        # If this raises, TensorBoard logs it and goes on without the tab.
+        from summarystore_tensorboard.plugin import Plugin
+
+        return Plugin(context)

@@ -1,0 +1,101 @@
+"""The items of one tag as columns: a million of them cost no million objects."""
+
+import array
+import dataclasses
+import re
+from collections.abc import Sequence
+
+import numpy as np
+
+import summarystore as ss
+from summarystore_tensorboard.library import Found, Run, Tag
+
+
+@dataclasses.dataclass(frozen=True)
+class Listing:
+    """An item's position is its place among all those of the tag, by step and order of writing."""
+
+    summary_steps: np.ndarray
+    starts: np.ndarray
+    """The position of each summary's first item, and at the end, the number of items."""
+    name_hashes: np.ndarray
+    folded_names: bytes
+    """In lower case, each ended by a zero byte."""
+    last_id: str
+    """That of the last summary, to tell a tag that only grew from one that changed."""
+
+    def steps(self) -> np.ndarray:
+        return np.repeat(self.summary_steps, np.diff(self.starts))
+
+    def named(self, name: str) -> np.ndarray:
+        return np.flatnonzero(self.name_hashes == hash(name))
+
+    def containing(self, text: str) -> np.ndarray:
+        """The positions of the items with `text` in their name, in any case."""
+        pattern = re.escape(_folded(text)) + rb"[^\0]*"
+        hits = np.fromiter((m.end() for m in re.finditer(pattern, self.folded_names)), np.int64)
+        return np.searchsorted(np.flatnonzero(np.frombuffer(self.folded_names, "u1") == 0), hits)
+
+    def position(self, found: Found, item: int) -> int:
+        first = int(np.searchsorted(self.summary_steps, found.summary.step))
+        return int(self.starts[min(first + found.attempt, len(self.summary_steps))]) + item
+
+    def locate(self, run: Run, tag: Tag, positions: np.ndarray) -> list[tuple[Found, int]]:
+        """The summary that holds each item, and the item's number in it."""
+        numbers = (np.searchsorted(self.starts, positions, "right") - 1).tolist()
+        found = {}
+        for number in set(numbers):
+            step = int(self.summary_steps[number])
+            attempts = run.reader.summaries(run.name, tag.name, step)
+            attempt = number - int(np.searchsorted(self.summary_steps, step))
+            found[number] = Found(run, attempts[attempt], attempt, len(attempts))
+        items = (positions - self.starts[numbers]).tolist()
+        return [(found[number], item) for number, item in zip(numbers, items, strict=True)]
+
+    def size_bytes(self) -> int:
+        return 2 * self.starts.nbytes + self.name_hashes.nbytes + len(self.folded_names)
+
+
+_EMPTY = Listing(np.empty(0, np.int64), np.zeros(1, np.int64), np.empty(0, np.int64), b"", "")
+
+
+def listing_of(run: Run, tag: Tag) -> Listing:
+    """Goes through only the summaries that are new since last time, as a live tag keeps growing."""
+    key = (run.label, "listing", tag.name)
+
+    def extend() -> Listing:
+        summaries = run.reader.summaries(run.name, tag.name)
+        old: Listing = run.indexes.peek(key) or _EMPTY
+        known = len(old.summary_steps)
+        if not 0 < known <= len(summaries) or _id(run, summaries[known - 1]) != old.last_id:
+            old = _EMPTY
+        return _extended(old, run, summaries)
+
+    return run.indexes.get(key, extend, Listing.size_bytes, stamp=tag)
+
+
+def _extended(old: Listing, run: Run, summaries: Sequence[ss.Summary]) -> Listing:
+    steps, counts, hashes = array.array("q"), array.array("q"), array.array("q")
+    folded = bytearray(old.folded_names)
+    for number in range(len(old.summary_steps), len(summaries)):
+        summary = summaries[number]
+        names = summary.names or (None,) * summary.count
+        steps.append(summary.step)
+        counts.append(len(names))
+        hashes.extend(map(hash, names))
+        folded += b"".join(_folded(name or "") + b"\0" for name in names)
+    return Listing(
+        np.append(old.summary_steps, np.array(steps, np.int64)),
+        np.append(old.starts, old.starts[-1] + np.cumsum(counts, dtype=np.int64)),
+        np.append(old.name_hashes, np.array(hashes, np.int64)),
+        bytes(folded),
+        _id(run, summaries[-1]),
+    )
+
+
+def _id(run: Run, summary: ss.Summary) -> str:
+    return Found(run, summary, 0, 1).id
+
+
+def _folded(text: str) -> bytes:
+    return text.casefold().replace("\0", " ").encode(errors="surrogatepass")

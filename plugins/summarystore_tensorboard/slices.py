@@ -1,0 +1,205 @@
+"""Shrinks a slice of any size to what a screen can show, without losing a NaN or an Inf."""
+
+import dataclasses
+import math
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from summarystore_tensorboard.values import Box, Values, pieces, shape_of
+
+_MAX_OVERVIEW_CELLS = 2**22
+_MAX_SAMPLE = 2**18
+_BINS = 64
+_OUTLIER_PERCENT = 0.5
+
+# Each pass holds a few pieces in memory, so their number is what bounds the server's.
+_passes = threading.BoundedSemaphore(2)
+
+
+@dataclasses.dataclass(frozen=True)
+class Overview:
+    """A whole slice, with each `block` of rows and columns shrunk to one cell."""
+
+    cells: np.ndarray
+    block: tuple[int, int]
+    facts: dict[str, Any]
+
+
+@dataclasses.dataclass(frozen=True)
+class Slice:
+    """A box of an array, arranged as panels of rows and columns."""
+
+    values: Values
+    box: Box
+    axes: tuple[int, ...]
+    """The axes of the panels, rows and columns; -1 for none. The box is 1 long on any other."""
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self._arranged(shape_of(self.box), 1)
+
+    def overview(self) -> Overview:
+        bounds = tuple((part.start, part.stop) for part in self.box)
+        return self.values.found.run.arrays.get(
+            ("overview", self.values.key, bounds, self.axes),
+            self._make_overview,
+            lambda overview: overview.cells.nbytes,
+        )
+
+    def window(self, region: Box, block: tuple[int, int]) -> np.ndarray:
+        """The panels, rows and columns in `region`, which starts on a multiple of `block`."""
+        base = self._overview_block()
+        if block[0] < base[0] or block[1] < base[1]:
+            return self._pooled(region, block)
+        rows, columns = (
+            slice(part.start // size, -(-part.stop // size))
+            for part, size in zip(region[1:], base, strict=True)
+        )
+        cells = self.overview().cells[region[0], rows, columns]
+        return pool(cells, (block[0] // base[0], block[1] // base[1]))
+
+    def _arranged(self, per_axis: Any, absent: int) -> tuple[int, ...]:
+        return tuple(per_axis[axis] if axis >= 0 else absent for axis in self.axes)
+
+    def _overview_block(self) -> tuple[int, int]:
+        panels, rows, columns = self.shape
+        down = across = 1
+        while panels * -(-rows // down) * -(-columns // across) > _MAX_OVERVIEW_CELLS:
+            if rows / down >= columns / across:
+                down *= 2
+            else:
+                across *= 2
+        return down, across
+
+    def _make_overview(self) -> Overview:
+        block = self._overview_block()
+        tally = _Tally(math.prod(self.shape))
+        cells = self._pooled(tuple(slice(0, size) for size in self.shape), block, tally.add)
+        return Overview(cells, block, tally.facts(cells))
+
+    def _pooled(
+        self,
+        region: Box,
+        block: tuple[int, int],
+        visit: Callable[[np.ndarray], None] | None = None,
+    ) -> np.ndarray:
+        box, multiples, sizes = list(self.box), [1] * len(self.box), (1, *block)
+        for axis, part, size in zip(self.axes, region, sizes, strict=True):
+            if axis >= 0:
+                box[axis] = slice(box[axis].start + part.start, box[axis].start + part.stop)
+                multiples[axis] = size
+        shown = [axis for axis in self.axes if axis >= 0]
+        order = [axis for axis in range(len(box)) if axis not in shown] + shown
+        shape = [-(-length // size) for length, size in zip(shape_of(region), sizes, strict=True)]
+        cells = None
+        with _passes:
+            for piece in pieces(tuple(box), multiples):
+                floats = self.values.floats(piece)
+                if visit:
+                    visit(floats)
+                arranged = floats.transpose(order).reshape(self._arranged(floats.shape, 1))
+                pooled = pool(arranged, block)
+                if cells is None:
+                    cells = np.empty(shape, pooled.dtype)
+                offsets = [mine.start - whole.start for mine, whole in zip(piece, box, strict=True)]
+                places = zip(self._arranged(offsets, 0), sizes, pooled.shape, strict=True)
+                cells[tuple(slice(at // size, at // size + n) for at, size, n in places)] = pooled
+        assert cells is not None
+        return cells
+
+
+def pool(cells: np.ndarray, block: tuple[int, int]) -> np.ndarray:
+    """Keeps of each block a NaN, or else its value of largest magnitude. Sides are powers of 2."""
+    if block == (1, 1):
+        return cells
+    # Both functions pass NaN on, which is all it takes to keep the marks.
+    high, low = (
+        _fold(_fold(cells, pick, 1, block[0]), pick, 2, block[1])
+        for pick in (np.maximum, np.minimum)
+    )
+    return np.where(-low > high, low, high)
+
+
+def _fold(cells: np.ndarray, pick: np.ufunc, axis: int, size: int) -> np.ndarray:
+    cells = cells.swapaxes(0, axis)
+    while size > 1 and len(cells) > 1:
+        paired = pick(cells[:-1:2], cells[1::2])
+        cells = np.concatenate([paired, cells[-1:]]) if len(cells) % 2 else paired
+        size //= 2
+    return cells.swapaxes(0, axis)
+
+
+class _Tally:
+    """Exact counts and extremes of the pieces it is given, and an even sample of their values."""
+
+    def __init__(self, size: int) -> None:
+        self._size = size
+        self._stride = -(-size // _MAX_SAMPLE)
+        self._random = np.random.default_rng(0)
+        self._samples: list[np.ndarray] = []
+        self._low, self._high = math.inf, -math.inf
+        self._nan_count = self._inf_count = 0
+
+    def add(self, floats: np.ndarray) -> None:
+        flat = floats.ravel()
+        if not flat.size:
+            return
+        low, high = flat.min(), flat.max()
+        if not (np.isfinite(low) and np.isfinite(high)):
+            finite = flat[np.isfinite(flat)]
+            nan_count = int(np.isnan(flat).sum())
+            self._nan_count += nan_count
+            self._inf_count += flat.size - finite.size - nan_count
+            if not finite.size:
+                return
+            flat, low, high = finite, finite.min(), finite.max()
+        self._low, self._high = min(self._low, float(low)), max(self._high, float(high))
+        if self._stride > 1:
+            # A fixed stride could fall on the same column every time.
+            flat = flat[self._random.integers(flat.size, size=-(-flat.size // self._stride))]
+        self._samples.append(flat.astype(np.float64))
+
+    def facts(self, cells: np.ndarray) -> dict[str, Any]:
+        facts = {"size": self._size, "nanCount": self._nan_count, "infCount": self._inf_count}
+        if not self._samples:
+            return {**facts, "finite": None}
+        sample = np.concatenate(self._samples)
+        # In units of the largest magnitude, so that no sum or difference overflows.
+        unit = max(-self._low, self._high) or 1.0
+        scaled = sample / unit
+        low, high = np.percentile(scaled, [_OUTLIER_PERCENT, 100 - _OUTLIER_PERCENT])
+        # Outliers go in the end bins, unless the full range leaves the rest enough room.
+        margin = high - low or 2.0
+        low, high = max(self._low / unit, low - margin), min(self._high / unit, high + margin)
+        places = (scaled - low) / ((high - low) or 1.0) * _BINS
+        counts = np.bincount(np.clip(places, 0, _BINS - 1).astype(np.intp), minlength=_BINS)
+        return {
+            **facts,
+            "finite": {
+                "min": self._low,
+                "max": self._high,
+                "mean": float(scaled.mean()) * unit,
+                "std": float(scaled.std()) * unit,
+                "limit": _robust_limit(cells) or unit,
+                "sampled": len(sample) if self._stride > 1 else None,
+                "histogram": {
+                    "low": float(low) * unit,
+                    "high": float(high) * unit,
+                    "counts": counts.tolist(),
+                },
+            },
+        }
+
+
+def _robust_limit(cells: np.ndarray) -> float:
+    """A magnitude that all but a few of the non-zero cells stay within; 0 if there are none."""
+    flat = cells.ravel()
+    if flat.size > _MAX_SAMPLE:
+        flat = flat[np.random.default_rng(0).integers(flat.size, size=_MAX_SAMPLE // 4)]
+    magnitudes = np.abs(flat[np.isfinite(flat) & (flat != 0)])
+    if not magnitudes.size:
+        return 0.0
+    return float(np.percentile(magnitudes, 100 - _OUTLIER_PERCENT, method="lower"))

@@ -1,0 +1,19 @@
+/** The module that TensorBoard loads into the tab's frame. */
+
+import { start } from "./shell/app.js";
+import { followHostTheme } from "./shell/theme.js";
+
+export async function render() {
+  document.documentElement.lang = "en";
+  followHostTheme();
+  await start(document.body, Promise.all(["shell", "views"].map(addStyles)));
+}
+
+/** @param {string} name */
+function addStyles(name) {
+  const link = document.createElement("link");
+  link.rel = "stylesheet";
+  link.href = new URL(`styles/${name}.css`, import.meta.url).href;
+  document.head.append(link);
+  return new Promise((resolve) => (link.onload = link.onerror = resolve));
+}

@@ -1,0 +1,122 @@
+/** Chooses a second run, tag and step to set the first against. */
+
+import { get } from "./api.js";
+import { h, select } from "./dom.js";
+import { change } from "./state.js";
+import { Steps, isStep } from "./steps.js";
+
+/**
+ * Where the other side is; null if there is no comparison.
+ * @param {Scene} scene
+ * @param {Summary} summary
+ * @param {string | null} [name] Keeps to the steps that have an item of this name.
+ */
+export async function otherSide({ state, runs }, summary, name) {
+  if (state.vs_step === undefined) return null;
+  const [label, tag] = [state.vs_run ?? summary.run, state.vs_tag ?? summary.tag];
+  const stamp = runs.find((run) => run.label === label)?.version ?? "";
+  const named = await Steps.load({ run: label, tag, name }, stamp);
+  const steps = named.length ? named : await Steps.load({ run: label, tag }, stamp);
+  const here = steps.indexOf(summary.step);
+  /** @type {Record<string, number | undefined>} */
+  const relative = {
+    same: here,
+    previous: here - Number(steps.at(here) === summary.step),
+    first: 0,
+  };
+  const step = steps.at(
+    isStep(state.vs_step) ? steps.indexOf(state.vs_step) : (relative[state.vs_step] ?? here),
+  );
+  return { params: { run: label, tag, step }, stamp };
+}
+
+/**
+ * @param {Scene} scene
+ * @param {Summary} summary
+ * @returns {Promise<Summary | null>}
+ */
+export async function otherSummary(scene, summary) {
+  const other = await otherSide(scene, summary);
+  return other && get("summary", other.params, other.stamp);
+}
+
+/**
+ * What the controls depend on.
+ * @param {Scene} scene
+ */
+export function comparisonInputs({ state, runs, tags }) {
+  return [state.vs_run, state.vs_tag, state.vs_step, runs.length, tags.length];
+}
+
+/**
+ * @param {Scene} scene
+ * @param {Summary} summary
+ * @param {string} label
+ */
+export function comparisonControls({ state, runs, tags }, summary, label) {
+  const otherTags = tags.filter((tag) => tag.kind === summary.kind && tag.name !== summary.tag);
+  const otherRuns = runs.filter((run) => run.label !== summary.run);
+  const parent = summary.tag.slice(0, summary.tag.lastIndexOf("/") + 1);
+  const sibling = otherTags.find((tag) => tag.name.startsWith(parent)) ?? otherTags[0];
+  /** @type {Record<string, [string, State] | undefined>} */
+  const choices = {
+    none: ["nothing", {}],
+    previous: ["previous step", { vs_step: "previous" }],
+    first: ["first step", { vs_step: "first" }],
+    step: ["a fixed step", { vs_step: "0" }],
+    tag: sibling && ["another tag", { vs_step: "same", vs_tag: sibling.name }],
+    run: otherRuns[0] && ["another run", { vs_step: "same", vs_run: otherRuns[0].label }],
+  };
+  const chosen = modeOf(state);
+  const stepField = h("input", {
+    class: "number",
+    value: state.vs_step,
+    "aria-label": "Other step",
+    "data-key": "Other step",
+    onchange: ({ target }) => isStep(target.value) && change({ vs_step: target.value }),
+  });
+  return [
+    select(
+      label,
+      Object.entries(choices).flatMap(([mode, choice]) => (choice ? [[mode, choice[0]]] : [])),
+      chosen,
+      (mode) =>
+        change({ vs_run: undefined, vs_tag: undefined, vs_step: undefined, ...choices[mode]?.[1] }),
+    ),
+    state.vs_run !== undefined &&
+      select(
+        "Other run",
+        otherRuns.map((run) => [run.label, run.label]),
+        state.vs_run,
+        (vs_run) => change({ vs_run }),
+      ),
+    state.vs_tag !== undefined &&
+      select(
+        "Other tag",
+        otherTags.map((tag) => [tag.name, tag.name]),
+        state.vs_tag,
+        (vs_tag) => change({ vs_tag }),
+      ),
+    isStep(state.vs_step) && stepField,
+  ];
+}
+
+/** @param {State} state */
+function modeOf({ vs_run, vs_tag, vs_step }) {
+  if (vs_run !== undefined) return "run";
+  if (vs_tag !== undefined) return "tag";
+  return isStep(vs_step) ? "step" : (vs_step ?? "none");
+}
+
+/**
+ * Names a summary by what sets it apart from another.
+ * @param {Summary} summary
+ * @param {Summary} other
+ */
+export function distinguish(summary, other) {
+  const parts = [
+    summary.run !== other.run && summary.run,
+    summary.tag !== other.tag && summary.tag,
+  ];
+  return [...parts, `step ${summary.step}`].filter(Boolean).join(" · ");
+}

@@ -1,0 +1,127 @@
+/** The view's state, kept in TensorBoard's URL as `#summarystore&p.summarystore.KEY=VALUE`. */
+
+const TAB = "summarystore";
+const PREFIX = `p.${TAB}.`;
+// Browsers ignore a page that rewrites its history too often.
+const WRITE_DELAY_MS = 120;
+
+/** TensorBoard's window, or the frame's own if that cannot be reached. */
+export const host = window.frameElement ? window.parent : window;
+
+/** @type {(() => void)[]} */
+const listeners = [];
+let state = read();
+let pendingWrite = 0;
+
+for (const type of ["hashchange", "popstate"]) {
+  host.addEventListener(type, () => {
+    if (!isShowing() || JSON.stringify(read()) === JSON.stringify(state)) return;
+    clearTimeout(pendingWrite);
+    state = read();
+    notify();
+  });
+}
+
+/** @returns {Readonly<State>} */
+export function current() {
+  return state;
+}
+
+/** @param {() => void} listener */
+export function onChange(listener) {
+  listeners.push(listener);
+}
+
+/** Whether TensorBoard has this tab in front. */
+export function isShowing() {
+  return host === window || hashParts()[0] === TAB;
+}
+
+/**
+ * Changes some keys; `undefined` removes one.
+ * @param {State} changes
+ */
+export function change(changes) {
+  remember(changes);
+  notify();
+}
+
+/**
+ * Records in the URL something that is already on screen.
+ * @param {State} changes
+ */
+export function remember(changes) {
+  state = Object.fromEntries(
+    Object.entries({ ...state, ...changes }).filter(([, v]) => v !== undefined),
+  );
+  clearTimeout(pendingWrite);
+  pendingWrite = setTimeout(write, WRITE_DELAY_MS);
+}
+
+/**
+ * Like `change`, but the browser's Back button undoes it.
+ * @param {State} changes
+ */
+export function visit(changes) {
+  write();
+  remember(changes);
+  host.history.pushState(host.history.state, "", linkTo(state));
+  notify();
+}
+
+/**
+ * Visits another place, keeping only what applies everywhere.
+ * @param {State} place
+ */
+export function go(place) {
+  const { run, step, filter, range, size } = state;
+  const cleared = Object.fromEntries(Object.keys(state).map((key) => [key, undefined]));
+  visit({ ...cleared, run, step, filter, range, size, ...place });
+}
+
+/** @param {string | undefined} step `undefined` follows the latest. */
+export function setStep(step) {
+  change({ step, attempt: undefined });
+}
+
+/** @param {State} view */
+export function linkTo(view) {
+  const others = hashParts().filter((part) => part && !part.startsWith(PREFIX));
+  const ours = Object.entries(view).map(
+    ([key, value]) => `${PREFIX}${key}=${encodeURIComponent(value)}`,
+  );
+  const url = new URL(host.location.href);
+  url.hash = [...(others.length ? others : [TAB]), ...ours].join("&");
+  return url.href;
+}
+
+function write() {
+  host.history.replaceState(host.history.state, "", linkTo(state));
+}
+
+/** @returns {State} */
+function read() {
+  const pairs = [...new URLSearchParams(host.location.hash.slice(1))];
+  const ours = pairs.filter(([key]) => key.startsWith(PREFIX));
+  return Object.fromEntries(ours.map(([key, value]) => [key.slice(PREFIX.length), value]));
+}
+
+function hashParts() {
+  return host.location.hash.slice(1).split("&");
+}
+
+function notify() {
+  for (const listener of listeners) listener();
+}
+
+/**
+ * Reads numbers such as "3,0,12" from the URL, where anyone may have typed anything.
+ * @param {string | undefined} text
+ * @param {number} count
+ */
+export function parseNumbers(text, count) {
+  const numbers = text ? text.split(",").map(Number) : [];
+  return text !== undefined && numbers.length === count && numbers.every(Number.isFinite)
+    ? numbers
+    : null;
+}

@@ -1,0 +1,210 @@
+/** Any array, as a heatmap with its statistics. */
+
+import { get, refer, urlOf } from "../lib/api.js";
+import { Scale } from "../lib/colours.js";
+import { distinguish, otherSummary } from "../lib/comparison.js";
+import { h, replace, replaceIfChanged, select } from "../lib/dom.js";
+import { bracketed, short } from "../lib/format.js";
+import { extractCommand, summaryLine } from "../lib/snippets.js";
+import { change, parseNumbers } from "../lib/state.js";
+import { Arrangement, axisNames } from "./arrangement.js";
+import { Controls } from "./controls.js";
+import { Heatmap } from "./heatmap.js";
+import { Inspector } from "./inspector.js";
+import { sliceParams } from "./patch.js";
+
+// A slice this large takes long enough that the next step's is worth preparing.
+const PREPARE_FROM_VALUES = 2 ** 22;
+
+/** @implements {View} */
+export class TensorView {
+  constructor() {
+    this.stepIndex = Infinity;
+    this.scale = new Scale(-1, 1, true);
+    this.controls = new Controls();
+    this.readout = h("output", { class: "mono readout", "aria-label": "Marked cell" });
+    this.heatmap = new Heatmap((message) =>
+      replace(this.readout, h("span", { class: "bad" }, message)),
+    );
+    this.message = h("p", { class: "failure", hidden: true });
+    this.inspector = new Inspector();
+    this.colourBar = h("span", { class: "key", role: "img" });
+    this.marks = h("span", { class: "fields" });
+    this.scaleMenu = h("span");
+    const legend = h(
+      "div",
+      { class: "toolbar legend" },
+      this.colourBar,
+      this.marks,
+      h("span", { class: "spacer" }),
+      this.scaleMenu,
+      this.heatmap.camera.buttons(),
+    );
+    const picture = h("div", { class: "layers" }, this.heatmap.element, this.readout, this.message);
+    this.element = h(
+      "div",
+      { class: "tensor" },
+      h("div", { class: "picture" }, this.controls.element, picture, legend),
+      this.inspector.element,
+    );
+  }
+
+  /** @param {Scene} scene */
+  async update(scene) {
+    const summary = /** @type {Summary} */ (scene.summary);
+    const arrangement = new Arrangement(summary, scene.state);
+    this.controls.update(scene, summary, arrangement);
+    const history = this.inspector.showHistory(scene);
+    try {
+      if (summary.shape.includes(0))
+        throw new Error(`This array is empty: its shape is ${bracketed(summary.shape)}.`);
+      const [takeaway] = await Promise.all([this.show(scene, summary, arrangement), history]);
+      this.message.hidden = true;
+      return takeaway;
+    } catch (error) {
+      // The controls stay within reach, as another slice or comparison may well work.
+      this.heatmap.clear();
+      replace(this.readout);
+      replace(this.message, /** @type {Error} */ (error).message);
+      this.message.hidden = false;
+      return { python: `${summaryLine(scene.runs, summary)}.read()` };
+    } finally {
+      this.element.classList.toggle("failed", !this.message.hidden);
+    }
+  }
+
+  /** @param {KeyboardEvent} event */
+  onKey(event) {
+    return this.heatmap.onKey(event);
+  }
+
+  /**
+   * @private
+   * @param {Scene} scene
+   * @param {Summary} summary
+   * @param {Arrangement} arrangement
+   * @returns {Promise<Takeaway>}
+   */
+  async show(scene, summary, arrangement) {
+    const { state } = scene;
+    const baseline = await otherSummary(scene, summary);
+    const params = { ...refer(summary), ...(baseline && refer(baseline, "vs_")), part: state.part };
+    const source = { params, arrangement };
+    /** @type {Promise<SliceFacts>} */
+    const fetched = get("slice", sliceParams(source));
+    const scaled = fetched.then((facts) => scaleFor(facts, state.scale));
+    const place = arrangement.placeOf(parseNumbers(state.cell, summary.shape.length));
+    const cell = place && arrangement.coordinatesOf(place);
+    const [facts, scale, values] = await Promise.all([
+      fetched,
+      scaled,
+      cell && get("values", { ...params, index: cell.join() }),
+      this.heatmap.show(source, scaled, axisNames(summary)[arrangement.axes[0]] ?? ""),
+    ]);
+    const index = arrangement.index();
+    const whole = index.every((part) => part === ":");
+    const subject = whole ? "Whole array" : `Slice ${bracketed(index)}`;
+    replace(this.readout, cell && `${bracketed(cell)} = ${values[0]}`);
+    this.inspector.showSlice(
+      baseline ? `${subject} minus ${distinguish(baseline, summary)}` : subject,
+      facts,
+      scale,
+    );
+    this.showLegend(facts, scale, state.scale);
+    if (facts.size >= PREPARE_FROM_VALUES && !baseline) this.prepareNext(scene, source);
+
+    const read = (/** @type {Summary} */ each) =>
+      `${summaryLine(scene.runs, each)}.read(${whole ? "" : `np.s_${bracketed(index)}`})`;
+    return {
+      downloads: [
+        ...(whole
+          ? []
+          : [{ label: "slice", url: urlOf("npy", { ...params, index: index.join() }) }]),
+        { label: "array", url: urlOf("npy", params) },
+      ],
+      python: baseline ? `${read(summary)} - ${read(baseline)}` : read(summary),
+      command: extractCommand(scene.run, [summary.tag], summary.step),
+    };
+  }
+
+  /**
+   * @private
+   * @param {SliceFacts} facts
+   * @param {Scale} scale
+   * @param {string} [mode]
+   */
+  showLegend({ finite, nanCount, infCount }, scale, mode = "") {
+    this.scale = scale;
+    const low = `${finite && finite.min < scale.low ? "≤ " : ""}${short(scale.low)}`;
+    const high = `${finite && finite.max > scale.high ? "≥ " : ""}${short(scale.high)}`;
+    replace(
+      this.colourBar,
+      low,
+      h("i", { class: "ramp", style: `background: ${scale.gradient()}` }),
+      high,
+    );
+    this.colourBar.setAttribute("aria-label", `Colours from ${low} to ${high}`);
+    /**
+     * @param {string} name
+     * @param {string} text
+     */
+    const key = (name, text) =>
+      h("span", { class: "key" }, h("i", { class: `swatch ${name}` }), text);
+    replace(
+      this.marks,
+      nanCount > 0 && key("nan", "NaN"),
+      ...(infCount ? [key("positive", "Inf"), key("negative", "-Inf")] : []),
+    );
+    const held = parseNumbers(mode, 3) !== null;
+    /** @type {[string, string][]} */
+    const options = [
+      ["", "robust"],
+      ["full", "full range"],
+      ["span", "min to max"],
+      ["hold", "hold as now"],
+    ];
+    replaceIfChanged(this.scaleMenu, mode, () => [
+      select("Colours", options, held ? "hold" : mode, (chosen) => {
+        const now = [this.scale.low, this.scale.high, Number(mode !== "span")].join();
+        change({ scale: chosen === "hold" ? now : chosen || undefined });
+      }),
+    ]);
+  }
+
+  /**
+   * Has the server shrink the slice at the next step in the direction of travel.
+   * @private
+   * @param {Scene} scene
+   * @param {import("./patch.js").Source} source
+   */
+  prepareNext({ steps, step }, source) {
+    const index = steps.indexOf(step);
+    if (index === this.stepIndex) return;
+    const forward = index === 0 || (index > this.stepIndex && index < steps.length - 1);
+    this.stepIndex = index;
+    const next = {
+      ...sliceParams(source),
+      step: steps.at(index + (forward ? 1 : -1)),
+      attempt: undefined,
+    };
+    // If it fails, it will fail again, and say why, when it is wanted.
+    get("slice", next).catch(() => {});
+  }
+}
+
+/**
+ * @param {SliceFacts} facts
+ * @param {string} [mode] A name, or the low and high ends and whether they diverge about zero.
+ */
+function scaleFor({ finite }, mode) {
+  const held = parseNumbers(mode, 3);
+  if (held) return new Scale(held[0], held[1], held[2] > 0);
+  if (!finite) return new Scale(-1, 1, true);
+  if (mode === "span") return new Scale(finite.min, finite.max, false);
+  const reach = mode === "full" ? Math.max(-finite.min, finite.max) || 1 : finite.limit;
+  return new Scale(
+    finite.min < 0 ? -reach : 0,
+    finite.max > 0 || finite.min === 0 ? reach : 0,
+    true,
+  );
+}

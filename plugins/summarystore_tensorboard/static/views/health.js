@@ -1,0 +1,285 @@
+/** The first screen: every tag's magnitude over steps, in execution order. */
+
+import { explain, get, serially } from "../lib/api.js";
+import { zoomButtons } from "../lib/camera.js";
+import { describeCell } from "../lib/charts.js";
+import { MARKS, Scale, themed } from "../lib/colours.js";
+import { h, prepareCanvas, replace } from "../lib/dom.js";
+import { DAMAGED, INF, NAN, REPEATED, bracketed, clamp, matcher, short } from "../lib/format.js";
+import { icon } from "../lib/icons.js";
+import { Scroller } from "../lib/scroller.js";
+import { extractCommand, literal, readerLine } from "../lib/snippets.js";
+import { change, go, setStep } from "../lib/state.js";
+import { columnOf } from "../lib/steps.js";
+import { hideTooltip, showTooltip } from "../lib/tooltip.js";
+
+const ROW_HEIGHT = 26;
+const ROWS_A_REQUEST = 16;
+const MIN_COLUMN_PIXELS = 6;
+const MAX_COLUMN_PIXELS = 48;
+const DECADES = 4;
+
+/** @implements {View} */
+export class HealthView {
+  constructor() {
+    /** @type {Scene | undefined} */
+    this.scene = undefined;
+    /** @type {Tag[]} */
+    this.tags = [];
+    this.magnitudes = new Scale(-DECADES, DECADES, false);
+    this.ruler = h("div", { class: "ruler" });
+    this.fill = serially(() => this.fillRows());
+    this.scroller = new Scroller({ role: "table", "aria-label": "Health of each tag" }, () =>
+      this.fill().catch((error) =>
+        replace(this.scroller.rows, h("p", { class: "quiet" }, explain(error))),
+      ),
+    );
+    const titles = ["Tag, in execution order", "Type and shape", "Magnitude"].map((title) =>
+      h("span", {}, title),
+    );
+    this.element = h(
+      "div",
+      { class: "health" },
+      h("div", { class: "health-row health-titles" }, ...titles, this.ruler),
+      this.scroller.element,
+      h(
+        "div",
+        { class: "toolbar legend" },
+        ...this.legend(),
+        h("span", { class: "spacer" }),
+        zoomButtons((factor) => this.zoomBy(factor)),
+      ),
+    );
+  }
+
+  /** @param {Scene} scene */
+  async update(scene) {
+    this.scene = scene;
+    const matches = matcher(scene.state.filter ?? "");
+    this.tags = scene.tags.filter((tag) => matches(tag.name));
+    this.scroller.resize(this.tags.length, ROW_HEIGHT);
+    await this.fill();
+    return {
+      python: readerLine(scene.run, `.summaries(run=${literal(scene.run.name)})`),
+      command: extractCommand(scene.run, []),
+    };
+  }
+
+  /** @param {KeyboardEvent} event */
+  onKey({ key }) {
+    const factor = { "+": 2, "=": 2, "-": 0.5, 0: 0 }[key];
+    if (factor !== undefined) this.zoomBy(factor);
+    return factor !== undefined;
+  }
+
+  /**
+   * The indices of the first and last step shown.
+   * @private
+   * @param {Scene} scene
+   */
+  span({ state, steps }) {
+    const [from, to] = state.range?.split(":") ?? [];
+    return [to === undefined ? 0 : steps.indexOf(from), steps.indexOf(to)];
+  }
+
+  /**
+   * Narrows or widens the steps shown, around the current one.
+   * @private
+   * @param {number} factor
+   */
+  zoomBy(factor) {
+    if (!this.scene) return;
+    const { steps, step } = this.scene;
+    const [from, to] = this.span(this.scene);
+    const count = clamp(Math.ceil((to - from + 1) / factor), 8, Infinity);
+    const start = clamp(steps.indexOf(step) - (count >> 1), 0, steps.length - count);
+    change({
+      range: count < steps.length ? `${steps.at(start)}:${steps.at(start + count - 1)}` : undefined,
+    });
+  }
+
+  /** @private */
+  async fillRows() {
+    const { scene, tags } = this;
+    if (!scene) return;
+    const [first, last] = this.scroller.range();
+    const [from, to] = this.span(scene).map((index) => scene.steps.at(index));
+    const columns = clamp(Math.floor(this.ruler.clientWidth / MIN_COLUMN_PIXELS), 1, 256);
+    const firstPage = first - (first % ROWS_A_REQUEST);
+    /** @type {Promise<Health>[]} */
+    const requests = [];
+    for (let start = firstPage; start < last; start += ROWS_A_REQUEST) {
+      const names = JSON.stringify(
+        tags.slice(start, start + ROWS_A_REQUEST).map((tag) => tag.name),
+      );
+      requests.push(
+        get("health", { run: scene.run.label, tags: names, from, to, columns }, scene.run.version),
+      );
+    }
+    const pages = await Promise.all(requests);
+    const rows = tags.slice(first, last).map((tag, n) => {
+      const page = pages[Math.floor((first + n - firstPage) / ROWS_A_REQUEST)];
+      return this.row(scene, tag, page, page.rows[(first + n) % ROWS_A_REQUEST]);
+    });
+    replace(this.scroller.rows, ...rows);
+    if (pages.length) this.drawRuler(scene, pages[0]);
+  }
+
+  /**
+   * @private
+   * @param {Health} health
+   */
+  columnWidth(health) {
+    return Math.min(MAX_COLUMN_PIXELS, this.ruler.clientWidth / health.first.length);
+  }
+
+  /**
+   * @private
+   * @param {Scene} scene
+   * @param {Health} health
+   */
+  drawRuler(scene, health) {
+    const width = this.columnWidth(health);
+    const labelPixels = 8 * (health.last.at(-1)?.length ?? 0) + 36;
+    const every = Math.ceil(labelPixels / width);
+    const ticks = health.first.map((step, n) => {
+      const fits = n === 0 || n * width + labelPixels - 32 < this.ruler.clientWidth;
+      return n % every === 0 && fits && h("span", { style: `left: ${n * width}px` }, step);
+    });
+    const here = columnOf(health, scene.step);
+    replace(
+      this.ruler,
+      ...ticks,
+      here >= 0 && h("i", { style: `left: ${here * width}px; width: ${width}px` }),
+    );
+    this.ruler.onclick = (event) => {
+      const column = Math.floor((event.clientX - this.ruler.getBoundingClientRect().left) / width);
+      setStep(health.last[clamp(column, 0, health.last.length - 1)]);
+    };
+  }
+
+  /**
+   * @private
+   * @param {Scene} scene
+   * @param {Tag} tag
+   * @param {Health} health
+   * @param {HealthRow} row
+   */
+  row(scene, tag, health, { shape, dtype, cells }) {
+    const width = this.columnWidth(health);
+    const here = columnOf(health, scene.step);
+    const strip = this.strip(cells, width, here);
+    strip.onpointerleave = hideTooltip;
+    strip.onpointermove = (event) => {
+      const n = Math.floor(event.offsetX / width);
+      const [cell, first, last] = [cells[n], health.first[n], health.last[n]];
+      if (!cell) return hideTooltip();
+      const steps = first === last ? `step ${first}` : `step ${cell.step}, for ${first} to ${last}`;
+      showTooltip(event, tag.name, steps, ...describeCell(cell));
+    };
+    strip.onclick = (event) =>
+      go({
+        tag: tag.name,
+        step: cells[Math.floor(event.offsetX / width)]?.step ?? scene.state.step,
+      });
+    const cell = cells.slice(0, here + 1).findLast(Boolean);
+    const bad = cell && (cell.flags & NAN ? "NaN" : cell.flags & INF ? "Inf" : "");
+    const magnitude = cell ? magnitudeOf(cell) : undefined;
+    const type = dtype === "text" ? tag.kind : `${dtype}${shape.length ? bracketed(shape) : ""}`;
+    const open = h(
+      "button",
+      {
+        class: "name",
+        "data-key": tag.name,
+        title: tag.name,
+        onclick: () => go({ tag: tag.name }),
+      },
+      icon(tag.kind),
+      h("span", {}, h("bdi", {}, tag.name)),
+    );
+    return h(
+      "div",
+      { class: "health-row", role: "row" },
+      h("span", { role: "rowheader" }, open),
+      h("span", { role: "cell", class: "mono quiet", title: type }, type),
+      h(
+        "span",
+        { role: "cell", class: bad ? "mono bad" : "mono" },
+        bad || (magnitude !== undefined && short(magnitude)),
+      ),
+      strip,
+    );
+  }
+
+  /**
+   * Height shows a magnitude against the rest of its row, and colour against every other row.
+   * @private
+   * @param {(Cell | null)[]} cells
+   * @param {number} width
+   * @param {number} here
+   */
+  strip(cells, width, here) {
+    const canvas = h("canvas", {
+      style: `width: ${width * cells.length}px; height: ${ROW_HEIGHT}px`,
+    });
+    const context = prepareCanvas(canvas, width * cells.length, ROW_HEIGHT);
+    const [top, full] = [3, ROW_HEIGHT - 6];
+    const largest = Math.max(...cells.map((cell) => (cell && magnitudeOf(cell)) ?? 0)) || 1;
+    const [faint, ink, warning] = ["faint", "text", "warning"].map(themed);
+    context.fillStyle = themed("selected");
+    if (here >= 0) context.fillRect(here * width - 1, 0, width + 1, ROW_HEIGHT);
+    for (const [n, cell] of cells.entries()) {
+      if (!cell) continue;
+      const left = Math.round(n * width);
+      const across = Math.round((n + 1) * width) - left - 1;
+      const magnitude = magnitudeOf(cell);
+      let height = full;
+      if (cell.flags & (NAN | INF))
+        context.fillStyle = cell.flags & NAN ? MARKS.nan : MARKS.positive;
+      else if (cell.flags & DAMAGED) context.fillStyle = warning;
+      else if (magnitude === undefined) [context.fillStyle, height] = [faint, 6];
+      else {
+        context.fillStyle = magnitude ? this.magnitudes.css(Math.log10(magnitude)) : faint;
+        height = 2 + Math.round(((full - 6) * magnitude) / largest);
+      }
+      context.fillRect(left, top + full - height, across, height);
+      // Stripes and caps repeat what colour says, for eyes that cannot tell the colours apart.
+      context.fillStyle = "#000";
+      if (cell.flags & DAMAGED)
+        for (let y = 2; y < full; y += 5) context.fillRect(left, top + y, across, 2);
+      else if (cell.flags & (NAN | INF)) context.fillRect(left, top + full / 2 - 1, across, 2);
+      context.fillStyle = ink;
+      if (cell.flags & REPEATED) for (const y of [0, 3]) context.fillRect(left, y + 1, across, 1.5);
+    }
+    return canvas;
+  }
+
+  /** @private */
+  legend() {
+    /**
+     * @param {string} name
+     * @param {string} text
+     */
+    const key = (name, text) =>
+      h("span", { class: "key" }, h("i", { class: `swatch ${name}` }), text);
+    const ramp = h("i", { class: "ramp", style: `background: ${this.magnitudes.gradient()}` });
+    return [
+      h(
+        "span",
+        { class: "key", title: "The largest absolute value" },
+        `1e-${DECADES}`,
+        ramp,
+        `1e${DECADES}`,
+      ),
+      key("nan barred", "NaN"),
+      key("positive barred", "Inf"),
+      key("repeated", "repeated"),
+      key("damaged", "damaged"),
+    ];
+  }
+}
+
+/** @param {Cell} cell */
+function magnitudeOf({ min, max }) {
+  return min === undefined || max === undefined ? undefined : Math.max(-min, max);
+}

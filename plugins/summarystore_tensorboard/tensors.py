@@ -1,0 +1,117 @@
+"""Routes that serve an array's values."""
+
+import io
+import itertools
+import math
+from typing import Any
+
+import numpy as np
+from werkzeug.wrappers import Response
+
+from summarystore_tensorboard import web
+from summarystore_tensorboard.library import Library
+from summarystore_tensorboard.slices import Slice
+from summarystore_tensorboard.values import Box, Values, box_of, pieces, shape_of
+from summarystore_tensorboard.web import Query, Refusal
+
+_MAX_PANELS = 1024
+_MAX_WINDOW_CELLS = 2**22
+_MAX_BLOCK_ELEMENTS = 2**24
+_MAX_STRINGS = 2**14
+
+
+def serve_slice(library: Library, query: Query) -> Any:
+    """A slice's statistics, histogram and colour limit."""
+    return _slice(library, query).overview().facts
+
+
+def serve_window(library: Library, query: Query) -> Response:
+    """Part of a slice as little-endian floats, one for each block."""
+    view = _slice(library, query)
+    region = box_of(query.index("region", view.shape))
+    down, across = query.integers("block", 2, range(1, _MAX_BLOCK_ELEMENTS + 1))
+    if down.bit_count() != 1 or across.bit_count() != 1:
+        raise Refusal(400, "The sides of a block must be powers of two.")
+    if region[1].start % down or region[2].start % across:
+        raise Refusal(400, "The region must start on a multiple of the block.")
+    panels, rows, columns = shape_of(region)
+    if min(down, rows) * min(across, columns) > _MAX_BLOCK_ELEMENTS:
+        raise Refusal(413, f"A block may hold at most {_MAX_BLOCK_ELEMENTS} values.")
+    count = panels * -(-rows // down) * -(-columns // across)
+    if count > _MAX_WINDOW_CELLS:
+        raise Refusal(
+            413,
+            f"That window has {count} cells and the limit is {_MAX_WINDOW_CELLS}. "
+            "Ask for a smaller region or a larger block.",
+        )
+    cells = view.window(region, (down, across))
+    body = cells.astype(cells.dtype.newbyteorder("<"), copy=False).tobytes()
+    response = web.respond(body, "application/octet-stream")
+    response.headers["X-Dtype"] = cells.dtype.name
+    return response
+
+
+def serve_values(library: Library, query: Query) -> Any:
+    values = Values.requested(library, query)
+    return values.strings(_box(query, values, _MAX_STRINGS))
+
+
+def serve_peak(library: Library, query: Query) -> Any:
+    """The element that a zoomed-out cell stands for: its first NaN, or else its largest."""
+    values = Values.requested(library, query)
+    box = _box(query, values, _MAX_BLOCK_ELEMENTS)
+    if not math.prod(shape_of(box)):
+        raise Refusal(400, "The index selects nothing.")
+    peaks, places = [], []
+    for piece in pieces(box):
+        magnitudes = np.abs(values.floats(piece))
+        # argmax takes the first NaN for the maximum.
+        at = np.unravel_index(magnitudes.argmax(), magnitudes.shape)
+        peaks.append(magnitudes[at])
+        places.append([part.start + int(n) for part, n in zip(piece, at, strict=True)])
+    index = places[int(np.argmax(peaks))]
+    return {"index": index, "value": values.strings(box_of(index))[0]}
+
+
+def serve_npy(library: Library, query: Query) -> Response:
+    """Any part of an array as a .npy file, streamed."""
+    values = Values.requested(library, query)
+    index = query.index("index", values.shape)
+    arrays = (values.array(piece) for piece in pieces(box_of(index)))
+    # Read before the response starts, while a failure can still be explained.
+    first = next(arrays)
+    shape = tuple(part.stop - part.start for part in index if isinstance(part, slice))
+    header = io.BytesIO()
+    np.lib.format.write_array_header_1_0(
+        header, {"descr": first.dtype.str, "fortran_order": False, "shape": shape}
+    )
+    body = itertools.chain([header.getvalue(), first.tobytes()], (a.tobytes() for a in arrays))
+    response = web.respond(body, "application/octet-stream")
+    response.content_length = header.tell() + math.prod(shape) * first.itemsize
+    summary = values.found.summary
+    suffix = "_difference" if values.baseline else ""
+    return web.as_download(response, f"{summary.tag}_{summary.step:08d}{suffix}.npy")
+
+
+def _box(query: Query, values: Values, max_size: int) -> Box:
+    box = box_of(query.index("index", values.shape))
+    size = math.prod(shape_of(box))
+    if size > max_size:
+        raise Refusal(413, f"That index selects {size} values; ask for at most {max_size}.")
+    return box
+
+
+def _slice(library: Library, query: Query) -> Slice:
+    values = Values.requested(library, query)
+    box = box_of(query.index("index", values.shape))
+    axes = query.integers("axes", 3, range(-1, len(box)))
+    shown = [axis for axis in axes if axis >= 0]
+    if len(set(shown)) < len(shown):
+        raise Refusal(400, "Panels, rows and columns need different axes.")
+    for axis, size in enumerate(shape_of(box)):
+        if size != 1 and axis not in shown:
+            raise Refusal(400, f"Axis {axis} is not among the axes, so index must pick one place.")
+    view = Slice(values, box, axes)
+    if view.shape[0] > _MAX_PANELS:
+        raise Refusal(413, f"That is {view.shape[0]} panels; ask for at most {_MAX_PANELS}.")
+    return view

@@ -1,0 +1,131 @@
+"""Checks what a request says, and builds responses that a browser will never run."""
+
+import gzip
+import json
+import re
+import urllib.parse
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from werkzeug.wrappers import Response
+
+_INT64 = range(-(2**63), 2**63)
+_INTEGER = re.compile(r"-?[0-9]{1,19}")
+_GZIP_FROM_BYTES = 16 * 1024
+
+
+class Refusal(Exception):
+    """A request that will not be served. The message is shown to the person who made it."""
+
+    def __init__(self, status: int, message: str) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+class Query:
+    """A request's parameters. Each accessor refuses, with status 400, one that is malformed."""
+
+    def __init__(self, values: Mapping[str, str]) -> None:
+        self._values = values
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._values
+
+    def optional(self, name: str) -> str | None:
+        return self._values.get(name)
+
+    def text(self, name: str) -> str:
+        if name not in self._values:
+            raise Refusal(400, f"The parameter {name!r} is required.")
+        return self._values[name]
+
+    def choice(self, name: str, choices: Sequence[str]) -> str:
+        """One of `choices`, by default the first."""
+        value = self._values.get(name, choices[0])
+        if value not in choices:
+            raise Refusal(400, f"{name}={value!r} is not one of {', '.join(choices)}.")
+        return value
+
+    def integer(self, name: str, within: range = _INT64, default: int | None = None) -> int:
+        if default is not None and name not in self._values:
+            return default
+        return _integer(name, self.text(name), within)
+
+    def integers(self, name: str, count: int, within: range) -> tuple[int, ...]:
+        parts = self.text(name).split(",")
+        if len(parts) != count:
+            raise Refusal(400, f"{name} needs {count} integers with commas between them.")
+        return tuple(_integer(name, part, within) for part in parts)
+
+    def strings(self, name: str, max_count: int) -> list[str]:
+        """A JSON list, as tags may hold any separator."""
+        try:
+            values = json.loads(self.text(name))
+        except (ValueError, RecursionError):
+            values = None
+        if not isinstance(values, list) or not all(isinstance(v, str) for v in values):
+            raise Refusal(400, f"{name} must be a JSON list of strings.")
+        if len(values) > max_count:
+            raise Refusal(413, f"{name} has {len(values)} entries; ask for at most {max_count}.")
+        return values
+
+    def index(self, name: str, shape: Sequence[int]) -> tuple[int | slice, ...]:
+        """An index written as in Python, such as `3,:,0:64`, with an entry for every axis."""
+        text = self._values.get(name, "")
+        parts = text.split(",") if text else []
+        if len(parts) > len(shape):
+            raise Refusal(400, f"{name}={text!r} has too many axes for shape {list(shape)}.")
+        index: list[int | slice] = []
+        for part, size in zip(parts + [":"] * len(shape), shape, strict=False):
+            first, colon, last = part.partition(":")
+            if colon:
+                start = _integer(name, first or "0", range(size + 1))
+                index.append(
+                    slice(start, _integer(name, last or str(size), range(start, size + 1)))
+                )
+            else:
+                index.append(_integer(name, first, range(size)))
+        return tuple(index)
+
+
+def _integer(name: str, text: str, within: range) -> int:
+    if not _INTEGER.fullmatch(text):
+        raise Refusal(400, f"{name} needs an integer, not {text[:40]!r}.")
+    if int(text) not in within:
+        allowed = f"{within.start} to {within.stop - 1}" if within else "nothing, as it is empty"
+        raise Refusal(400, f"{name} is out of range at {text}; it allows {allowed}.")
+    return int(text)
+
+
+def respond(body: bytes | Iterable[bytes], content_type: str, status: int = 200) -> Response:
+    return Response(
+        body,
+        status,
+        content_type=content_type,
+        headers={
+            "Cache-Control": "no-cache",
+            "X-Content-Type-Options": "nosniff",
+            # Even opened in a window of its own, nothing stored runs in TensorBoard's origin.
+            "Content-Security-Policy": "default-src 'none'; img-src 'self'; sandbox",
+        },
+    )
+
+
+def respond_json(value: Any, *, may_gzip: bool) -> Response:
+    body = json.dumps(value, allow_nan=False, separators=(",", ":")).encode()
+    if not may_gzip or len(body) < _GZIP_FROM_BYTES:
+        return respond(body, "application/json")
+    response = respond(gzip.compress(body, 1), "application/json")
+    response.headers["Content-Encoding"] = "gzip"
+    return response
+
+
+def respond_error(status: int, message: str) -> Response:
+    return respond(message.encode(errors="replace"), "text/plain; charset=utf-8", status)
+
+
+def as_download(response: Response, filename: str) -> Response:
+    plain = re.sub(r'[\x00-\x1f\x7f/\\:*?"<>|]', "_", filename)[-200:]
+    quoted = urllib.parse.quote(plain, safe="", errors="replace")
+    response.headers["Content-Disposition"] = f"attachment; filename*=UTF-8''{quoted}"
+    return response
