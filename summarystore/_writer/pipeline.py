@@ -8,6 +8,7 @@ from typing import Any
 
 from summarystore._format.records import Note, Scalar
 from summarystore._storage import Location
+from summarystore._writer import lifecycle
 from summarystore._writer.leaves import Leaf
 from summarystore._writer.log import Log
 from summarystore._writer.pieces import Piece, settle, warn
@@ -19,25 +20,60 @@ Arrival = tuple[int, tuple[int, ...], Sequence[Leaf]]
 
 
 class Pipeline:
-    """Any thread may call any method. Only `flush`, `close` and `raise_if_failed` raise."""
+    """Any thread may call any method. Only `flush`, `close` and `raise_if_failed` raise.
+
+    In a forked child, the first write starts a thread and a log of the child's own.
+    """
 
     def __init__(
-        self, folder: Location, max_queue_bytes: int, on_full: str, flush_secs: float
+        self,
+        folder: Location,
+        max_queue_bytes: int,
+        on_full: str,
+        flush_secs: float,
+        handle_signals: bool,
     ) -> None:
-        self._block = on_full == "block"
-        self._queue = ByteQueue(max_queue_bytes)
-        self.worker = Worker(Log(folder), self._queue, flush_secs)
-        self._lock = threading.RLock()
-        self._closing: Barrier | None = None
-        self._drops: dict[tuple[str | None, str], dict[str, Any]] = {}
-        self.dropped = 0
+        self._folder, self._max_queue_bytes, self._flush_secs = folder, max_queue_bytes, flush_secs
+        self._block, self._handle_signals = on_full == "block", handle_signals
+        self._is_closed = self._is_past_exit = False
+        self._reset().open()
+        self._start()
+
+    def _reset(self) -> Log:
+        log = Log(self._folder)
+        self._is_started = False
+        self._starting = threading.RLock()
+        self._queue = ByteQueue(self._max_queue_bytes)
+        self._closing = Barrier(close=True)
+        self._reported_drops = 0
+        self.worker = Worker(log, self._queue, self._flush_secs)
+        return log
+
+    def _start(self) -> None:
+        with self._starting:
+            if not self._is_started:
+                self.worker.start()
+                self._is_started = True
+                lifecycle.opened(self, handle_signals=self._handle_signals)
+
+    def after_fork(self) -> None:
+        if not self._is_closed:
+            self._is_past_exit = False
+            self._reset()
+
+    def after_exit(self) -> None:
+        self._is_past_exit = True
+
+    @property
+    def dropped(self) -> int:
         """How many summaries a full queue has cost."""
+        return self.worker.drops.total
 
     def submit_scalar(self, scalar: tuple[Any, ...]) -> None:
         """Takes a plain tuple in the layout of `Scalar`."""
-        if not self._queue.try_put(scalar, ENTRY_BYTES) and self._admit(
-            ENTRY_BYTES, scalar[0], [scalar[3]]
-        ):
+        if self._is_started and self._queue.try_put(scalar, ENTRY_BYTES):
+            return
+        if self._admit(ENTRY_BYTES, scalar[0], [scalar[3]]):
             self._put(scalar, ENTRY_BYTES, [scalar[3]])
 
     def submit(
@@ -52,7 +88,7 @@ class Pipeline:
             try:
                 values = [settle(step, wall_time, order, leaf, copy=copy) for leaf in group]
             except BaseException:
-                self._queue.release(size_bytes)
+                self._queue.cancel(size_bytes)
                 raise
             self._put(Job(values.copy, size_bytes), size_bytes, tags)
 
@@ -75,25 +111,33 @@ class Pipeline:
 
     def note(self, **fields: Any) -> None:
         """Records in the log something that was knowingly not stored."""
+        if not self._is_started:
+            self._start()
         self._queue.put(Note(time.time(), fields))
 
-    def flush(self, timeout: float | None = None) -> bool:
-        """Waits until all that was taken is durable. False if `timeout` passed first."""
-        self._note_drops()
-        barrier = Barrier(close=False)
-        with self._lock:
-            if not self._queue.put(barrier, urgent=True):
-                barrier = self._closing or barrier
-        return self._wait(barrier, timeout)
+    def flush(self) -> None:
+        """Waits until all that was taken is durable."""
+        self.request(close=False).wait()
+        self._report()
 
-    def close(self, timeout: float | None = None) -> bool:
+    def close(self) -> None:
         """Like `flush`, and ends the log."""
-        self._note_drops()
-        with self._lock:
-            if self._closing is None:
-                self._closing = Barrier(close=True)
-                self._queue.put(self._closing, urgent=True, last=True)
-        return self._wait(self._closing, timeout)
+        self._is_closed = True
+        self.request(close=True).wait()
+        lifecycle.closed(self)
+        self._report()
+
+    def request(self, *, close: bool) -> threading.Event:
+        """Asks for a flush or a close, and returns what is set once it is over. Takes no lock."""
+        barrier = self._closing if close else Barrier(close=False)
+        if not self._is_started:
+            barrier = Barrier(close)
+            barrier.done.set()
+        elif close:
+            self._queue.put_last(barrier)
+        elif not self._queue.put(barrier, urgent=True):
+            barrier = self._closing
+        return barrier.done
 
     def raise_if_failed(self) -> None:
         """Raises a storage failure every time, and the failure of a single write once."""
@@ -102,10 +146,11 @@ class Pipeline:
         if failure is not None:
             raise copy.copy(failure) from failure.__cause__
 
-    def _wait(self, barrier: Barrier, timeout: float | None) -> bool:
-        done = barrier.done.wait(timeout)
+    def _report(self) -> None:
+        if self.dropped > self._reported_drops:
+            self._reported_drops = self.dropped
+            warn(f"A full queue has dropped {self.dropped} summaries so far. See Reader.losses.")
         self.raise_if_failed()
-        return done
 
     def _groups(self, leaves: Sequence[Leaf]) -> Iterable[tuple[list[Leaf], int]]:
         """Cuts a write that is larger than the queue, so that it is not copied all at once."""
@@ -122,26 +167,27 @@ class Pipeline:
             yield group, total
 
     def _admit(self, size_bytes: int, step: int | None, tags: Sequence[str]) -> bool:
+        if self._is_in_exit_handler() and self._closing.done.is_set():
+            self._reset()
+        if not self._is_started:
+            self._start()
         if self._queue.reserve(size_bytes, block=self._block):
             return True
-        with self._lock:
-            if not self.dropped:
-                warn(
-                    f"The queue is full, so {tags[0]!r} was dropped, and more may be. Raise "
-                    "max_queue_bytes, write less, or use on_full='block'."
-                )
-            self.dropped += len(tags)
-            for tag in tags:
-                self._drops.setdefault((tag, "full"), {"step": step, "count": 0})["count"] += 1
+        if not self.dropped:
+            warn(
+                f"The queue is full, so {tags[0]!r} was dropped, and more may be. Raise "
+                "max_queue_bytes, write less, or use on_full='block'."
+            )
+        self.worker.drops.add(step, tags)
         return False
 
     def _put(self, item: Any, size_bytes: int, tags: Sequence[str]) -> None:
         if not self._queue.put(item):
-            self._queue.release(size_bytes)
-            warn(f"{tags[0]!r} was not stored: another thread closed the writer during the write.")
+            self._queue.cancel(size_bytes)
+            warn(f"{tags[0]!r} may not be stored: the writer was closed during the write.")
+        elif self._is_in_exit_handler():
+            self.request(close=True).wait()
 
-    def _note_drops(self) -> None:
-        with self._lock:
-            drops, self._drops = self._drops, {}
-        for (tag, reason), fields in drops.items():
-            self.note(event="dropped", reason=reason, tag=tag, **fields)
+    def _is_in_exit_handler(self) -> bool:
+        """Whether this is one that runs after ours. Each of its writes gets a log to itself."""
+        return self._is_past_exit and threading.current_thread() is threading.main_thread()

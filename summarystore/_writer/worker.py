@@ -14,7 +14,9 @@ from typing import Any, NamedTuple
 from summarystore._errors import SummaryStoreError
 from summarystore._format.records import Note, Scalar
 from summarystore._writer import chunking, pool
+from summarystore._writer.drops import Drops
 from summarystore._writer.log import Log
+from summarystore._writer.passed_over import PassedOver
 from summarystore._writer.pieces import Piece
 from summarystore._writer.queue import ByteQueue
 
@@ -24,6 +26,7 @@ ENTRY_BYTES = 1024
 _SCALAR_BATCH = 2048
 _POOL_BYTES = 64 << 10  # A smaller task costs less than handing it over.
 _WINDOW_BYTES = 64 << 20
+_CHECK_SECS = 0.25
 
 _logger = logging.getLogger("summarystore")
 
@@ -58,12 +61,16 @@ class Worker:
         """Storage has failed, and nothing more is written."""
         self.failure: SummaryStoreError | None = None
         """What the next call on the host should raise."""
+        self.drops = Drops()
+        self.passed_over = PassedOver()
         self._log, self._queue, self._flush_secs = log, queue, flush_secs
         self._pool = pool.Pool()
         self._occurrences = itertools.count()
         # Tasks in the order of their records, and between them queue bytes to release.
         self._window: collections.deque[_Running | int] = collections.deque()
         self._window_bytes = 0
+
+    def start(self) -> None:
         threading.Thread(target=self._run, name="summarystore-write", daemon=True).start()
 
     def fail(self, what: str, error: BaseException) -> None:
@@ -75,16 +82,18 @@ class Worker:
 
     def _run(self) -> None:
         items = self._queue.items
+        if not self._log.is_open:
+            self._guarded(self._log.open)
         while True:
             if not items:
                 self._guarded(self._settle)
-                self._queue.wait(self._secs_to_flush())
+                self._queue.wait(self._secs_to_wait())
             if items and type(items[0]) is tuple:
                 self._take_scalars()
             elif items and self._take(items.popleft()):
                 return
             if self._secs_to_flush() == 0:
-                self._guarded(self._sync)
+                self._guarded(functools.partial(self._sync, wait=False))
 
     def _take_scalars(self) -> None:
         items = self._queue.items
@@ -119,15 +128,24 @@ class Worker:
         try:
             action()
         except BaseException as error:
-            self.broken = self.failure = SummaryStoreError(
-                f"{str(error).rstrip('.') or repr(error)}. What an earlier flush() acknowledged is "
-                "safe; later writes may be missing, and this writer stores nothing more."
+            is_ours = isinstance(error, SummaryStoreError)
+            cause = str(error) if is_ours else f"Writing failed: {error!r}."
+            broken = SummaryStoreError(
+                f"{cause} {self._log.what_is_safe()}. "
+                "This writer stores nothing more: open a new one to go on."
             )
-            self.broken.__cause__ = error
-            _logger.error("%s", self.broken)
+            broken.__cause__ = error.__cause__ if is_ours else error
+            self.broken = self.failure = broken
+            _logger.error("%s", broken)
             self._queue.release(sum(entry for entry in self._window if isinstance(entry, int)))
             self._window.clear()
             self._log.abandon()
+
+    def _secs_to_wait(self) -> float | None:
+        secs = self._secs_to_flush()
+        if not self.broken and self._log.is_uploading:
+            return _CHECK_SECS if secs is None else min(secs, _CHECK_SECS)
+        return secs
 
     def _secs_to_flush(self) -> float | None:
         since = self._log.unsynced_since
@@ -197,11 +215,17 @@ class Worker:
             self._write_oldest()
         if not self._window:
             self._log.push()
+        self._log.check()
 
-    def _sync(self) -> None:
+    def _catch_up(self) -> None:
         self._drain()
-        self._log.sync()
+        for note in self.drops.take_notes() + self.passed_over.take_notes():
+            self._log.add(note)
+
+    def _sync(self, wait: bool = True) -> None:
+        self._catch_up()
+        self._log.sync(wait=wait)
 
     def _close(self) -> None:
-        self._drain()
+        self._catch_up()
         self._log.close()
