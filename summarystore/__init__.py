@@ -6,7 +6,9 @@ from typing import TYPE_CHECKING, Any
 from summarystore._errors import CorruptDataError, SummaryStoreError
 
 if TYPE_CHECKING:
+    from summarystore._extract import Report, extract
     from summarystore._format.stats import Stats
+    from summarystore._jax import Sharded
     from summarystore._kinds import Content, Image, Kind, Preview, Tensor
     from summarystore._reader import Loss, Reader, Summary, TagInfo
     from summarystore._writer import Writer
@@ -21,17 +23,22 @@ __all__ = [
     "Loss",
     "Preview",
     "Reader",
+    "Report",
+    "Sharded",
     "Stats",
     "Summary",
     "SummaryStoreError",
     "TagInfo",
     "Tensor",
     "Writer",
+    "extract",
 ]
 
 # Each name loads on first use, so that the command starts without numpy.
 _MODULES = {
+    "_extract": ("Report", "extract"),
     "_format.stats": ("Stats",),
+    "_jax": ("Sharded",),
     "_kinds": ("Content", "Image", "Kind", "Preview", "Tensor"),
     "_reader": ("Loss", "Reader", "Summary", "TagInfo"),
     "_writer": ("Writer",),

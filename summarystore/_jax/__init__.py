@@ -6,7 +6,7 @@ import those only once a jax value or trace has turned up.
 
 from summarystore._jax.arrays import barrier, is_array, is_tracer, key_data, tracing
 from summarystore._jax.order import next_dispatch
-from summarystore._jax.sharded import Sharded
+from summarystore._jax.sharded import Sharded, without_marks
 from summarystore._jax.trees import children, register, register_wrapper
 
 __all__ = [
@@ -20,4 +20,5 @@ __all__ = [
     "register",
     "register_wrapper",
     "tracing",
+    "without_marks",
 ]

@@ -5,8 +5,15 @@ import itertools
 import threading
 from collections.abc import Callable
 
-#: The number of a write that executes now.
-next_dispatch = itertools.count(1).__next__
+_count = itertools.count(1).__next__
+
+
+def next_dispatch() -> int:
+    """The number of a write that executes now."""
+    if _pending:
+        with _lock:
+            _number_ready()
+    return _count()
 
 
 class Pending:
@@ -31,7 +38,7 @@ class Pending:
         return self._order
 
     def _number(self) -> None:
-        self._order, self._ready = next_dispatch(), None
+        self._order, self._ready = _count(), None
 
 
 def _number_ready() -> None:
@@ -49,12 +56,12 @@ def arrive(step: int, ordered: bool) -> int:
         _number_ready()
         if not ordered and _tie is not None and _tie[0] == step:
             return _tie[1]
-        order = next_dispatch()
+        order = _count()
         _tie = None if ordered else (step, order)
         return order
 
 
-def occurrence(key: tuple[int, int], first_step: int, last_step: int) -> int:
+def occurrence(key: tuple[str, int], first_step: int, last_step: int) -> int:
     """Tells apart the repeats of a step at one site and device, alike in every process.
 
     It grows only when the steps stop rising, so a process that misses a write stays in line.
@@ -70,4 +77,4 @@ def occurrence(key: tuple[int, int], first_step: int, last_step: int) -> int:
 _lock = threading.RLock()
 _pending: collections.deque[Pending] = collections.deque()
 _tie: tuple[int, int] | None = None
-_occurrences: dict[tuple[int, int], tuple[int, int]] = {}
+_occurrences: dict[tuple[str, int], tuple[int, int]] = {}

@@ -1,5 +1,6 @@
 """The mark on values that each host writes its own part of."""
 
+import sys
 from typing import Any
 
 from summarystore._jax import trees
@@ -34,6 +35,19 @@ class Sharded:
 
     def __repr__(self) -> str:
         return f"Sharded({self.data!r}, {self.spec!r})"
+
+
+def without_marks(tree: Any) -> Any:
+    """`tree` with each `Sharded` replaced by what it holds; the same object if there is none."""
+    jax = sys.modules.get("jax")
+    if isinstance(tree, Sharded):
+        return without_marks(tree.data)
+    if jax is None:
+        return tree
+    leaves, shape = jax.tree.flatten(tree, is_leaf=lambda node: isinstance(node, Sharded))
+    if not any(isinstance(leaf, Sharded) for leaf in leaves):
+        return tree
+    return shape.unflatten([without_marks(leaf) for leaf in leaves])
 
 
 trees.register_wrapper(Sharded, ("data",))

@@ -6,6 +6,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
+from summarystore import _jax
 from summarystore._format import npy
 
 Names = Sequence[str] | Mapping[int, str] | Callable[[int], str]
@@ -24,6 +25,7 @@ class Content:
         names: The items' names: by id if there are `ids`, else by position.
         codec: "raw", or for uint8 images "png" or "jpeg".
         finish: Turns `data` into the array to store, on the host and in the background.
+        watch: What `on_nonfinite` checks in place of `data`. It never leaves the device.
     """
 
     data: Any
@@ -34,6 +36,7 @@ class Content:
     names: Names | None = None
     codec: str = "raw"
     finish: Callable[[np.ndarray], np.ndarray] | None = None
+    watch: Any = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -67,6 +70,10 @@ class Kind:
 
     arrays: ClassVar[tuple[str, ...]] = ("data",)
     """The attributes that hold arrays, and so can be arguments of a jitted function."""
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        _jax.register_wrapper(cls, cls.arrays)
 
     def content(self, tag: str) -> Content:
         """Checks shapes and dtypes, never values, and says what to store.

@@ -76,7 +76,7 @@ def flatten(values: Any) -> list[Leaf]:
 
 
 def _collect(tag: str, node: Any, leaves: dict[str, Leaf], depth: int) -> None:
-    if node is None:
+    if node is None or (isinstance(node, _jax.Sharded) and node.data is None):
         return
     children = _children(node)
     if children is None:
@@ -98,6 +98,8 @@ def _collect(tag: str, node: Any, leaves: dict[str, Leaf], depth: int) -> None:
 def _children(node: Any) -> Iterable[tuple[Any, Any]] | None:
     if isinstance(node, (*_PLAIN_LEAVES, str, Kind)):
         return None
+    if isinstance(node, _jax.Sharded):
+        return _sharded_children(node)
     if isinstance(node, Mapping):
         return node.items()
     if isinstance(node, tuple) and hasattr(node, "_fields"):
@@ -105,6 +107,24 @@ def _children(node: Any) -> Iterable[tuple[Any, Any]] | None:
     if isinstance(node, list | tuple):
         return enumerate(node)
     return _jax.children(node)
+
+
+def _sharded_children(node: _jax.Sharded) -> Iterable[tuple[Any, Any]] | None:
+    """Hands the mark down a tree, each child with its own part of a tree of specs."""
+    if isinstance(node.data, _jax.Sharded):
+        return [(None, node.data)]
+    children = _children(node.data)
+    if children is None:
+        return None
+    found = list(children)
+    specs = None if node.spec is None else _children(node.spec)
+    by_key = {key: node.spec for key, _ in found} if specs is None else dict(specs)
+    if missing := [key for key, _ in found if key not in by_key]:
+        raise ValueError(
+            f"The tree of specs given to Sharded has none for {describe(missing)}. Pass one "
+            "PartitionSpec for all values, or a tree with the same keys as theirs."
+        )
+    return [(key, _jax.Sharded(child, by_key[key])) for key, child in found]
 
 
 def _checked_key(key: Any, parent: str) -> str:
@@ -124,9 +144,17 @@ def _checked_key(key: Any, parent: str) -> str:
 
 
 def _leaf(tag: str, value: Any) -> Leaf:
+    if isinstance(value, _jax.Sharded):
+        leaf = _leaf(tag, value.data)
+        if isinstance(leaf.content.data, _jax.Sharded):
+            return leaf
+        data = _jax.Sharded(leaf.content.data, value.spec)
+        return leaf._replace(content=dataclasses.replace(leaf.content, data=data))
     if not isinstance(value, Kind):
         if isinstance(value, str):
             return Leaf(tag, Text, Text(value).content(tag))
+        if keys := _jax.key_data(value):
+            return Leaf(tag, Tensor, Content(keys[0], {"prng_impl": keys[1]}))
         return Leaf(tag, Tensor, Content(as_array(value, tag)))
     return Leaf(tag, type(value), _checked_content(tag, type(value).__name__, value.content(tag)))
 

@@ -93,7 +93,12 @@ class Writer:
         elif self._outlet.closed or self._pipeline.worker.failure:
             self._raise_if_unusable(values)
         plain = type(step) is type(every) is int and every == 1 and when is None
-        if plain and type(values) is dict and _are_plain_numbers(step, values) and not _jax.tracing():
+        if (
+            plain
+            and type(values) is dict
+            and _are_plain_numbers(step, values)
+            and not _jax.tracing()
+        ):
             pipeline = self._pipeline
             now, order = time.time(), (_jax.next_dispatch(),)
             for tag, value in values.items():

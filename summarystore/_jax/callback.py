@@ -1,0 +1,90 @@
+"""Calls a host function from compiled code, with numpy arguments and no detour.
+
+JAX's own callbacks first put every argument on a CPU device. That is ten times slower for many
+arrays, and deadlocks on one core.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.experimental
+import numpy as np
+from jax.extend.core import Primitive
+from jax.interpreters import mlir
+
+from summarystore._jax.private import internals
+
+# Every transformation admits this effect, and `jax.effects_barrier` waits for it.
+(_UNORDERED,) = jax.make_jaxpr(lambda: jax.debug.callback(lambda: None))().effects
+
+
+def effect(ordered: bool) -> Any:
+    return internals.ordered_effect if ordered and internals else _UNORDERED
+
+
+def call(
+    function: Callable[..., Any],
+    operands: Sequence[Any],
+    *,
+    like: Any = None,
+    ordered: bool = False,
+    partitioned: bool = False,
+) -> Any:
+    """Stages `function(*operands)`, which must not raise, and gives its result.
+
+    The result has the type of the array `like`; without one there is none. A `partitioned` call
+    runs on every device, on the shards that the compiler put there.
+    """
+    if internals is None:
+        result = None if like is None else jax.ShapeDtypeStruct(like.shape, like.dtype)
+        return jax.experimental.io_callback(
+            lambda *arrays: function(*map(np.array, arrays)), result, *operands
+        )
+    results = _call_p.bind(
+        *operands,
+        function=function,
+        results=() if like is None else (jax.typeof(like),),
+        ordered=ordered,
+        partitioned=partitioned,
+    )
+    return results[0] if results else None
+
+
+def _lower(
+    ctx: Any,
+    *operands: Any,
+    function: Callable[..., Any],
+    results: tuple[Any, ...],
+    ordered: bool,
+    partitioned: bool,
+) -> Any:
+    assert internals is not None
+
+    def run(*arrays: np.ndarray) -> tuple[Any, ...]:
+        # An array that doesn't own its data is a view of a buffer that XLA will use again.
+        result = function(*[array if array.flags.owndata else array.copy() for array in arrays])
+        return (result,) if results else ()
+
+    context = ctx.module_context.axis_context
+    outputs, token, _ = mlir.emit_python_callback(
+        ctx,
+        run,
+        ctx.tokens_in.get(effect(True)) if ordered else None,
+        list(operands),
+        ctx.avals_in,
+        ctx.avals_out,
+        has_side_effect=True,
+        partitioned=partitioned,
+        sharding=None if partitioned else internals.callback_sharding(context, ctx.avals_out),
+    )
+    if ordered:
+        ctx.set_tokens_out(ctx.tokens_in.update_tokens(mlir.TokenSet({effect(True): token})))
+    return outputs
+
+
+_call_p = Primitive("summarystore_call")
+_call_p.multiple_results = True
+_call_p.def_effectful_abstract_eval(lambda *_, results, ordered, **__: (results, {effect(ordered)}))
+# On a TPU each call needs channels of its own.
+mlir.register_lowering(_call_p, _lower, cacheable=False)
