@@ -1,1 +1,6 @@
-"""Turns a log into ordinary files."""
+"""Turns a log into ordinary files, or into a clean log."""
+
+from summarystore._extract.extraction import extract
+from summarystore._extract.report import Report
+
+__all__ = ["Report", "extract"]

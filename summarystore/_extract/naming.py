@@ -11,7 +11,7 @@ import itertools
 import posixpath
 import re
 import unicodedata
-from collections.abc import Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from typing import NamedTuple
 
 from summarystore._extract.table import Table
@@ -32,7 +32,7 @@ _RESERVED = re.compile(r"(?i)(con|prn|aux|nul|conin\$|conout\$|(com|lpt)[0-9¹²
 _IGNORED_BY_HFS = re.compile("[\u200c-\u200f\u202a-\u202e\u206a-\u206f\ufeff]")
 _OTHER_SPELLING = {".jpg": ".jpeg", ".jpeg": ".jpg"}
 
-# Owners of a path, beside the items, which go by their numbers.
+# Owners of a path, beside the items, which go by their identities.
 _FOLDER = "folder"
 _RESERVED_FILE = "reserved"
 _SEVERAL_STEPS = "several"
@@ -44,7 +44,7 @@ class Item(NamedTuple):
     tag: str
     step: int
     name: str | None
-    index: int | None  # In a batch.
+    position: int | None  # In a batch.
     extensions: tuple[str, ...]
 
 
@@ -62,7 +62,7 @@ class RunNames:
     """The paths of one run's items.
 
     Show it every named item with `survey`, then ask for each item's `paths`, both in the order
-    of the log and with the same numbers.
+    of the log and with the same identities.
     """
 
     def __init__(
@@ -80,7 +80,7 @@ class RunNames:
     def tag_folder(self, tag: str) -> str:
         return self._tags[tag]
 
-    def survey(self, number: int, item: Item) -> None:
+    def survey(self, identity: Hashable, item: Item) -> None:
         """Learns which names recur at several steps, and which paths are spoken for."""
         if item.name is None:
             return
@@ -93,24 +93,24 @@ class RunNames:
         folder, stem, extensions = self._parts(item)
         names = [_file_name(stem, "", extension) for extension in extensions]
         if seen is None and item.name.rpartition("/")[2] in names:
-            self._owners.claim([folder + name for name in names], str(number))
+            self._owners.claim([folder + name for name in names], repr(identity))
 
-    def paths(self, number: int, item: Item) -> list[str]:
+    def paths(self, identity: Hashable, item: Item) -> list[str]:
         """Returns a path for each of the item's extensions. They share one stem."""
         folder, stem, extensions = self._parts(item)
         several = item.name is not None and self._table.get(_steps_key(item)) == _SEVERAL_STEPS
         step = f"~{item.step:08d}" if several else ""
         for suffix in self._owners.suffixes(folder + _file_name(stem, step, extensions[0])):
             paths = [folder + _file_name(stem, step + suffix, end) for end in extensions]
-            if self._owners.claim(paths, str(number)):
+            if self._owners.claim(paths, repr(identity)):
                 return paths
         raise AssertionError("unreachable")
 
     def _parts(self, item: Item) -> tuple[str, str, tuple[str, ...]]:
         folder = self._tags[item.tag]
         if item.name is None:
-            index = "" if item.index is None else f"_{item.index}"
-            return folder, f"{item.step:08d}{index}", item.extensions
+            position = "" if item.position is None else f"_{item.position}"
+            return folder, f"{item.step:08d}{position}", item.extensions
         parents, slash, stem = item.name.rpartition("/")
         if slash:
             folder = self._owners.place("name", folder, parents)
@@ -171,6 +171,11 @@ def partial_folder(path: str) -> str:
     """Returns the folder for the surviving pieces of what would have been the file at `path`."""
     folder, name = posixpath.split(path)
     return f"{folder}/{_file_name(name, '', '.partial')}/"
+
+
+def piece_name(start: tuple[int, ...]) -> str:
+    """Names a piece of an array by the coordinates of its first element."""
+    return _file_name("_".join(["at", *map(str, start)]), "", ".npy")
 
 
 def is_inside(path: str) -> bool:

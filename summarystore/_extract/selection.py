@@ -68,7 +68,7 @@ class Selection:
         return self.steps is None or any(int(step) in steps for steps in self.steps)
 
     def resolve(self, reader: Reader) -> dict[str, list[TagInfo]]:
-        """Returns the selected tags of each selected run.
+        """Describes what is selected of each selected run.
 
         Raises SummaryStoreError, saying what exists, if any one pattern matches nothing: a typo
         must not pass for an empty result.
@@ -80,7 +80,7 @@ class Selection:
         infos = [info for info in infos if self.has_tag(info.tag)]
         _require_matches("kind", self.kinds, {info.kind for info in infos})
         infos = [info for info in infos if self.has_kind(info.kind)]
-        if self.steps is not None:
+        if self.steps is not None or self.latest:
             infos = self._at_steps(reader, infos)
         selected: dict[str, list[TagInfo]] = {run: [] for run in runs}
         for info in infos:
@@ -88,11 +88,7 @@ class Selection:
         return selected
 
     def _at_steps(self, reader: Reader, infos: list[TagInfo]) -> list[TagInfo]:
-        kept = [
-            info
-            for info in infos
-            if len(reader.summaries(info.run, info.tag, self.steps, kind=info.kind))
-        ]
+        kept = [part for i in infos if (part := reader._narrowed(i, self.steps, self.latest))]
         if not kept and infos:
             first = min(info.first_step for info in infos)
             last = max(info.last_step for info in infos)

@@ -6,6 +6,7 @@ import os
 
 from summarystore._errors import CorruptDataError
 from summarystore._format.gzipped import Gzipped
+from summarystore._reader import readahead
 from summarystore._reader.loss import Loss
 from summarystore._storage import Location
 
@@ -26,6 +27,10 @@ class EventFile:
 
     def read(self, offset: int, size: int) -> bytes:
         """Every byte that a reader or a summary fetches passes through here."""
+        pooled = readahead.lookup(self, offset, size)
+        return self.read_now(offset, size) if pooled is None else pooled
+
+    def read_now(self, offset: int, size: int) -> bytes:
         if size <= 0:
             return b""
         if self.gzip_bytes:

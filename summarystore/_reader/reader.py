@@ -203,6 +203,13 @@ class Reader:
         with self._lock:
             self._update(check, list(self._files.values()))
 
+    def _narrowed(self, info: TagInfo, steps: Steps, latest: bool) -> TagInfo | None:
+        """Describes the summaries of `info` that are at `steps`, if there are any."""
+        catalog = self._catalogs[info.run]
+        numbers = catalog.select([info.tag], steps, [info.kind], latest=latest)
+        entries = catalog.entries[numbers]
+        return catalog._info(info.tag, info.kind, entries) if len(entries) else None
+
     def _notes(self, run: str) -> list[Mapping[str, Any]]:
         return [note for c in self._of(run) for file in c.files for note in file.tables.notes]
 

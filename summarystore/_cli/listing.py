@@ -1,0 +1,57 @@
+"""The rows of `ls`. They come from the index: no payload is read."""
+
+import contextlib
+import dataclasses
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from summarystore._cli import terminal
+from summarystore._errors import SummaryStoreError
+from summarystore._extract.selection import Selection
+from summarystore._reader import Reader
+
+Row = dict[str, Any]
+
+_HEADINGS = ["RUN", "TAG", "KIND", "COUNT", "STEPS", "LAST", "SIZE", ""]
+_NOTES = {"repeated": "at repeated steps", "nonfinite": "with NaN or Inf"}
+
+
+def rows(reader: Reader, selection: Selection) -> list[Row]:
+    """Returns a row for each run, tag and kind, with the dtype and shape of its last summary."""
+    found = []
+    for infos in selection.resolve(reader).values():
+        for info in infos:
+            row = {**dataclasses.asdict(info), "dtype": None, "shape": None}
+            last = reader.summaries(info.run, info.tag, info.last_step, kind=info.kind)[-1]
+            with contextlib.suppress(SummaryStoreError):  # One odd header must not hide the rest.
+                row.update(shape=last.shape, dtype=last.dtype.name)
+            found.append(row)
+    return found
+
+
+def lines(runs: Sequence[str], found: Sequence[Row]) -> Iterator[str]:
+    if found:
+        yield from terminal.table([_HEADINGS, *map(_cells, found)], right_aligned={3, 6})
+    filled = {row["run"] for row in found}
+    summaries = terminal.count(sum(row["count"] for row in found), "summary", "summaries")
+    tags = terminal.count(len({(row["run"], row["tag"]) for row in found}), "tag")
+    empty = (
+        f" ({len(runs) - len(filled):,} with nothing to list)" if len(filled) < len(runs) else ""
+    )
+    yield f"{summaries} under {tags} in {terminal.count(len(runs), 'run')}{empty}."
+
+
+def _cells(row: Row) -> list[str]:
+    first, last = row["first_step"], row["last_step"]
+    shape = f"[{','.join(map(str, row['shape']))}]" if row["shape"] else ""
+    notes = [f"{row[key]:,} {word}" for key, word in _NOTES.items() if row[key]]
+    return [
+        row["run"],
+        row["tag"],
+        row["kind"],
+        f"{row['count']:,}",
+        str(first) if first == last else f"{first}..{last}",
+        f"{row['dtype'] or '?'}{shape}",
+        terminal.size(row["size_bytes"]),
+        ", ".join(notes),
+    ]

@@ -1,0 +1,105 @@
+"""What `nans` reports: where each run first held a NaN or Inf, from stored statistics alone."""
+
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+from summarystore._cli.terminal import count
+from summarystore._reader import Reader, Summary
+
+Finding = dict[str, Any]
+
+_MAX_TAGS_SHOWN = 20
+_MAX_SITE_TAGS_SHOWN = 3
+
+
+def find(reader: Reader, run: str) -> Finding:
+    first = reader.first_nonfinite(run)
+    return {
+        "run": run,
+        "step": first[0].step if first else None,
+        "first": list(map(_describe, first)),
+        "nonfinite_summaries": sum(info.nonfinite for info in reader.describe(run)),
+        "passed_over": _passed_over(reader._notes(run)),
+    }
+
+
+def _describe(summary: Summary) -> dict[str, Any]:
+    stats = summary.stats
+    assert stats is not None
+    index = stats.first_nonfinite
+    item = index[0] if summary.batch and index else 0
+    return {
+        "tag": summary.tag,
+        "kind": summary.kind,
+        "dtype": summary.dtype.name,
+        "shape": summary.shape,
+        "index": index,
+        "name": summary.names[item] if summary.names else None,
+        "nan_count": stats.nan_count,
+        "inf_count": stats.inf_count,
+    }
+
+
+def _passed_over(notes: Iterable[Mapping[str, Any]]) -> list[dict[str, Any]]:
+    """Adds up, for each call of `write`, the non-finite steps beyond its `max_nonfinite`."""
+    # A set, because every host of a job notes the same steps.
+    spans: dict[tuple[str, ...], set[tuple[Any, ...]]] = {}
+    for note in notes:
+        tags, span = note.get("tags"), tuple(map(note.get, ("count", "first_step", "last_step")))
+        is_sound = isinstance(tags, list) and all(type(number) is int for number in span)
+        if note.get("event") == "passed_over" and is_sound:
+            spans.setdefault(tuple(map(str, note["tags"])), set()).add(span)
+    return [
+        {
+            "tags": tags,
+            "count": sum(steps for steps, _, _ in noted),
+            "first_step": min(first for _, first, _ in noted),
+            "last_step": max(last for _, _, last in noted),
+        }
+        for tags, noted in spans.items()
+    ]
+
+
+def lines(findings: Sequence[Finding]) -> Iterator[str]:
+    affected = [finding for finding in findings if finding["first"] or finding["passed_over"]]
+    for finding in affected:
+        yield from _run_lines(finding)
+    if not affected:
+        yield f"No NaN or Inf was recorded in {count(len(findings), 'run')}."
+    elif len(affected) < len(findings):
+        yield f"None in {count(len(findings) - len(affected), 'other run')}."
+
+
+def _run_lines(finding: Finding) -> Iterator[str]:
+    run, first = f"Run {finding['run']!r}", finding["first"]
+    if not first:
+        yield f"{run}: no recorded value holds a NaN or Inf."
+    else:
+        tie = f", in one of {len(first):,} tags whose order is not known" if len(first) > 1 else ""
+        yield f"{run}: first NaN or Inf at step {finding['step']}{tie}"
+        yield from (f"  {_value_line(value)}" for value in first[:_MAX_TAGS_SHOWN])
+        if len(first) > _MAX_TAGS_SHOWN:
+            yield f"  and {len(first) - _MAX_TAGS_SHOWN:,} more, which --json lists"
+    if later := finding["nonfinite_summaries"] - len(first):
+        yield f"  NaN or Inf is also in {count(later, 'later summary', 'later summaries')}."
+    for site in finding["passed_over"][:_MAX_TAGS_SHOWN]:
+        tags = ", ".join(site["tags"][:_MAX_SITE_TAGS_SHOWN])
+        more = ", ..." if len(site["tags"]) > _MAX_SITE_TAGS_SHOWN else ""
+        yield (
+            f"  Passed over, beyond max_nonfinite: {count(site['count'], 'non-finite step')} "
+            f"from {site['first_step']} to {site['last_step']} of {tags}{more}"
+        )
+    if (hidden := len(finding["passed_over"]) - _MAX_TAGS_SHOWN) > 0:
+        yield f"  {count(hidden, 'more write')} passed over steps too, which --json lists."
+
+
+def _value_line(value: Mapping[str, Any]) -> str:
+    if not value["shape"]:
+        return f"{value['tag']}: {'NaN' if value['nan_count'] else 'Inf'} ({value['dtype']})"
+    name = "" if value["name"] is None else f" (item {value['name']!r})"
+    return (
+        f"{value['tag']} at index {list(value['index'] or ())}{name}: "
+        f"{value['nan_count']:,} NaN and {value['inf_count']:,} Inf among "
+        f"{count(math.prod(value['shape']), 'value')} of {value['dtype']}{list(value['shape'])}"
+    )

@@ -1,0 +1,194 @@
+"""The public `extract`: from a log to ordinary files."""
+
+import concurrent.futures
+import contextlib
+import dataclasses
+import operator
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, Literal
+
+from summarystore._errors import SummaryStoreError
+from summarystore._extract.destination import Destination, Inventory, Status
+from summarystore._extract.ledger import Ledger
+from summarystore._extract.manifest import Manifest
+from summarystore._extract.plan import SHARD_BYTES, Formats, Plan, ScalarsJob
+from summarystore._extract.report import Report
+from summarystore._extract.selection import Patterns, Selection, Steps
+from summarystore._extract.source import open_log
+from summarystore._extract.table import Table
+from summarystore._extract.tasks import Tasks
+from summarystore._extract.worker import Done, TaskResult
+from summarystore._reader import Loss
+from summarystore._storage import Location
+
+# Each thread holds a few chunks, so these also bound memory. On a bucket they mostly wait.
+_MAX_DEFAULT_JOBS = 16
+_BUCKET_JOBS = 8
+_OUTSIDE_JOBS = 256  # An executor does not say how many workers it has.
+
+
+def extract(
+    source: str | os.PathLike[str],
+    dest: str | os.PathLike[str],
+    *,
+    runs: Patterns = None,
+    tags: Patterns = None,
+    kinds: Patterns = None,
+    steps: Steps = None,
+    latest: bool = False,
+    live: bool = False,
+    format: Literal["files", "tfrecord"] = "files",
+    tensor_format: Literal["npy", "safetensors"] = "npy",
+    shard_bytes: int = SHARD_BYTES,
+    jobs: int | None = None,
+    executor: concurrent.futures.Executor | None = None,
+    storage_options: Mapping[str, Any] | None = None,
+    progress: Callable[[int, int], None] | None = None,
+) -> Report:
+    """Writes the summaries of a log as ordinary files, and lists them in `dest`/manifest.jsonl.
+
+    Calling it again, after an interruption or when the log has grown, does only the missing
+    work. Damage is no error: all that is intact is written, and `Report.losses` names the rest.
+
+    Args:
+        source: An event file, a folder tree or a URL.
+        dest: A folder or a URL.
+        runs, tags, kinds: A name or a glob, or several. `*` also matches "/".
+        steps: A step, a range or slice, or several.
+        latest: Of a step that was written more than once, take only the last.
+        live: The log is still being written, so an unfinished end is not a loss.
+        format: A file for each item, or shards of `tf.train.Example` for each tag.
+        tensor_format: "npy" widens bfloat16 and float8 exactly; "safetensors" keeps them.
+        shard_bytes: About how large a TFRecord shard gets.
+        jobs: How many threads to use; by default, one for each core.
+        executor: Runs the work instead of those threads. Its workers must be able to reach
+            `source` and `dest`. It is left open.
+        storage_options: Passed to fsspec, for whichever of `source` and `dest` is a URL.
+        progress: Called now and then with the bytes of the log that are done, and the total.
+
+    Raises:
+        SummaryStoreError: There is no log, a filter matches nothing, or storage failed. Also,
+            once all the rest is written, if a file would have overwritten one that is not from
+            this log or that has been changed.
+    """
+    selection = Selection.of(runs=runs, tags=tags, kinds=kinds, steps=steps, latest=latest)
+    formats = _formats(format, tensor_format, shard_bytes)
+    if jobs is not None and operator.index(jobs) < 1:
+        raise ValueError(f"jobs is {jobs}; expected 1 or more, or None for every core.")
+    root = Location(dest, storage_options)
+    if (existing := root.stat()) and not existing.is_folder:
+        raise SummaryStoreError(f"{root} is a file. Pass a folder to extract into.")
+    reader = open_log(source, storage_options=storage_options, live=live)
+    if dataclasses.replace(selection, latest=False).everything:
+        reader._check(payloads=False)  # With a filter, this could be most of the reading.
+    plan = Plan(reader, selection, formats)
+    known_losses = reader.losses
+
+    with contextlib.ExitStack() as stack:
+
+        def table() -> Table:
+            return stack.enter_context(contextlib.closing(Table()))
+
+        destination = Destination(root)
+        manifest = Manifest(destination, table())
+        ledger = Ledger(
+            destination, manifest, Inventory(destination, table()), table(), reader._files
+        )
+        run = _Run(destination, manifest, ledger, _Meter(plan, progress))
+        if executor is None:
+            is_local = root.local_path and Location(source, storage_options).local_path
+            jobs = jobs or max(min(_cores(), _MAX_DEFAULT_JOBS), 1 if is_local else _BUCKET_JOBS)
+            executor = stack.enter_context(concurrent.futures.ThreadPoolExecutor(jobs))
+        try:
+            run.write(plan, executor, max_pending=2 * (jobs or _OUTSIDE_JOBS))
+            ledger.remove_superseded(table())
+        except BaseException:
+            with contextlib.suppress(SummaryStoreError):  # The first failure is the one to report.
+                manifest.save()
+            raise
+        manifest.save()
+    return ledger.report(selection.relevant(_merged(known_losses, run.losses | plan.losses)))
+
+
+def _formats(format: str, tensor_format: str, shard_bytes: int) -> Formats:
+    if format not in ("files", "tfrecord"):
+        raise ValueError(f"format is {format!r}; expected 'files' or 'tfrecord'.")
+    if tensor_format not in ("npy", "safetensors"):
+        raise ValueError(f"tensor_format is {tensor_format!r}; expected 'npy' or 'safetensors'.")
+    if operator.index(shard_bytes) < 1:
+        raise ValueError(f"shard_bytes is {shard_bytes}; expected a positive number.")
+    return Formats(tensor_format == "safetensors", shard_bytes if format == "tfrecord" else None)
+
+
+def _cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+class _Meter:
+    def __init__(self, plan: Plan, progress: Callable[[int, int], None] | None) -> None:
+        self._progress = progress
+        self._done, self._total = 0.0, plan.log_bytes()
+
+    def advance(self, log_bytes: float) -> None:
+        self._done += log_bytes
+        if self._progress:
+            self._progress(min(round(self._done), self._total), self._total)
+
+
+class _Run:
+    """Takes a plan's jobs to the workers, and their results to the ledger."""
+
+    def __init__(
+        self, destination: Destination, manifest: Manifest, ledger: Ledger, meter: _Meter
+    ) -> None:
+        self._destination, self._manifest = destination, manifest
+        self._ledger, self._meter = ledger, meter
+        self.losses: set[Loss] = set()
+
+    def write(self, plan: Plan, executor: concurrent.futures.Executor, max_pending: int) -> None:
+        tasks = Tasks(executor, self._destination.root, max_pending, self._take)
+        self._meter.advance(0)
+        try:
+            for job in plan:
+                needed = self._ledger.need(job.line)
+                if needed is None:
+                    self._meter.advance(job.log_bytes)
+                elif isinstance(job, ScalarsJob):
+                    outcome = self._destination.put(
+                        job.line["path"], job.csv.stream, **needed._asdict()
+                    )
+                    self._take(TaskResult([Done(job.line, outcome)], set()), job.log_bytes)
+                else:
+                    job.occupied, job.replaces = needed
+                    tasks.add(job)
+            tasks.finish()
+        except BaseException:
+            tasks.abandon()
+            raise
+
+    def _take(self, result: TaskResult, log_bytes: float) -> None:
+        self._require_shared_disk(result.files)
+        self._ledger.record(result.files)
+        self.losses |= result.losses
+        # Other files can be recognised by their content after a kill, but the content that a CSV
+        # file or a shard should have changes as the log grows.
+        self._manifest.checkpoint(now=any("count" in done.line for done in result.files))
+        self._meter.advance(log_bytes)
+
+    def _require_shared_disk(self, files: list[Done]) -> None:
+        root = self._destination.root
+        path = next((d.line["path"] for d in files if d.outcome.status is Status.WRITTEN), None)
+        if path and root.local_path and self._destination.lstat(path) is None:
+            raise SummaryStoreError(
+                f"A worker wrote {root / path}, but it is not here. Workers on other machines "
+                "need a bucket or a shared file system to extract into."
+            )
+
+
+def _merged(known: list[Loss], met: Iterable[Loss]) -> Iterator[Loss]:
+    """Adds the damage that only reading showed to what the reader knew."""
+    yield from known
+    named = {(loss.run, loss.tag, loss.step) for loss in known}
+    new = (loss for loss in met if (loss.run, loss.tag, loss.step) not in named)
+    yield from sorted(new, key=lambda loss: (loss.file or "", loss.start or 0, str(loss)))

@@ -1,0 +1,164 @@
+"""Squares a plan with what DEST already holds, so that only the missing work is done.
+
+A file is ours to replace or remove only if the manifest lists it, it still has the content
+listed there, and it came from an event file of this log, which can give it again.
+"""
+
+import collections
+import posixpath
+from collections.abc import Container, Iterable
+from typing import NamedTuple
+
+from summarystore._extract.destination import Destination, Inventory, Status
+from summarystore._extract.manifest import Line, Manifest
+from summarystore._extract.report import BlockedError, Report
+from summarystore._extract.table import Table
+from summarystore._extract.worker import Done
+from summarystore._reader import Loss
+
+_MAX_SHOWN = 5
+
+
+class Needed(NamedTuple):
+    """How to write a file that is not there yet as planned. See `Destination.put`."""
+
+    occupied: bool
+    replaces: str | None
+
+
+class Ledger:
+    def __init__(
+        self,
+        destination: Destination,
+        manifest: Manifest,
+        inventory: Inventory,
+        planned: Table,
+        sources: Container[str],
+    ) -> None:
+        self._destination, self._manifest, self._inventory = destination, manifest, inventory
+        self._planned, self._sources = planned, sources
+        self._sharded: set[tuple[str, str]] = set()
+        self._totals: collections.Counter[str] = collections.Counter()
+        self._kinds: collections.Counter[str] = collections.Counter()
+        self._blocked: dict[str, str] = {}
+
+    def need(self, line: Line) -> Needed | None:
+        """Notes a planned file, and returns None if it is there already."""
+        path = line["path"]
+        found = self._inventory.find(path)
+        if not self._manifest.resumed:
+            return Needed(found is not None, None)
+        self._planned.set(f"id {line['id']}", path)
+        self._planned.set(f"path {path}", line["id"])
+        if _is_shard(line):
+            self._sharded.add((line["run"], line["tag"]))
+        if found is None:
+            self._clear_the_way(path)
+            return Needed(False, None)
+        listed = self._manifest.get(path)
+        if listed is None:
+            return Needed(True, None)
+        if listed["id"] != line["id"] or listed.get("incomplete") or found.size_bytes == 0:
+            return Needed(True, listed["sha256"] if listed["source"] in self._sources else None)
+        if found.size_bytes != listed["size_bytes"] or found.modified_ns > self._manifest.saved_ns:
+            return Needed(True, None)  # A worker will compare it with the log.
+        self._count(listed, "unchanged")
+        return None
+
+    def _clear_the_way(self, path: str) -> None:
+        """Removes a file of ours whose name a folder has since taken."""
+        obstacle = self._destination.obstacle(path)
+        if obstacle and (listed := self._manifest.get(obstacle)):
+            self._remove(listed)
+
+    def record(self, files: Iterable[Done]) -> None:
+        for line, outcome in files:
+            if outcome.status is Status.BLOCKED:
+                self._note_blocked(line["path"])
+                continue
+            line.update(size_bytes=outcome.size_bytes, sha256=outcome.sha256)
+            self._manifest.add(line)
+            self._count(line, "written" if outcome.status is Status.WRITTEN else "unchanged")
+            if outcome.status is Status.WRITTEN:
+                self._totals["size_bytes"] += outcome.size_bytes
+
+    def _note_blocked(self, path: str) -> None:
+        listed = self._manifest.get(path)
+        if obstacle := self._destination.obstacle(path):
+            reason = f"{obstacle} is a file or a link, not a folder"
+        elif listed is None:
+            reason = "something else is there"
+        elif listed["source"] not in self._sources:
+            reason = "it came from another log"
+        else:
+            reason = "it has been changed"
+            self._manifest.forget(path)  # It is the user's now, and its checksum is wrong.
+        self._blocked[path] = reason
+
+    def _count(self, line: Line, total: str) -> None:
+        self._totals[total] += 1
+        self._totals["partial"] += "partial" in line
+        self._kinds[line["kind"]] += 1
+        if line["kind"] == "scalar":
+            self._totals["scalars"] += line["count"]
+
+    def remove_superseded(self, scratch: Table) -> None:
+        """Removes earlier files whose content has now been written under another name."""
+        if not self._manifest.resumed:
+            return
+        for line in self._manifest:
+            if self._is_superseded(line):
+                scratch.set(line["path"], line["path"])
+        for path in scratch.values():
+            if listed := self._manifest.get(path):
+                self._remove(listed)
+                self._destination.prune(posixpath.dirname(path))
+
+    def _is_superseded(self, line: Line) -> bool:
+        if self._planned.get(f"path {line['path']}") is not None:
+            return False
+        if "partial" in line:
+            return self._is_in_place(line["partial"]["of"])
+        if _is_shard(line):  # Left from a longer series; a glob would read its items twice.
+            return (line["run"], line["tag"]) in self._sharded
+        return self._is_in_place(self._planned.get(f"id {line['id']}"))
+
+    def _is_in_place(self, path: str | None) -> bool:
+        listed = None if path is None else self._manifest.get(path)
+        return listed is not None and listed["id"] == self._planned.get(f"path {path}")
+
+    def _remove(self, listed: Line) -> None:
+        if listed["source"] in self._sources:
+            self._totals["removed"] += self._destination.remove(listed["path"], listed["sha256"])
+            self._manifest.forget(listed["path"])
+
+    def report(self, losses: Iterable[Loss]) -> Report:
+        """Returns the totals, or raises BlockedError with them."""
+        totals = self._totals
+        report = Report(
+            written=totals["written"],
+            unchanged=totals["unchanged"],
+            removed=totals["removed"],
+            partial=totals["partial"],
+            size_bytes=totals["size_bytes"],
+            kinds=dict(sorted(self._kinds.items())),
+            scalars=totals["scalars"],
+            losses=tuple(losses),
+        )
+        if not self._blocked:
+            return report
+        paths = sorted(self._blocked)
+        shown = [f"  {path}: {self._blocked[path]}" for path in paths[:_MAX_SHOWN]]
+        if len(paths) > _MAX_SHOWN:
+            shown.append(f"  and {len(paths) - _MAX_SHOWN:,} more")
+        message = [
+            f"{len(paths):,} of the files for {self._destination.root} could not be written "
+            "without overwriting something:",
+            *shown,
+            "The rest is done. Move what is in the way and run it again, or use another folder.",
+        ]
+        raise BlockedError("\n".join(message), report, paths)
+
+
+def _is_shard(line: Line) -> bool:
+    return "count" in line and line["kind"] != "scalar"

@@ -1,0 +1,43 @@
+"""What an extraction did."""
+
+import dataclasses
+from collections.abc import Mapping
+
+from summarystore._errors import SummaryStoreError
+from summarystore._reader import Loss
+
+
+@dataclasses.dataclass(frozen=True)
+class Report:
+    """The result of `extract`. DEST/manifest.jsonl, which is not counted, lists the files.
+
+    Attributes:
+        written: How many files were written.
+        unchanged: How many were already there, from an earlier extraction.
+        removed: How many earlier files went because they now have another name.
+        partial: How many of the written and unchanged files are pieces of damaged arrays.
+        size_bytes: The size of the written files.
+        kinds: The written and unchanged files, counted by kind.
+        scalars: How many points the CSV files hold.
+        losses: The damaged or missing data, less what is known to lie outside the selection.
+    """
+
+    written: int
+    unchanged: int
+    removed: int
+    partial: int
+    size_bytes: int
+    kinds: Mapping[str, int]
+    scalars: int
+    losses: tuple[Loss, ...]
+
+
+class BlockedError(SummaryStoreError):
+    """The extraction finished, but for the files whose paths held something else."""
+
+    def __init__(self, message: str, report: Report, paths: list[str]) -> None:
+        super().__init__(message)
+        self.report, self.paths = report, paths
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return BlockedError, (str(self), self.report, self.paths)

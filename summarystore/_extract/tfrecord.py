@@ -1,0 +1,75 @@
+"""One item as a `tf.train.Example` in a TFRecord frame, without TensorFlow."""
+
+import json
+import math
+from collections.abc import Iterable
+
+from summarystore._format import dtypes, framing, wire
+from summarystore._reader import Summary
+from summarystore._storage import Buffer
+
+EXTENSION = ".tfrecord"
+MAX_ITEM_BYTES = (2 << 30) - (1 << 20)  # Protobuf's limit, less room for the other features.
+
+_BYTES_LIST, _INT64_LIST = 1, 3  # Field numbers in tf.train.Feature.
+
+
+def estimate_bytes(summary: Summary, item: int) -> int:
+    """Returns about how large the item's data is, without reading it."""
+    elements = math.prod(summary.shape[summary.batch :]) * summary.dtype.itemsize
+    if _is_array(summary, item):
+        return elements
+    stored = sum(size for _, _, size in summary._body.spans(item))
+    # A record can hold many items, so its size is only an upper bound.
+    return min(stored, elements) if len(summary.shape) > summary.batch and elements else stored
+
+
+def record(summary: Summary, item: int) -> list[Buffer]:
+    """Returns the framed Example. Every Example has the same features."""
+    data: list[Buffer]
+    if _is_array(summary, item):
+        encoding, data = "raw", [dtypes.as_bytes(block) for block in summary._body.blocks(item)]
+    else:
+        extension = summary.extension(item)
+        encoding, data = extension.lstrip(".") or "bytes", list(summary._stream(item, extension))
+    name = summary.names[item] if summary.names else None
+    texts = {
+        "run": summary.run,
+        "tag": summary.tag,
+        "name": name or "",
+        "kind": summary.kind,
+        "dtype": summary.dtype.name,
+        "attrs": json.dumps(summary.attrs),
+        "format": encoding,
+    }
+    numbers = {"step": [summary.step], "item": [item], "shape": summary.shape[summary.batch :]}
+    size = sum(map(len, data))
+    features = [
+        *(
+            _bytes_feature(key, text.encode(errors="backslashreplace"))
+            for key, text in texts.items()
+        ),
+        *(_int64_feature(key, values) for key, values in numbers.items()),
+        _bytes_feature("data", b"", size),  # Last, so that the data follows without a copy.
+    ]
+    return framing.frame(wire.field(1, b"".join(features), size), *data)
+
+
+def _is_array(summary: Summary, item: int) -> bool:
+    """Whether the item's exact form is its elements, rather than a file such as a PNG."""
+    return ".npy" in summary._files(item) and dtypes.name_of(summary.dtype) is not None
+
+
+def _bytes_feature(key: str, value: bytes, following_bytes: int = 0) -> bytes:
+    return _feature(key, _BYTES_LIST, value, following_bytes)
+
+
+def _int64_feature(key: str, values: Iterable[int]) -> bytes:
+    return _feature(key, _INT64_LIST, b"".join(map(wire.varint, values)))
+
+
+def _feature(key: str, list_field: int, value: bytes, following_bytes: int = 0) -> bytes:
+    """Returns an entry of the map in tf.train.Features."""
+    for number in (1, list_field, 2):  # The list's value, the Feature's list, the entry's value.
+        value = wire.field(number, value, following_bytes)
+    return wire.field(1, wire.field(1, key.encode()) + value, following_bytes)

@@ -1,0 +1,75 @@
+"""Fetches neighbouring records with one read, for a caller that knows what it will ask for."""
+
+from __future__ import annotations
+
+import contextlib
+import contextvars
+import dataclasses
+import functools
+from collections.abc import Iterable, Iterator
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from summarystore._reader.files import EventFile
+
+# Downloading a gap of this size takes less time than another request.
+_MAX_GAP_BYTES = 256 << 10
+_MAX_WINDOW_BYTES = 4 << 20
+_KEPT_WINDOWS = 2  # Items may alternate between files.
+
+
+@dataclasses.dataclass(eq=False)
+class _Window:
+    file: EventFile
+    start: int
+    end: int
+    uses: int = 1
+
+
+class _Plan:
+    def __init__(self, spans: Iterable[tuple[EventFile, int, int]]) -> None:
+        self.windows: dict[tuple[str, int, int], _Window] = {}
+        self.load = functools.lru_cache(_KEPT_WINDOWS)(_load)
+        window = None
+        for file, offset, size in sorted(spans, key=lambda span: (span[0].name, span[1])):
+            end = offset + size
+            if (
+                window is not None
+                and window.file.name == file.name
+                and offset - window.end <= _MAX_GAP_BYTES
+                and end <= max(window.end, window.start + _MAX_WINDOW_BYTES)
+            ):
+                window.end = max(window.end, end)
+                window.uses += 1
+            else:
+                window = _Window(file, offset, end)
+            self.windows[file.name, offset, size] = window
+
+
+def _load(window: _Window) -> bytes:
+    return window.file.read_now(window.start, window.end - window.start)
+
+
+_current: contextvars.ContextVar[_Plan | None] = contextvars.ContextVar("plan", default=None)
+
+
+@contextlib.contextmanager
+def expecting(spans: Iterable[tuple[EventFile, int, int]]) -> Iterator[None]:
+    """Within this block, this thread's reads of these ranges of one log's files are pooled."""
+    token = _current.set(_Plan(spans))
+    try:
+        yield
+    finally:
+        _current.reset(token)
+
+
+def lookup(file: EventFile, offset: int, size: int) -> bytes | None:
+    """Returns the range, if it was expected together with others."""
+    plan = _current.get()
+    if plan is None:
+        return None
+    window = plan.windows.get((file.name, offset, size))
+    if window is None or window.uses == 1:
+        return None
+    start = offset - window.start
+    return plan.load(window)[start : start + size]
