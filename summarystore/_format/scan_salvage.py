@@ -8,11 +8,13 @@ around it before it is believed.
 import collections
 import functools
 import itertools
+import re
 import struct
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from summarystore._format import scan_clues as clues
+from summarystore._format.framing import frame_footer
 from summarystore._format.scan_frames import (
     FRAME_BYTES,
     HEADER_BYTES,
@@ -345,6 +347,16 @@ class Salvager:
             chain.endless
             or frames.size - chain.end < HEADER_BYTES
             or clues.resembles_header(frames.peek, chain.end)
+            or self._ends_in_sound_payload(chain.end, self._chain_from(chain.end).start)
+        )
+
+    def _ends_in_sound_payload(self, start: int, end: int) -> bool:
+        """Whether these bytes end with a short record that has lost no more than its header."""
+        start = max(start, end - _ALWAYS_CHECKED_BYTES)
+        data = self._frames.peek(start, end - start)
+        return any(
+            frame_footer(data[stamp.start() : -4]) == data[-4:]
+            for stamp in re.finditer(b"\x09", data[:-4])
         )
 
     def _fits_between(self, before: clues.Sample | None, chain: _Chain, later: _Chain) -> bool:

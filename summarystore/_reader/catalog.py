@@ -201,6 +201,21 @@ class Catalog:
         offset, seq, _, _, _, _, size, line, *_ = indexed.tables.chunks.item(row)
         return ValueRef(indexed.file, offset, size, seq, indexed.tables.lines[line])
 
+    def places(self, numbers: np.ndarray) -> list[np.ndarray]:
+        """For each file, the sorted places of the records and values behind these entries."""
+        entries = self.entries[numbers]
+        scalars, arrays = entries[entries["chunks"] == 0], entries[entries["chunks"] > 0]
+        counts = arrays["chunks"]
+        firsts = np.repeat(arrays["row"] - (np.cumsum(counts) - counts), counts)
+        chunks = self.chunks[firsts + np.arange(len(firsts))]
+        return [
+            np.union1d(
+                places(file.tables.scalars)[scalars["row"][scalars["file"] == number]],
+                places(file.tables.chunks)[chunks["row"][chunks["file"] == number]],
+            )
+            for number, file in enumerate(self.files)
+        ]
+
     def scalar_column(self, numbers: np.ndarray, name: str) -> np.ndarray:
         """A column of the scalars' tables. Entries that are stored as chunks get zero."""
         entries = self.entries[numbers]

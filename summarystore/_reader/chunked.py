@@ -151,7 +151,7 @@ class ChunkedBody(Body):
 
     def _parts_near(self, rows: slicing.Axis | None) -> list[_Part]:
         parts = self._layout[1]
-        if rows is None or len(parts) == 1:
+        if rows is None or (len(parts) == 1 and self.complete):
             return parts
         if not len(rows):
             return []

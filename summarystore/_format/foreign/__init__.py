@@ -11,6 +11,7 @@ from summarystore._format.foreign.describe import (
     parse,
 )
 from summarystore._format.foreign.load import Loaded, load
+from summarystore._format.foreign.rewrite import Rewriter
 from summarystore._format.foreign.scalars import ScalarSieve
 
 __all__ = [
@@ -21,6 +22,7 @@ __all__ = [
     "Number",
     "Plugin",
     "Refused",
+    "Rewriter",
     "ScalarSieve",
     "Value",
     "load",

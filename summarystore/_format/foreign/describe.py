@@ -14,7 +14,7 @@ from summarystore._format.scan_clues import fields
 from summarystore._format.stats import Stats
 
 Plugin = tuple[str, bytes]
-"""A plugin's name, and its content where that is needed to read the tag's values."""
+"""A plugin's name, and its content unless that is long."""
 
 WHOLE_EVENT = -1
 """The position of something that is a field of the event itself, such as a graph."""
@@ -33,6 +33,8 @@ _PLAIN_PLUGINS = ("", "tensor", "scalars", "histograms", "pr_curves", "mesh", "t
 _DATA_CLASS_SCALAR = 1
 _MAX_MEASURED_FILL = 1 << 16
 _MAX_ATTRIBUTE_CHARACTERS = 4096
+_MAX_INHERITED_BYTES = 64 << 10
+_SELF_EVIDENT = {"image": "images", "audio": "audio"}
 _FLOAT32 = struct.Struct("<f")
 
 
@@ -129,7 +131,7 @@ class Dialect:
         metadata = value.metadata
         plugin, content = metadata.plugin_data.plugin_name, metadata.plugin_data.content
         if plugin:
-            self.plugins[tag] = plugin, content if plugin == "mesh" else b""
+            self.plugins[tag] = plugin, content if len(content) <= _MAX_INHERITED_BYTES else b""
         elif form == "tensor":
             plugin, content = self.plugins.get(tag, ("", b""))
             if not plugin:
@@ -148,6 +150,9 @@ class Dialect:
             found = _hparams(position, tag, content)
         elif form == "tensor" and value.tensor.dtype == tensors.DT_STRING:
             found = _strings(position, tag, plugin, value.tensor)
+            if found and not plugin and found.kind in _SELF_EVIDENT:
+                self.plugins[tag] = _SELF_EVIDENT[found.kind], b""
+                self.unclaimed.discard(tag)
         elif form == "tensor" and tensors.dtype_name(value.tensor):
             if metadata.data_class == _DATA_CLASS_SCALAR:
                 plugin = "scalars"

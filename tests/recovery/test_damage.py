@@ -1,0 +1,243 @@
+"""After any damage, every untouched record comes back and no wrong value does."""
+
+import bisect
+import collections
+import random
+
+import numpy as np
+import pytest
+from tensorboard.compat.proto.summary_pb2 import Summary
+
+import summarystore as ss
+from support import corpus, damage, logs
+from support.damage import DAMAGE, Edit
+
+
+class Original:
+    """An undamaged file, and the record behind each of its items."""
+
+    def __init__(self, folder, data):
+        self.data, self.spans = data, damage.spans(data)
+        starts = [start for start, _ in self.spans]
+        self.items = []
+        for summary, item, identity in logs.items(ss.Reader(logs.saved(folder, data))):
+            # No public attribute says where a value lies.
+            offsets = [span[1] for span in summary._body.spans(item)] or [summary._place]
+            records = [self.spans[bisect.bisect_right(starts, at) - 1] for at in offsets]
+            self.items.append((identity, records))
+        self.everything = collections.Counter(identity for identity, _ in self.items)
+
+    def untouched(self, edits):
+        return collections.Counter(
+            identity
+            for identity, records in self.items
+            if not any(edit.touches(*span) for edit in edits for span in records)
+        )
+
+
+def _inner_file(steps):
+    return damage.version(10.0) + b"".join(
+        damage.scalar("ghost", step, -1.0, 11.0 + step) for step in range(steps)
+    )
+
+
+def _foreign_holding_files():
+    inner = _inner_file(200)
+    holders = {
+        10: damage.tensor("file", "DT_UINT8", [len(inner)], tensor_content=inner),
+        30: damage.tensor("file", "DT_STRING", [], "attachments", string_val=[inner]),
+        50: Summary.Value(tag="file", image={"encoded_image_string": _inner_file(5)}),
+    }
+    return damage.version() + b"".join(
+        damage.record(step, holders[step]) if step in holders else damage.scalar("loss", step, step)
+        for step in range(70)
+    )
+
+
+def _ours_holding_files(folder):
+    held = {4: _inner_file(200), 14: logs.ours(folder / "inner", 10, "ghost/")}
+    held[24] = b"a header of some archive" + held[4] + bytes(100)
+    extra = {step: {"file": np.frombuffer(data, np.uint8)} for step, data in held.items()}
+    return logs.ours(folder / "outer", extra=extra)
+
+
+@pytest.fixture(scope="module")
+def originals(tmp_path_factory):
+    makers = {
+        "foreign": lambda folder: logs.foreign(),
+        "ours": logs.ours,
+        "foreign holding files": lambda folder: _foreign_holding_files(),
+        "ours holding files": _ours_holding_files,
+    }
+    made = {name: make(tmp_path_factory.mktemp("made")) for name, make in makers.items()}
+    made["second foreign"] = logs.foreign(prefix="second/", start=500.0)
+    made["second ours"] = logs.ours(tmp_path_factory.mktemp("made"), prefix="second/")
+    return {name: Original(tmp_path_factory.mktemp("whole"), data) for name, data in made.items()}
+
+
+def check(folder, original, edits, second=None):
+    data = damage.apply(original.data, edits)
+    must, may = original.untouched(edits), original.everything
+    if second:
+        data, must, may = data + second.data, must + second.everything, may + second.everything
+    reader = ss.Reader(logs.saved(folder, data))
+    found = collections.Counter(identity for _, _, identity in logs.items(reader))
+    where = [(edit.start, edit.end, len(edit.new)) for edit in edits]
+    assert not [identity[:4] for identity in must - found], f"lost after {where}"
+    assert not [identity[:4] for identity in found - may], f"invented after {where}"
+    # Whole records can go without a trace from a file that does not number them.
+    whole = {file.data[a:b] for file in (original, second or original) for a, b in file.spans}
+    left = [data[a:b] for a, b in damage.spans(data)]
+    if found != may and not (whole.issuperset(left) and b"".join(left) == data):
+        assert reader.losses, f"silent after {where}"
+    return reader
+
+
+ORIGINS = ["foreign", "ours", "foreign holding files", "ours holding files"]
+
+
+@pytest.mark.parametrize("kind", DAMAGE)
+@pytest.mark.parametrize("origin", ORIGINS)
+def test_one_injury_costs_only_the_records_that_it_touches(tmp_path, originals, origin, kind):
+    for seed in range(25):
+        original = originals[origin]
+        check(tmp_path, original, damage.edits(random.Random(seed), original.data, [kind]))
+
+
+@pytest.mark.parametrize("origin", ["foreign", "ours"])
+def test_several_injuries_cost_only_the_records_that_they_touch(tmp_path, originals, origin):
+    for seed in range(100):
+        rng, original = random.Random(seed), originals[origin]
+        check(tmp_path, original, damage.edits(rng, original.data, rng.choices([*DAMAGE], k=5)))
+
+
+@pytest.mark.parametrize("second", ["second foreign", "second ours"])
+@pytest.mark.parametrize("origin", ORIGINS)
+def test_a_torn_file_followed_by_another_gives_both(tmp_path, originals, origin, second):
+    original = originals[origin]
+    for seed in range(20):
+        cut = Edit(random.Random(seed).randrange(len(original.data)), len(original.data), b"")
+        check(tmp_path, original, [cut], originals[second])
+
+
+@pytest.mark.parametrize("origin", ["foreign holding files", "ours holding files"])
+def test_a_file_in_a_payload_stays_there_when_its_record_loses_its_head(
+    tmp_path, originals, origin
+):
+    original = originals[origin]
+    for start, end in original.spans:
+        if b"ghost" in original.data[start:end]:
+            for size in (1, 8, 12, 13, 30, 60, 200):
+                check(tmp_path, original, [Edit(start, start + size, bytes(size))])
+                check(tmp_path, original, [Edit(0, start + size, b"")])
+            for short in (1, 2, 4, 5, 20):
+                check(tmp_path, original, [Edit(end - short, len(original.data), b"")])
+
+
+@pytest.mark.parametrize(
+    "case", ["generated/tf-v2", "generated/torch", "public/lightning-repeated-hparams"]
+)
+def test_real_logs_give_all_that_is_untouched(tmp_path, case):
+    file = min(corpus.logdir(case).glob("*tfevents*"))
+    original = Original(tmp_path / "whole", file.read_bytes())
+    # A mesh is one summary made of several records, and so changes when it loses some.
+    meshes = {identity[0] for identity in original.everything if identity[2] == "mesh"}
+    safe = [span for identity, spans in original.items if identity[0] in meshes for span in spans]
+    for seed in range(40):
+        rng = random.Random(seed)
+        edits = damage.edits(rng, original.data, rng.choices([*DAMAGE], k=2))
+        if not any(edit.touches(*span) for edit in edits for span in safe):
+            check(tmp_path, original, edits)
+
+
+@pytest.mark.parametrize("origin", ["foreign", "ours"])
+def test_a_record_whose_header_alone_is_damaged_is_recovered(tmp_path, originals, origin):
+    original = originals[origin]
+    start, _ = max(original.spans[:-1], key=lambda span: span[1] - span[0])
+    header = original.data[start : start + 12]
+    flips = [int.from_bytes(header, "little") ^ 1 << bit for bit in range(0, 96, 5)]
+    ruined = [bytes(12), b"\xff" * 12, *(number.to_bytes(12, "little") for number in flips)]
+    for new in ruined:
+        path = logs.saved(tmp_path, damage.apply(original.data, [Edit(start, start + 12, new)]))
+        assert logs.contents(path) == original.everything
+        assert [(loss.start, loss.end) for loss in ss.Reader(path).losses] == [(start, start + 12)]
+
+
+@pytest.mark.parametrize("kind", ["flipped bit", "zeroed page", "inserted bytes", "lost start"])
+def test_our_losses_name_every_tag_and_step(tmp_path, originals, kind):
+    original = originals["ours"]
+    before_index = original.data[: original.spans[-1][0] - damage.PAGE]
+    for seed in range(20):
+        edits = damage.edits(random.Random(seed), before_index, [kind])
+        reader = check(tmp_path, original, edits)
+        found = collections.Counter(identity for _, _, identity in logs.items(reader))
+        named = {(loss.tag, loss.step) for loss in reader.losses if loss.start is not None}
+        assert named - {(None, None)} == {identity[:2] for identity in original.everything - found}
+
+
+@pytest.mark.parametrize("tag", ["loss", "weights"])
+def test_a_file_without_an_index_still_names_its_loss(tmp_path, originals, tag):
+    original = originals["ours"]
+    ((start, end),) = next(spans for identity, spans in original.items if identity[:2] == (tag, 10))
+    unclosed = original.data[: original.spans[-1][0]]
+    for data in unclosed[: end - 5], damage.apply(unclosed, [Edit(end - 4, end, b"oops")]):
+        (loss,) = ss.Reader(logs.saved(tmp_path, data)).losses
+        assert (loss.file, loss.start, loss.tag, loss.step) == (
+            "events.out.tfevents.1.host",
+            start,
+            tag,
+            10,
+        )
+
+
+def test_damage_in_a_large_log_shows_when_the_value_is_read(tmp_path):
+    with ss.Writer(tmp_path) as writer:
+        for step in range(3):
+            writer.write(step, {"big": np.full(3 << 20, step, np.uint8)})
+    (file,) = tmp_path.iterdir()
+    file.write_bytes(damage.apply(file.read_bytes(), [Edit(4 << 20, (4 << 20) + 1, b"\xff")]))
+    reader = ss.Reader(tmp_path)
+
+    with pytest.raises(ss.CorruptDataError, match="checksum"):
+        reader.get("big", 1).read()
+    assert [(loss.tag, loss.step) for loss in reader.losses] == [("big", 1)]
+    assert [(loss.tag, loss.step) for loss in reader.verify()] == [("big", 1)]
+    assert reader.get("big", 2).read().all()
+
+
+def _ruined_record():
+    return damage.scalar("loss", 1, 1.0)[:-1] + b"?"
+
+
+@pytest.mark.parametrize(
+    "pattern",
+    [
+        b"\0",
+        b"\xff",
+        b"\1\0\0\0\0",
+        damage.header(1 << 20),
+        b"".join(damage.header(3_000_000 + n) for n in range(5000)),
+        _ruined_record(),
+        random.Random(0).randbytes(1 << 20),
+    ],
+    ids=["zeros", "ones", "lengths", "a header", "many headers", "a ruined record", "noise"],
+)
+def test_records_are_found_after_megabytes_of_damage(tmp_path, pattern):
+    before, after = logs.foreign(), logs.foreign(prefix="later/", start=2000.0)
+    path = logs.saved(tmp_path, before + pattern * ((6 << 20) // len(pattern)) + after)
+    reader = ss.Reader(path)
+
+    assert len(reader.summaries(kind="scalar")) == 240
+    assert reader.losses[0].start == len(before)
+    assert len(reader.losses) < 100
+
+
+def test_a_damaged_log_is_followed_as_it_grows(tmp_path):
+    data = bytearray(logs.foreign())
+    data[500] ^= 1
+    reader = ss.Reader(logs.saved(tmp_path, b""), live=True)
+    for size in [*range(7, len(data), 997), len(data)]:
+        path = logs.saved(tmp_path, bytes(data[:size]))
+        reader.refresh()
+        assert list(reader.summaries()) == list(ss.Reader(path).summaries())
+    assert reader.losses == ss.Reader(path).losses != []

@@ -1,0 +1,95 @@
+"""What claims more than it holds is refused before anything is allocated for it."""
+
+import struct
+import tracemalloc
+import zlib
+
+import pytest
+from tensorboard.compat.proto.summary_pb2 import Summary
+
+import summarystore as ss
+from support import damage, logs
+
+
+@pytest.fixture(autouse=True)
+def little_memory():
+    tracemalloc.start()
+    yield
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 100 << 20
+
+
+def around(middle):
+    return damage.version() + damage.scalar("loss", 0, 1) + middle + damage.scalar("loss", 2, 1)
+
+
+@pytest.mark.parametrize("length", [1 << 30, (1 << 31) - 1, 1 << 40, (1 << 64) - 1])
+def test_a_length_beyond_the_file_is_a_loss(tmp_path, length):
+    reader = ss.Reader(logs.saved(tmp_path, around(damage.header(length) + b"\x09 and so on")))
+    assert reader.steps().tolist() == [0, 2]
+    assert len(reader.losses) == 1
+
+
+def test_a_false_length_within_a_large_file_is_not_loaded(tmp_path):
+    with logs.saved(tmp_path, damage.version() + damage.header(200 << 20)).open("r+b") as file:
+        file.seek(210 << 20)
+        file.write(damage.scalar("loss", 2, 1))
+    assert ss.Reader(tmp_path).steps().tolist() == [2]
+
+
+@pytest.mark.parametrize(
+    "value",
+    [
+        damage.tensor("bad", "DT_FLOAT", [1 << 20, 1 << 20], float_val=[1.0]),
+        damage.tensor("bad", "DT_DOUBLE", [1 << 28]),
+        damage.tensor("bad", "DT_FLOAT", [1 << 40], tensor_content=bytes(8)),
+        damage.tensor("bad", "DT_FLOAT", [1 << 62, 1 << 62, 0]),
+        damage.tensor("bad", "DT_FLOAT", [-1, 2], float_val=[1.0, 2.0]),
+        damage.tensor("bad", "DT_FLOAT", [1] * 100, float_val=[1.0]),
+        damage.tensor("bad", "DT_FLOAT", [1], float_val=[1.0, 2.0]),
+        damage.tensor("bad", "DT_STRING", [1 << 30], "text", string_val=[b"a"]),
+        damage.tensor("bad", "DT_STRING", [1 << 30], "images", tensor_content=bytes(9)),
+        damage.tensor("bad", "DT_DOUBLE", [1 << 40, 3], "histograms"),
+        Summary.Value(tag="bad", histo={"bucket": [1, 2], "bucket_limit": [1]}),
+    ],
+)
+def test_an_impossible_value_is_a_named_loss_and_spares_its_neighbours(tmp_path, value):
+    record = damage.record(1, value, Summary.Value(tag="loss", simple_value=1))
+    reader = ss.Reader(logs.saved(tmp_path, around(record)))
+    assert reader.tags() == ["loss"]
+    assert reader.steps().tolist() == [0, 1, 2]
+    assert [(loss.tag, loss.step) for loss in reader.losses] == [("bad", 1)]
+
+
+@pytest.mark.parametrize("image_format", ["PNG", "GIF"])
+def test_an_image_that_claims_a_huge_size_is_kept_but_not_decoded(tmp_path, image_format):
+    data = bytearray(logs.png(0, image_format=image_format))
+    if image_format == "PNG":
+        struct.pack_into(">II", data, 16, 60_000, 60_000)
+        struct.pack_into(">I", data, 29, zlib.crc32(data[12:29]))
+    else:
+        struct.pack_into("<HH", data, 6, 60_000, 60_000)
+    value = Summary.Value(tag="image", image={"encoded_image_string": bytes(data)})
+    summary = ss.Reader(logs.saved(tmp_path, damage.record(1, value))).get("image", 1)
+
+    assert summary.encoded() == data
+    with pytest.raises(ss.CorruptDataError, match="limit"):
+        summary.read()
+
+
+def test_a_gzip_bomb_is_cut_short_and_keeps_what_came_before(tmp_path):
+    def packed(data):
+        return zlib.compress(data, wbits=31)
+
+    bomb = packed(logs.foreign()) + packed(bytes(16 << 20)) * 640
+    reader = ss.Reader(logs.saved(tmp_path, bomb))
+    assert len(reader.summaries(kind="scalar")) == 120
+    assert "refused" in reader.losses[-1].reason
+    assert reader.losses[-1].end < 200 << 20
+
+
+def test_records_that_are_not_events_are_one_loss(tmp_path):
+    reader = ss.Reader(logs.saved(tmp_path, around(damage.frame(b"\xff\xff") * 500)))
+    assert reader.steps().tolist() == [0, 2]
+    assert [loss.reason for loss in reader.losses] == ["the record is not an Event"]
