@@ -6,21 +6,38 @@ from typing import TYPE_CHECKING, Any
 from summarystore._errors import CorruptDataError, SummaryStoreError
 
 if TYPE_CHECKING:
+    from summarystore._adapters import MetricWriter
     from summarystore._extract import Report, extract
     from summarystore._format.stats import Stats
     from summarystore._jax import Sharded
-    from summarystore._kinds import Content, Image, Kind, Preview, Tensor
+    from summarystore._kinds import (
+        Audio,
+        Content,
+        File,
+        Histogram,
+        HParams,
+        Image,
+        Kind,
+        Preview,
+        Tensor,
+        Video,
+    )
     from summarystore._reader import Loss, Reader, Summary, TagInfo
     from summarystore._writer import Writer
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "Audio",
     "Content",
     "CorruptDataError",
+    "File",
+    "HParams",
+    "Histogram",
     "Image",
     "Kind",
     "Loss",
+    "MetricWriter",
     "Preview",
     "Reader",
     "Report",
@@ -30,16 +47,19 @@ __all__ = [
     "SummaryStoreError",
     "TagInfo",
     "Tensor",
+    "Video",
     "Writer",
     "extract",
 ]
 
 # Each name loads on first use, so that the command starts without numpy.
 _MODULES = {
+    "_adapters": ("MetricWriter",),
     "_extract": ("Report", "extract"),
     "_format.stats": ("Stats",),
     "_jax": ("Sharded",),
-    "_kinds": ("Content", "Image", "Kind", "Preview", "Tensor"),
+    "_kinds": ("Audio", "File", "HParams", "Histogram", "Image", "Tensor", "Video"),
+    "_kinds.protocol": ("Content", "Kind", "Preview"),
     "_reader": ("Loss", "Reader", "Summary", "TagInfo"),
     "_writer": ("Writer",),
 }

@@ -9,11 +9,12 @@ import functools
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from summarystore._errors import CorruptDataError
+from summarystore._errors import CorruptDataError, warn
 from summarystore._extract import naming, safetensors, tfrecord
 from summarystore._extract.destination import Destination, Outcome
 from summarystore._extract.manifest import Line
 from summarystore._format import npy
+from summarystore._kinds import ExportError
 from summarystore._reader import Loss, Summary, readahead
 from summarystore._storage import Buffer, Location
 
@@ -72,6 +73,8 @@ class _Task:
             if not summary.batch and job.extension not in summary._files(0)[:-1]:
                 self._write_pieces(summary, line)
             self._note(error, summary, item)
+        except ExportError as error:
+            warn(str(error))  # The .npy is a job of its own.
         else:
             self.files.append(Done(line, outcome))
 

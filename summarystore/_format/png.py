@@ -1,6 +1,9 @@
 """PNG with the Up filter on every row: twenty times Pillow's speed, in a tenth more bytes."""
 
+import itertools
 import struct
+from collections.abc import Iterable
+from fractions import Fraction
 
 import numpy as np
 from isal import isal_zlib
@@ -14,12 +17,44 @@ _SIGNATURE = b"\x89PNG\r\n\x1a\n"
 _COLOUR_TYPES = {1: 0, 2: 4, 3: 2, 4: 6}
 _UP = 2
 _IDAT_BYTES = 1 << 30
+_MAX_DELAY = 0xFFFF
 
 
 def encode(image: np.ndarray) -> bytes:
     """Encodes a non-empty uint8 or uint16 image of shape HW or HWC."""
+    parts = _start(image)
+    for piece in _compress(image):
+        parts += _section(b"IDAT", piece)
+    return b"".join(parts + _section(b"IEND", b""))
+
+
+def animate(frames: Iterable[np.ndarray], count: int, fps: float) -> bytes:
+    """An animated PNG that loops over `count` frames, one at least, each fit for `encode`."""
+    ratio = Fraction(min(fps, 1 / fps)).limit_denominator(_MAX_DELAY).as_integer_ratio()
+    delay = ratio if fps > 1 else ratio[::-1]
+    parts: list[Buffer] = []
+    numbers = (struct.pack(">I", number) for number in itertools.count())
+    for position, frame in enumerate(frames):
+        if not position:
+            parts += _start(frame) + _section(b"acTL", struct.pack(">II", count, 0))
+        control = struct.pack(">II8xHH2x", frame.shape[1], frame.shape[0], *delay)
+        parts += _section(b"fcTL", next(numbers) + control)
+        for piece in _compress(frame):
+            parts += (
+                _section(b"fdAT", next(numbers) + piece) if position else _section(b"IDAT", piece)
+            )
+    return b"".join(parts + _section(b"IEND", b""))
+
+
+def _start(image: np.ndarray) -> list[Buffer]:
     height, width = image.shape[:2]
     channels = image.shape[2] if image.ndim == 3 else 1
+    header = struct.pack(">IIBB3x", width, height, 8 * image.itemsize, _COLOUR_TYPES[channels])
+    return [_SIGNATURE, *_section(b"IHDR", header)]
+
+
+def _compress(image: np.ndarray) -> list[memoryview]:
+    height = len(image)
     big_endian = np.ascontiguousarray(image, image.dtype.newbyteorder(">"))
     rows = big_endian.reshape(height, -1).view(np.uint8)
     filtered = np.empty((height, 1 + rows.shape[1]), np.uint8)
@@ -27,11 +62,7 @@ def encode(image: np.ndarray) -> bytes:
     filtered[0, 1:] = rows[0]
     np.subtract(rows[1:], rows[:-1], out=filtered[1:, 1:])
     deflated = memoryview(isal_zlib.compress(filtered.data, 1))
-    header = struct.pack(">IIBB3x", width, height, 8 * image.itemsize, _COLOUR_TYPES[channels])
-    parts = [_SIGNATURE, *_section(b"IHDR", header)]
-    for first in range(0, len(deflated), _IDAT_BYTES):
-        parts += _section(b"IDAT", deflated[first : first + _IDAT_BYTES])
-    return b"".join(parts + _section(b"IEND", b""))
+    return [deflated[first : first + _IDAT_BYTES] for first in range(0, len(deflated), _IDAT_BYTES)]
 
 
 def _section(name: bytes, content: Buffer) -> list[Buffer]:

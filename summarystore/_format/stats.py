@@ -1,6 +1,7 @@
 """The statistics that every chunk carries, so that finding a NaN reads no payloads."""
 
 import dataclasses
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -106,7 +107,7 @@ def _measure_with_care(values: np.ndarray, shape: tuple[int, ...]) -> Stats:
 def merge(parts: Sequence[tuple[Stats, tuple[int, ...], int]]) -> Stats:
     """Joins the statistics of boxes, each given with its first corner and element count."""
     firsts = [
-        tuple(a + b for a, b in zip(start, stats.first_nonfinite, strict=True))
+        tuple(a + b for a, b in zip(stats.first_nonfinite, _then_zeros(start), strict=False))
         for stats, start, _ in parts
         if stats.first_nonfinite is not None
     ]
@@ -124,6 +125,21 @@ def merge(parts: Sequence[tuple[Stats, tuple[int, ...], int]]) -> Stats:
         sum(stats.inf_count for stats, _, _ in parts),
         min(firsts, default=None),
     )
+
+
+def _then_zeros(start: tuple[int, ...]) -> Iterator[int]:
+    """The source of a reduced array can have more axes than its boxes."""
+    return itertools.chain(start, itertools.repeat(0))
+
+
+def stack(items: Sequence[Stats], item_shape: Sequence[int]) -> Stats:
+    """The statistics of a batch, given those of its items."""
+    parts = []
+    for number, stats in enumerate(items):
+        if stats.first_nonfinite is not None:
+            stats = dataclasses.replace(stats, first_nonfinite=(number, *stats.first_nonfinite))
+        parts.append((stats, (), math.prod(item_shape)))
+    return merge(parts)
 
 
 def to_json(stats: Stats) -> bytes:

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
-from summarystore._jax import job, order
+from summarystore._jax import job, order, reduction
 from summarystore._jax.site import Box, Piece, Value
 
 
@@ -47,8 +47,7 @@ class Snapshot:
         parts = [
             part
             for position, value in enumerate(values)
-            if not value.stays
-            for part in _local_parts(position, value)
+            for part in _local_parts(position, _reduced(value))
         ]
         self._copies = jax.device_put([part.arrays for part in parts], may_alias=False)
         self._parts = [dataclasses.replace(part, arrays=()) for part in parts]
@@ -82,6 +81,12 @@ class Snapshot:
             )
             for part, arrays in zip(self._parts, self._copies, strict=True)
         ]
+
+
+def _reduced(value: Value) -> Value:
+    if value.reduce is None:
+        return value
+    return value._replace(arrays=(reduction.run(value.reduce, 0, value.arrays[0]),))
 
 
 def _local_parts(position: int, value: Value) -> list[_Part]:

@@ -14,10 +14,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from summarystore._jax import job, layout, transfer
+from summarystore._jax import job, layout, reduction, transfer
 from summarystore._jax.arrays import is_tracer
 from summarystore._jax.arrival import NO_TICKET, Arrival
-from summarystore._jax.site import Site
+from summarystore._jax.site import Site, Slot
 
 
 def run(site: Site, program: transfer.Program, *operands: Any) -> list[Any]:
@@ -72,9 +72,9 @@ def run(site: Site, program: transfer.Program, *operands: Any) -> list[Any]:
         signals["due"] = jnp.broadcast_to(due, lanes)
 
     def deliver() -> None:
-        bare = [i for i in range(len(values)) if i not in sharded and not site.slots[i].stays]
+        bare = [i for i in range(len(values)) if i not in sharded]
         take = arrival.guarded(functools.partial(arrival.bare, bare), list(signals), NO_TICKET)
-        arrays = [*signals.values(), *[array for i in bare for array in values[i]]]
+        arrays = [*signals.values(), *[a for i in bare for a in _to_send(site.slots[i], values[i])]]
         ticket = program.call(site, take, arrays, jnp.asarray(NO_TICKET) if sharded else None)
         if sharded:
             program.send_shards(arrival, signals, ticket, {i: values[i] for i in sharded})
@@ -82,6 +82,12 @@ def run(site: Site, program: transfer.Program, *operands: Any) -> list[Any]:
     if math.prod(lanes):
         _if(due, deliver, None)
     return []
+
+
+def _to_send(slot: Slot, arrays: Sequence[Any]) -> Sequence[Any]:
+    if slot.reduce is None:
+        return arrays
+    return [reduction.run(slot.reduce, sum(slot.mapped), arrays[0])]
 
 
 def _if(condition: Any, then: Callable[[], Any], otherwise: Any) -> Any:

@@ -25,7 +25,15 @@ def describe(value: Value) -> Slot:
     if mesh.empty:
         mesh = aval.sharding.mesh
     spec = None
-    if value.sharded and given is not None:
+    # What is reduced is small, and the compiler brings it together.
+    sharded = value.sharded and not value.reduce
+    if value.sharded and value.reduce and mesh.manual_axes:
+        raise ValueError(
+            f"Sharded value {value.tag!r} is reduced on the device, and inside shard_map or pmap "
+            "each device sees only its part. Write it outside, or leave out Sharded to get a "
+            "result for each device."
+        )
+    if sharded and given is not None:
         spec = _checked(value, given, mesh, aval)
     elif value.sharded and mesh.manual_axes:
         raise ValueError(
@@ -34,7 +42,7 @@ def describe(value: Value) -> Slot:
             f"as in Sharded(x, P({mesh.manual_axes[0]!r}))."
         )
     count = len(value.arrays)
-    return Slot(value.tag, count, value.split_ndim, value.sharded, spec, mesh, value.stays)
+    return Slot(value.tag, count, value.split_ndim, sharded, spec, mesh, value.reduce)
 
 
 def _checked(value: Value, given: Any, mesh: Any, aval: Any) -> Spec | None:

@@ -1,7 +1,7 @@
 """What a traced write consists of, and what the host gets when it runs."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -41,8 +41,8 @@ class Value(NamedTuple):
     split_ndim: int
     sharded: bool = False
     spec: Any = None
-    #: Whether it is only checked for NaN and Inf, and stays on the device.
-    stays: bool = False
+    #: Makes the vector that goes to the host in the array's place.
+    reduce: Callable[[Any], Any] | None = None
 
 
 class Receiver(Protocol):
@@ -77,7 +77,7 @@ class Slot:
     #: For each axis, the mesh axes that cut it. None if only the compiler knows.
     spec: tuple[tuple[str, ...], ...] | None
     mesh: Any
-    stays: bool
+    reduce: Callable[[Any], Any] | None
     #: For each enclosing vmap, outermost first, whether the arrays have a leading axis for it.
     mapped: tuple[bool, ...] = ()
 

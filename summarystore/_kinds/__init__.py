@@ -1,9 +1,27 @@
 """What a stored array means: a module per kind, behind the `Kind` protocol."""
 
+from summarystore._kinds.audio import Audio
+from summarystore._kinds.file import File
+from summarystore._kinds.histogram import Histogram
+from summarystore._kinds.hparams import HParams
 from summarystore._kinds.image import Image
 from summarystore._kinds.protocol import Content, Kind, Preview
-from summarystore._kinds.registry import lookup
+from summarystore._kinds.registry import ExportError
 from summarystore._kinds.tensor import Tensor
 from summarystore._kinds.text import Text
+from summarystore._kinds.video import Video
 
-__all__ = ["Content", "Image", "Kind", "Preview", "Tensor", "Text", "lookup"]
+__all__ = [
+    "Audio",
+    "Content",
+    "ExportError",
+    "File",
+    "HParams",
+    "Histogram",
+    "Image",
+    "Kind",
+    "Preview",
+    "Tensor",
+    "Text",
+    "Video",
+]

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from summarystore._format import dtypes
+from summarystore._kinds import torch_tensors
 
 
 def as_array(value: Any, tag: str) -> Any:
@@ -25,6 +26,8 @@ def _stays_as_it_is(value: Any) -> bool:
 
 
 def _to_numpy(value: Any, tag: str) -> np.ndarray:
+    if torch_tensors.is_tensor(value):
+        return torch_tensors.to_numpy(value, tag)
     if type(value).__name__ in ("MaskedArray", "MaskedConstant"):
         raise TypeError(
             f"{tag!r} is a masked array, whose mask would be lost. Write its .filled(), or its "
@@ -42,6 +45,8 @@ def _to_numpy(value: Any, tag: str) -> np.ndarray:
             f"{tag!r} is of type {type(value).__name__}, which cannot be stored. Pass a number, "
             "an array, a str, a wrapper such as Image, or a pytree of them."
         )
+    if isinstance(value, list | tuple) and value and torch_tensors.is_tensor(value[0]):
+        value = [_to_numpy(member, tag) for member in value]
     try:
         return np.asarray(value)
     except (TypeError, ValueError, RuntimeError) as error:
@@ -56,3 +61,13 @@ def is_integer(dtype: np.dtype) -> bool:
 
 def is_real(dtype: np.dtype) -> bool:
     return dtypes.widened(dtype).kind != "c"
+
+
+def whole_number(value: Any, least: int, most: int) -> int | None:
+    """`value` as an int, or None unless it is a whole number within the bounds, and not traced."""
+    try:
+        if not isinstance(value, bool) and value == int(value) and least <= value <= most:
+            return int(value)
+    except (TypeError, ValueError, OverflowError):
+        pass
+    return None

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from summarystore._format import codecs, png
-from summarystore._kinds import pixels
+from summarystore._kinds import pictures, pixels
 from summarystore._kinds.arrays import as_array, is_real
 from summarystore._kinds.protocol import Content, Kind, Names, Preview
 
@@ -21,7 +21,8 @@ class Image(Kind):
     """An image of shape HW or HWC, or a batch of shape NHWC, with 1, 3 or 4 channels.
 
     Args:
-        data: The pixels, of any real dtype. They are stored exactly, unless `format` is "jpeg".
+        data: The pixels, of any real dtype; or a PIL image, a matplotlib figure, or a list of
+            either. They are stored exactly, unless `format` is "jpeg".
         names: What to call the items' files: a sequence, a mapping or a function from id to name.
             It stays on the host, so under jit it needs `ids`.
         ids: An integer for each item, traced or not, that picks from `names` or else is the name.
@@ -51,7 +52,7 @@ class Image(Kind):
 
     def content(self, tag: str) -> Content:
         label = f"Image {tag!r}"
-        data = as_array(self.data, tag)
+        data = as_array(pictures.as_pixels(self.data, label), tag)
         shape = tuple(data.shape)
         if len(shape) not in (2, 3, 4) or (len(shape) > 2 and shape[-1] not in (1, 3, 4)):
             raise ValueError(

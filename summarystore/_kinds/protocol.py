@@ -8,6 +8,7 @@ import numpy as np
 
 from summarystore import _jax
 from summarystore._format import npy
+from summarystore._format.stats import Stats
 
 Names = Sequence[str] | Mapping[int, str] | Callable[[int], str]
 
@@ -24,8 +25,12 @@ class Content:
         ids: An integer for each item. -1 marks padding, which is not stored.
         names: The items' names: by id if there are `ids`, else by position.
         codec: "raw", or for uint8 images "png" or "jpeg".
-        finish: Turns `data` into the array to store, on the host and in the background.
-        watch: What `on_nonfinite` checks in place of `data`. It never leaves the device.
+        reduce: Shrinks `data` to a vector where it is, and only if the write is due. It gets a
+            numpy array or a tracer, and must be hashable: equal functions are compiled once.
+            The vector is one item; `on_nonfinite` still checks `data`.
+        stats: Works out the statistics of `data` from one such vector, on the host.
+        finish: Turns `data`, or its vector, into the array to store, on the host and in the
+            background. It keeps a first axis that runs over items.
     """
 
     data: Any
@@ -35,8 +40,9 @@ class Content:
     ids: Any = None
     names: Names | None = None
     codec: str = "raw"
+    reduce: Callable[[Any], Any] | None = None
+    stats: Callable[[np.ndarray], Stats] | None = None
     finish: Callable[[np.ndarray], np.ndarray] | None = None
-    watch: Any = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -99,5 +105,8 @@ class Kind:
 
     @classmethod
     def exports_exactly(cls, dtype: np.dtype, attrs: Mapping[str, Any]) -> bool:
-        """Whether `export` loses nothing. If not, extraction writes the `.npy` beside it."""
+        """Whether `export` loses nothing. If not, extraction writes the `.npy` beside it.
+
+        An outside kind always gets the `.npy`, so that no fault of its own costs the data.
+        """
         return False

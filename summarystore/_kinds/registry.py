@@ -1,13 +1,121 @@
-"""Finds a kind by its stored name."""
+"""Finds a kind by its stored name, among the built-in ones and those of installed packages."""
 
+import functools
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from summarystore._errors import SummaryStoreError, warn
+from summarystore._kinds.audio import Audio
+from summarystore._kinds.file import File
+from summarystore._kinds.histogram import Histogram
+from summarystore._kinds.hparams import HParams
 from summarystore._kinds.image import Image
 from summarystore._kinds.protocol import Kind
 from summarystore._kinds.tensor import Scalar, Tensor
 from summarystore._kinds.text import Text
+from summarystore._kinds.video import Video
 
-_BUILT_IN: dict[str, type[Kind]] = {kind.kind: kind for kind in (Image, Scalar, Tensor, Text)}
+_GROUP = "summarystore.kinds"
+_BUILT_IN: dict[str, type[Kind]] = {
+    kind.kind: kind
+    for kind in (Audio, File, Histogram, HParams, Image, Scalar, Tensor, Text, Video)
+}
+# The reader gives these names to what other writers store.
+_RESERVED = frozenset({*_BUILT_IN, "graph", "mesh", "pr_curve", "raw"})
+_EXTENSION = re.compile(r"(\.[A-Za-z0-9_-]{1,16}){1,2}")
 
 
-def lookup(name: str) -> type[Kind]:
-    """The kind called `name`. An unknown one is treated as a tensor."""
-    return _BUILT_IN.get(name, Tensor)
+class ExportError(SummaryStoreError):
+    """An outside kind could not make its file. The array itself is intact."""
+
+
+def check(kind: type[Kind], tag: str) -> None:
+    """Refuses to write a kind without a name, or one that would be read as a built-in kind."""
+    name = getattr(kind, "kind", None)
+    if not (isinstance(name, str) and name):
+        raise TypeError(
+            f"{kind.__name__} {tag!r} has no name to be stored under. Set `kind` in its class, "
+            "as in kind = 'point_cloud'."
+        )
+    if name in _RESERVED and not issubclass(kind, _BUILT_IN.get(name, ())):
+        raise TypeError(
+            f"{kind.__name__} {tag!r} has kind = {name!r}, which is the name of a built-in kind. "
+            "Choose another."
+        )
+
+
+def extensions(
+    name: str, shape: tuple[int, ...], dtype: np.dtype, attrs: Mapping[str, Any]
+) -> tuple[str, ...]:
+    """The files that an item exports as: its ordinary one, and the array if that may lose data."""
+    kind = _lookup(name)
+    if kind.extension == ".npy" or (kind in (Image, Video) and 0 in shape):
+        return (".npy",)
+    if not is_outside(name) and kind.exports_exactly(dtype, attrs):
+        return (kind.extension,)
+    return kind.extension, ".npy"
+
+
+def export(name: str, extension: str, item: np.ndarray, attrs: Mapping[str, Any]) -> bytes:
+    """An item's ordinary file. Raises `ExportError` for any fault of an outside kind."""
+    kind = _lookup(name)
+    if not is_outside(name):
+        return kind.export(item, attrs)
+    try:
+        if kind.extension != extension:
+            raise LookupError("this process lacks the package that the others have")
+        return bytes(memoryview(kind.export(item, attrs)))
+    except (Exception, SystemExit) as error:
+        raise ExportError(
+            f"The kind {name!r} failed to export a {extension} file ({error!r}), so the exact "
+            "array is given as .npy. Upgrade or uninstall the kind's package."
+        ) from error
+
+
+def is_outside(name: str) -> bool:
+    return name not in _RESERVED
+
+
+@functools.cache
+def _lookup(name: str) -> type[Kind]:
+    """An unknown kind is treated as a tensor. A package is imported only for its own kind."""
+    if not is_outside(name):
+        return _BUILT_IN.get(name, Tensor)
+    for entry in _entry_points():
+        if entry.name == name:
+            try:
+                return _checked(entry.load(), name)
+            except (Exception, SystemExit) as error:
+                warn(
+                    f"The kind {name!r} failed to load from {entry.value} ({error!r}), so its "
+                    "values are given as exact arrays. Upgrade or uninstall its package."
+                )
+    return Tensor
+
+
+@functools.cache
+def _entry_points() -> list[Any]:
+    import importlib.metadata
+
+    try:
+        entries = list(importlib.metadata.entry_points(group=_GROUP))
+    except Exception as error:  # Any package's malformed metadata fails the whole listing.
+        warn(f"Installed kinds cannot be listed ({error!r}), so they are given as exact arrays.")
+        return []
+    for entry in entries:
+        if not is_outside(entry.name):
+            warn(f"{entry.value} is ignored: {entry.name!r} is the name of a built-in kind.")
+    return entries
+
+
+def _checked(kind: Any, name: str) -> type[Kind]:
+    if not (isinstance(kind, type) and issubclass(kind, Kind)):
+        raise TypeError("it is not a subclass of summarystore.Kind")
+    if kind.kind != name:
+        raise ValueError(f"its class has kind = {kind.kind!r}")
+    if not _EXTENSION.fullmatch(kind.extension):
+        raise ValueError(f"its extension is {kind.extension!r}, not one like '.ply'")
+    return kind

@@ -16,6 +16,7 @@ from summarystore._format import boxes, codecs, dtypes, events, framing, npy, re
 from summarystore._format.framing import Buffer
 from summarystore._format.records import Array, Box
 from summarystore._format.stats import Stats
+from summarystore._kinds import registry
 from summarystore._reader import slicing
 from summarystore._reader.files import EventFile
 from summarystore._reader.loss import Loss
@@ -114,10 +115,17 @@ class ChunkedBody(Body):
 
     @functools.cached_property
     def stats(self) -> Stats | None:  # type: ignore[override]
-        parts = [(b.stats, b.start, math.prod(b.size)) for _, b in self._layout[1] if b.stats]
+        parts = [(b.stats, b.start, self._measured(b)) for _, b in self._layout[1] if b.stats]
         if len(parts) == 1 and not any(parts[0][1]):
             return parts[0][0]
         return stats.merge(parts) if parts else None
+
+    def _measured(self, box: Box) -> int:
+        """How many elements a box's statistics cover."""
+        source = self.attrs.get("source_shape")
+        if type(source) is not list or any(type(length) is not int for length in source):
+            return math.prod(box.size)
+        return math.prod(source) * (box.size[0] if self.batch else 1)
 
     def read(self, index: Any) -> Any:
         if self._is_text:
@@ -213,21 +221,18 @@ class ChunkedBody(Body):
     def files(self, item: int) -> tuple[str, ...]:
         if part := self._stored_file(item):
             return (codecs.EXTENSIONS[part.box.codec],)
-        kind = _kinds.lookup(self._series[1])
-        if kind.extension == ".npy" or (kind is _kinds.Image and 0 in self.shape):
-            return (".npy",)
-        if kind.exports_exactly(self._element, self.attrs):
-            return (kind.extension,)
-        return kind.extension, ".npy"
+        return registry.extensions(self._series[1], self.shape, self._element, self.attrs)
 
     def stream(self, item: int, extension: str) -> Iterator[Buffer]:
         if extension == ".npy":
             yield from npy.stream(self._layout[0][self.batch :], self._element, self.blocks(item))
         elif part := self._stored_file(item):
             yield self._fetch(part.ref)
+        elif self._series[1] == _kinds.File.kind:
+            yield from map(dtypes.as_bytes, self.blocks(item))  # It may not fit in memory.
         else:
-            kind = _kinds.lookup(self._series[1])
-            yield kind.export(self._read(item if self.batch else ...), self.attrs)
+            array = self._read(item if self.batch else ...)
+            yield registry.export(self._series[1], extension, array, self.attrs)
 
     def blocks(self, item: int) -> Iterator[np.ndarray]:
         shape, parts = self._layout[0], self._parts_of(item)

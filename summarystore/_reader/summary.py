@@ -9,9 +9,11 @@ from typing import Any
 
 import numpy as np
 
+from summarystore._errors import warn
 from summarystore._format import dtypes, npy, stats
 from summarystore._format.framing import Buffer
 from summarystore._format.stats import Stats
+from summarystore._kinds import ExportError, registry
 from summarystore._reader.files import EventFile
 
 
@@ -144,12 +146,23 @@ class Summary:
 
     def encoded(self, item: int | str = 0) -> bytes:
         """An item, by position or name, as the bytes of its ordinary file."""
-        number = self._position(item)
-        return b"".join(self._body.stream(number, self._body.files(number)[0]))
+        return self._ordinary_file(self._position(item))[1]
 
     def extension(self, item: int | str = 0) -> str:
         """The extension of the file that `encoded` gives, such as ".png"."""
-        return self._body.files(self._position(item))[0]
+        number = self._position(item)
+        extension = self._body.files(number)[0]
+        if extension != ".npy" and registry.is_outside(self.kind):
+            return self._ordinary_file(number)[0]  # Only trying tells whether its export works.
+        return extension
+
+    def _ordinary_file(self, item: int) -> tuple[str, bytes]:
+        extension = self._body.files(item)[0]
+        try:
+            return extension, b"".join(self._body.stream(item, extension))
+        except ExportError as error:
+            warn(str(error))
+            return ".npy", b"".join(self._body.stream(item, ".npy"))
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         return np.asarray(self.read(), dtype)

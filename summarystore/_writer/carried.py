@@ -23,14 +23,14 @@ def bare(array: Any) -> Any:
 def is_plain(leaf: Leaf) -> bool:
     """Whether the leaf is numpy through and through."""
     content = leaf.content
-    return type(content.data) is np.ndarray and all(
-        array is None or type(array) is np.ndarray for array in (content.ids, content.watch)
+    return type(content.data) is np.ndarray and (
+        content.ids is None or type(content.ids) is np.ndarray
     )
 
 
 def holds_nonfinite(leaf: Leaf) -> bool:
     """Looks at the leaf's data only if that is on the host."""
-    data = bare(leaf.content.data if leaf.content.watch is None else leaf.content.watch)
+    data = bare(leaf.content.data)
     if data is None or _jax.is_array(data):
         return False
     data = np.asarray(data)
@@ -40,25 +40,18 @@ def holds_nonfinite(leaf: Leaf) -> bool:
         return not np.isfinite(data).all()
 
 
-def split(leaves: Sequence[Leaf], *, check: bool) -> "tuple[Rest, list[Value]]":
-    """The arrays that JAX has to bring to the host, and everything else.
-
-    With `check`, the values include those that only `on_nonfinite` looks at.
-    """
-    rests, owners, values = [], [], []
-    for number, leaf in enumerate(leaves):
-        rest, found = _split_leaf(leaf, check)
-        rests.append(rest)
-        owners += [number] * len(found)
-        values += found
-    brought = {number for number, value in zip(owners, values, strict=True) if not value.stays}
-    on_host = [number for number in range(len(leaves)) if number not in brought]
-    return Rest(rests, owners, on_host), values
+def split(leaves: Sequence[Leaf]) -> "tuple[Rest, list[Value]]":
+    """The arrays that JAX has to bring to the host, and everything else."""
+    parts = [_split_leaf(leaf) for leaf in leaves]
+    owners = [number for number, (_, value) in enumerate(parts) if value]
+    on_host = [number for number, (_, value) in enumerate(parts) if not value]
+    rests = [rest for rest, _ in parts]
+    return Rest(rests, owners, on_host), [value for _, value in parts if value]
 
 
-def _split_leaf(leaf: Leaf, check: bool) -> tuple[Leaf, list[Value]]:
+def _split_leaf(leaf: Leaf) -> tuple[Leaf, Value | None]:
     content = leaf.content
-    data, ids, watch = bare(content.data), bare(content.ids), bare(content.watch)
+    data, ids = bare(content.data), bare(content.ids)
     names: Any = content.names
     if ids is None and names is not None:
         # Names by position become names by id, from which a shard can pick its own.
@@ -67,23 +60,23 @@ def _split_leaf(leaf: Leaf, check: bool) -> tuple[Leaf, list[Value]]:
     if ids is not None:
         ids = ids.reshape(() if content.item_ndim is None else data.shape[:batch_ndim])
 
-    values = []
+    value = None
     if arrays := tuple(array for array in (data, ids) if _jax.is_array(array)):
         sharded = isinstance(content.data, _jax.Sharded) and _jax.is_array(data)
         spec = content.data.spec if sharded else None
         split_ndim = 0 if _is_indivisible(content) else batch_ndim
-        values.append(Value(leaf.tag, arrays, split_ndim, sharded, spec))
-    if check and _jax.is_array(watch):
-        values.append(Value(leaf.tag, (watch,), 0, stays=True))
+        value = Value(leaf.tag, arrays, split_ndim, sharded, spec, content.reduce)
+        if content.reduce:  # Its vector is what will come back.
+            content = dataclasses.replace(content, reduce=None, item_ndim=1)
     # What stays is copied, since it is used after the call has returned.
     data, ids = (None if x is None or _jax.is_array(x) else np.array(x) for x in (data, ids))
-    rest = dataclasses.replace(content, data=data, ids=ids, names=names, watch=None)
-    return leaf._replace(content=rest), values
+    rest = dataclasses.replace(content, data=data, ids=ids, names=names)
+    return leaf._replace(content=rest), value
 
 
 def _is_indivisible(content: Content) -> bool:
     """Whether the host needs the whole array at once."""
-    return content.item_ndim is None and content.finish is not None
+    return content.item_ndim is None and bool(content.finish or content.reduce)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -138,7 +131,7 @@ def _restored(leaf: Leaf, piece: Piece) -> Iterator[Leaf]:
     if ids is not None:
         ids = _ids_of_shard(ids, batch_shape, box.start)
     for index in _consecutive(batch_shape, box.shape):
-        part = (*[slice(i, i + 1) for i in index], ...)
+        part: Any = (*[slice(i, i + 1) for i in index], ...)
         start = (*[a + b for a, b in zip(box.start, index, strict=False)], *box.start[len(index) :])
         shard = dataclasses.replace(
             content, data=data[part], ids=None if ids is None else ids[part]

@@ -8,12 +8,13 @@ from typing import NamedTuple
 
 import numpy as np
 
+from summarystore._errors import warn
 from summarystore._format import boxes, codecs, dtypes, events, stats
 from summarystore._format.records import Array, Box, Chunk, StockCopy
 from summarystore._kinds import Kind, Tensor, Text
 from summarystore._kinds.arrays import is_integer, is_real
 from summarystore._kinds.tensor import Scalar
-from summarystore._writer.pieces import Piece, warn
+from summarystore._writer.pieces import Piece
 
 _PREVIEW_ITEMS = 3
 _IMAGE_TASK_BYTES = 1 << 20
@@ -34,15 +35,20 @@ def tasks(piece: Piece, job: str, occurrence: int) -> Iterator[Task]:
 class _Cutter:
     def __init__(self, piece: Piece, job: str, occurrence: int) -> None:
         content, placement = piece.leaf.content, piece.placement
-        self._data = data = piece.data if content.finish is None else content.finish(piece.data)
+        data = piece.data if content.reduce is None else np.asarray(content.reduce(piece.data))
+        self._source_stats = content.stats and list(map(content.stats, np.atleast_2d(data)))
+        self._data = data = data if content.finish is None else content.finish(data)
         self._names = piece.names
         self._kind = kind = piece.leaf.kind
         shape, site, self._origin = data.shape, "", (0,) * data.ndim
         if placement is not None:
             job, site, occurrence, shape, self._origin = placement
+            if content.finish is not None and piece.batch:  # It may change the items' shape.
+                shape = (shape[0], *data.shape[1:])
+                self._origin = (self._origin[0], *[0] * (data.ndim - 1))
         if kind is Tensor and not shape and is_real(data.dtype):
             self._kind = Scalar
-        dtype = dtypes.TEXT if kind is Text else dtypes.name_of(data.dtype)
+        dtype = dtypes.TEXT if issubclass(kind, Text) else dtypes.name_of(data.dtype)
         if dtype is None:
             raise TypeError(f"finish() returned dtype {data.dtype}, which is not numeric")
         self._array = Array(
@@ -66,7 +72,9 @@ class _Cutter:
         )
         self._codec = content.codec if whole_images else codecs.RAW
         # Integer pixels and samples hold no NaN, and their range is their dtype's.
-        is_media = kind is Text or (content.item_ndim is not None and is_integer(data.dtype))
+        is_media = dtype == dtypes.TEXT or (
+            content.item_ndim is not None and is_integer(data.dtype)
+        )
         self._measured = not is_media
 
     def tasks(self) -> Iterator[Task]:
@@ -117,9 +125,21 @@ class _Cutter:
     def _raw(self, start: boxes.Shape, size: boxes.Shape) -> Records:
         part = self._data if size == self._data.shape else self._data[boxes.slices(start, size)]
         part = dtypes.packed(part)
-        measured = stats.measure(part) if self._measured else None
+        if self._source_stats:
+            measured = self._stats_of_source(start, size)
+        else:
+            measured = stats.measure(part) if self._measured else None
         box = self._box(start, size, codecs.RAW, measured)
         return [Chunk(self._array, box, codecs.encode(codecs.RAW, part))]
+
+    def _stats_of_source(self, start: boxes.Shape, size: boxes.Shape) -> stats.Stats | None:
+        """Of what the items that start in a box were reduced from."""
+        batch, each = self._array.batch, self._source_stats
+        if not each or any(start[batch:]):
+            return None
+        if not batch:
+            return each[0]
+        return stats.stack(each[start[0] : start[0] + size[0]], self._array.attrs["source_shape"])
 
     def _images(self, first: int, count: int, shown: bool) -> Records:
         files = [bytes(codecs.encode(self._codec, item)) for item in self._items(first, count)]
@@ -135,6 +155,7 @@ class _Cutter:
 
     def _previews(self, first: int, count: int, files: Sequence[bytes]) -> Records:
         array, items = self._array, self._items(first, min(count, _PREVIEW_ITEMS))
+        items = [np.broadcast_to(item, item.shape) for item in items]  # Read-only.
         try:
             values = [
                 events.stock_value(
@@ -142,7 +163,7 @@ class _Cutter:
                 )
                 for shown in self._kind.preview(items, array.attrs, files[:_PREVIEW_ITEMS])
             ]
-        except Exception as error:  # An outside kind's fault must not cost the data.
+        except (Exception, SystemExit) as error:  # An outside kind's fault must not cost the data.
             warn(f"{array.tag!r} is stored, but the {array.kind} preview failed: {error!r}")
             return []
         return [StockCopy(array.step, array.wall_time, array.tag, array.kind, v) for v in values]

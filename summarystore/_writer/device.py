@@ -58,8 +58,8 @@ def _with_views(leaf: Leaf) -> Leaf:
         return None if array is None else np.asarray(array)
 
     content = leaf.content
-    data, ids, watch = view(content.data), view(content.ids), view(content.watch)
-    return leaf._replace(content=dataclasses.replace(content, data=data, ids=ids, watch=watch))
+    data, ids = view(content.data), view(content.ids)
+    return leaf._replace(content=dataclasses.replace(content, data=data, ids=ids))
 
 
 def _check_usable(array: Any, label: str) -> None:
@@ -80,7 +80,7 @@ def _defer(outlet: Outlet, schedule: Schedule, found: Sequence[Leaf]) -> None:
 
     check = schedule.on_nonfinite is not False and not schedule.is_scheduled()
     nonfinite = check and any(map(carried.holds_nonfinite, found))
-    rest, values = carried.split(found, check=check)
+    rest, values = carried.split(found)
     site = call_site(rest.tags)
     snapshot = eager.Snapshot(values, check=check)
     if schedule.when is True and (schedule.every == 1 or schedule.is_scheduled()):

@@ -11,7 +11,7 @@ import numpy as np
 
 from summarystore import _jax
 from summarystore._format import codecs
-from summarystore._kinds import Content, Kind, Tensor, Text
+from summarystore._kinds import Content, Kind, Tensor, Text, registry
 from summarystore._kinds.arrays import as_array, is_integer
 
 _MAX_DEPTH = 100
@@ -156,11 +156,14 @@ def _leaf(tag: str, value: Any) -> Leaf:
         if keys := _jax.key_data(value):
             return Leaf(tag, Tensor, Content(keys[0], {"prng_impl": keys[1]}))
         return Leaf(tag, Tensor, Content(as_array(value, tag)))
+    registry.check(type(value), tag)
     return Leaf(tag, type(value), _checked_content(tag, type(value).__name__, value.content(tag)))
 
 
 def _checked_content(tag: str, wrapper: str, content: Content) -> Content:
     label = f"{wrapper} {tag!r}"
+    if not isinstance(content, Content):
+        raise TypeError(f"{label}: content() returned {type(content).__name__}. Return a Content.")
     data = as_array(content.data, tag)
     try:
         attrs = json.loads(json.dumps(dict(content.attrs), allow_nan=False))
@@ -169,6 +172,14 @@ def _checked_content(tag: str, wrapper: str, content: Content) -> Content:
             f"{label} has attributes that JSON cannot hold ({error}). Use finite Python numbers, "
             "strings, lists and dicts."
         ) from None
+    if content.reduce and any(
+        x is not None for x in (content.item_ndim, content.ids, content.names)
+    ):
+        raise ValueError(f"{label} is reduced to one item. Leave out item_ndim, ids and names.")
+    if content.stats:
+        if not content.reduce:
+            raise ValueError(f"{label} has stats but no reduce. Leave stats to the writer.")
+        attrs |= {"source_shape": list(data.shape), "source_dtype": data.dtype.name}
     if content.codec not in (codecs.RAW, *codecs.EXTENSIONS):
         raise ValueError(f"{label} has codec {content.codec!r}. Use 'raw', 'png' or 'jpeg'.")
     batch_ndim = 0 if content.item_ndim is None else len(data.shape) - content.item_ndim

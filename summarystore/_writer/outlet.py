@@ -5,8 +5,8 @@ import threading
 import weakref
 from typing import Any
 
+from summarystore._errors import warn
 from summarystore._writer.passed_over import CallSite
-from summarystore._writer.pieces import warn
 from summarystore._writer.pipeline import Pipeline
 
 

@@ -1,14 +1,13 @@
 """Turns a leaf whose values have reached the host into what the queue holds."""
 
 import dataclasses
-import logging
 import math
 import os
-import warnings
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from summarystore._errors import warn
 from summarystore._format import dtypes
 from summarystore._format.records import Scalar
 from summarystore._kinds import Tensor
@@ -117,11 +116,3 @@ def _look_up(source: Any, number: int) -> str | None:
         return None if name is None else str(name) or None
     except Exception:  # The caller's function; the item matters more than its name.
         return None
-
-
-def warn(message: str) -> None:
-    """Warns without ever raising, which inside a JAX callback would fail the step."""
-    try:
-        warnings.warn(message, RuntimeWarning, stacklevel=2)
-    except RuntimeWarning:
-        logging.getLogger("summarystore").warning(message)

@@ -24,16 +24,17 @@ def tap_gradient(target: Any, schedule: Schedule, tag: str, tree: Any) -> Any:
     tree, differentiable = gradient.distinct(tree)
     found = []
     for leaf in leaves.flatten({tag: tree}):
-        data = leaf.content.data if leaf.content.watch is None else leaf.content.watch
-        if id(carried.bare(data)) in differentiable:
-            attrs = leaf.content.attrs if leaf.kind is Tensor else {}
-            found.append(Leaf(f"{tag}/grad{leaf.tag[len(tag) :]}", Tensor, Content(data, attrs)))
+        if id(carried.bare(leaf.content.data)) in differentiable:
+            # The gradient of an image is no image, but that of a histogram's data gets buckets too.
+            if leaf.kind is not Tensor and not leaf.content.reduce:
+                leaf = Leaf(leaf.tag, Tensor, Content(leaf.content.data))
+            found.append(leaf._replace(tag=f"{tag}/grad{leaf.tag[len(tag) :]}"))
     return gradient.watch(*_prepare(target, schedule, found), tree) if found else tree
 
 
 def _prepare(target: Any, schedule: Schedule, found: Sequence[Leaf]) -> tuple[Site, list[Any]]:
     check = schedule.on_nonfinite is not False
-    rest, values = carried.split(found, check=check)
+    rest, values = carried.split(found)
     controls = schedule._asdict()
     if isinstance(target, Outlet):
         target.expose()

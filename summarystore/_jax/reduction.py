@@ -1,0 +1,48 @@
+"""Shrinks arrays on the device, so that little crosses to the host. This imports jax."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+_PER_PASS = 32
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def run(reduce: Callable[[Any], Any], mapped_ndim: int, data: Any) -> Any:
+    """`reduce` of each array behind the first `mapped_ndim` axes, which vmap has added."""
+    for _ in range(mapped_ndim):
+        reduce = jax.vmap(reduce)
+    vectors = reduce(data)
+    if vectors.ndim != mapped_ndim + 1:
+        shape = vectors.shape[mapped_ndim:]
+        raise ValueError(f"A kind's reduce returned shape {shape}. Return a vector.")
+    return vectors
+
+
+def count_at_least(values: Any, thresholds: Any, axes: Sequence[int]) -> Any:
+    """For each threshold, how many `values` along `axes` reach it, as uint32.
+
+    One reduction with many results fuses with what feeds it and follows any sharding. On a CPU,
+    XLA stores a broadcast comparison whole, and a scatter takes several times as long.
+    """
+
+    def one_pass(group: Any) -> Any:
+        reached = tuple((values >= group[i]).astype(np.uint32) for i in range(len(group)))
+        zeros = (np.uint32(0),) * len(group)
+        return jnp.stack(lax.reduce(reached, zeros, _add, tuple(axes)))
+
+    count = len(thresholds)
+    if count <= _PER_PASS:
+        return one_pass(thresholds)
+    groups = jnp.pad(thresholds, (0, -count % _PER_PASS)).reshape(-1, _PER_PASS)
+    counts = lax.map(one_pass, groups)
+    return counts.reshape(len(groups) * _PER_PASS, *counts.shape[2:])[:count]
+
+
+def _add(these: Sequence[Any], those: Sequence[Any]) -> tuple[Any, ...]:
+    return tuple(a + b for a, b in zip(these, those, strict=True))
