@@ -12,12 +12,13 @@ import numpy as np
 
 from summarystore._errors import CorruptDataError, SummaryStoreError
 from summarystore._extract.selection import Selection
+from summarystore._extract.source import open_log
 from summarystore._format import events, foreign, framing
 from summarystore._format.encoder import Encoder
 from summarystore._format.framing import Buffer
 from summarystore._format.records import Chunk, Content, Note, Scalar, StockCopy
 from summarystore._format.scan import Batch, scan_batches
-from summarystore._reader import Loss, Reader
+from summarystore._reader import Loss
 from summarystore._reader.catalog import Catalog
 from summarystore._reader.indexing import FileIndex
 from summarystore._storage import Location
@@ -52,9 +53,7 @@ def repair(
         SummaryStoreError: `dest` already holds event files, or there is nothing to repair.
     """
     selection = selection or Selection()
-    reader = Reader(source, storage_options=storage_options, live=live)
-    if not reader.runs():
-        raise SummaryStoreError(f"{reader._root} holds no event files. Check the path.")
+    reader = open_log(source, storage_options=storage_options, live=live)
     folder = Location(dest, storage_options)
     _require_no_log(folder)
     losses = selection.relevant(reader.verify())

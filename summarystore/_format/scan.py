@@ -4,6 +4,7 @@ Memory stays within a few blocks plus the largest record. Whatever is not return
 reported as `Damage`, so the two together cover the whole file.
 """
 
+import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -12,6 +13,7 @@ from summarystore._format.scan_frames import FRAME_BYTES, HEADER_BYTES, Frames
 from summarystore._format.scan_salvage import Salvager
 
 _CONTEXT_RECORDS = 32
+_CONTEXT_RECORD_BYTES = 256 << 10
 
 
 class Record(NamedTuple):
@@ -47,11 +49,11 @@ class Batch:
     data: bytes
     bounds: list[int]
 
-    def records(self, first: int = 0) -> Iterator[Record]:
-        """Yields the records from number `first` on, without copying."""
-        view, offset = memoryview(self.data), self.offset
-        for start, end in zip(self.bounds[first:], self.bounds[first + 1 :], strict=False):
-            yield Record(offset + start, view[start + HEADER_BYTES : end - 4])
+    def records(self) -> Iterator[Record]:
+        """Yields the records without copying them."""
+        view = memoryview(self.data)
+        for start, end in itertools.pairwise(self.bounds):
+            yield Record(self.offset + start, view[start + HEADER_BYTES : end - 4])
 
 
 def scan(read: Callable[[int, int], bytes], size: int, start: int = 0) -> Iterator[Record | Damage]:
@@ -73,31 +75,39 @@ def scan_batches(
     frames = Frames(read, size)
     salvager = Salvager(frames)
     position = start
-    recent: Batch | None = None
+    recent: list[bytes] = []
     if start == 0 and (position := salvager.opening()):
         yield Damage(0, position, "the rest of a record whose start is lost")
     while position < frames.size:
         offset, data, bounds = frames.intact_from(position)
         if len(bounds) > 1:
-            yield (recent := Batch(offset, data, bounds))
+            recent = _last_payloads(data, bounds, recent)
             position = offset + bounds[-1]
+            yield Batch(offset, data, bounds)
+            del data
             continue
         length = salvager.mend(position)
         if length is not None:
             reason = "a record's header is damaged; the record was recovered"
             yield Damage(position, position + HEADER_BYTES, reason, mended=True)
             data = frames.get(position, length + FRAME_BYTES)
-            yield (recent := Batch(position, data, [0, len(data)]))
+            yield Batch(position, data, [0, len(data)])
             position += len(data)
             continue
-        before = recent.records(max(0, len(recent.bounds) - 1 - _CONTEXT_RECORDS)) if recent else ()
-        resume, torn = salvager.resume(position, (record.payload for record in before))
+        resume, torn = salvager.resume(position, recent)
         end = resume if torn is None else torn
         if end > position:
             yield Damage(position, end, _reason(frames, position, end))
         if torn is not None:
             yield Damage(torn, resume, "the last record is cut off", cut_off=True)
         position = resume
+
+
+def _last_payloads(data: bytes, bounds: list[int], earlier: list[bytes]) -> list[bytes]:
+    """The latest few records, for salvage to compare with. Large ones are not worth keeping."""
+    spans = itertools.pairwise(bounds[-_CONTEXT_RECORDS - 1 :])
+    latest = [data[a + HEADER_BYTES : b - 4] for a, b in spans if b - a <= _CONTEXT_RECORD_BYTES]
+    return (earlier + latest)[-_CONTEXT_RECORDS:]
 
 
 def _reason(frames: Frames, start: int, end: int) -> str:

@@ -125,6 +125,7 @@ class Frames:
                 return block
         if size > _BLOCK_BYTES:
             # With the next header too, a run of large records takes one read each.
+            self._blocks = []
             block = offset, self._fetch(offset, size + HEADER_BYTES)
             self._blocks = [block]
         else:
@@ -156,6 +157,10 @@ class Frames:
         position, end = offset + HEADER_BYTES, offset + HEADER_BYTES + length
         if end + 4 > self.size:
             return False
+        for base, data in self._blocks:
+            if base <= position and end + 4 - base <= len(data) and length < _SEARCH_BYTES:
+                crc = crc32c(data[position - base : end - base])
+                return _mask(crc) == _U32.unpack_from(data, end - base)[0]
         crc = 0
         while position < end:
             base, data = self._block(position, 1)

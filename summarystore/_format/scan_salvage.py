@@ -20,11 +20,13 @@ from summarystore._format.scan_frames import (
     HEADER_BYTES,
     MAX_RECORD_BYTES,
     Frames,
+    header_length,
     length_with_checksum,
 )
 
 _LOOKAHEAD_BYTES = 64 << 20
 _LOOKAHEAD_CHAINS = 6
+_FIRST_EVENT_BYTES = 128
 _SAMPLE_RECORDS = 12
 _SAMPLE_BYTES = 1 << 20
 # False headers may each claim most of the file. Checking them is rationed, to stay linear.
@@ -84,8 +86,11 @@ class Salvager:
 
     def opening(self) -> int:
         """Zero, unless the file lost its start and now opens on a record inside a payload."""
-        first = next(self._payloads_from(0), None)
-        if first is None or clues.starts_file(first):
+        head = self._frames.get(0, HEADER_BYTES + _FIRST_EVENT_BYTES)
+        length = header_length(head)
+        if length is None or clues.starts_file(head[HEADER_BYTES : HEADER_BYTES + length]):
+            return 0
+        if not self._verifies(0, length):
             return 0
         chain = self._chain_from(0)
         return (
@@ -199,7 +204,7 @@ class Salvager:
         tail: collections.deque[bytes] = collections.deque(maxlen=_SAMPLE_RECORDS)
         end, first = start, False
         for payload in self._payloads_from(start):
-            begins = len(payload) < 128 and clues.starts_file(payload)
+            begins = len(payload) < _FIRST_EVENT_BYTES and clues.starts_file(payload)
             if end == start:
                 first = begins
             elif begins:

@@ -25,7 +25,7 @@ from summarystore._reader.summary import Body
 
 _FIRST_SEQ = -2
 _SHARED_LINES = 4096
-_CACHED_BYTES = 128 << 20
+_CACHED_BYTES = 8 << 20
 
 
 def place(offset: int, seq: int) -> int:
@@ -139,26 +139,42 @@ def _value(tag: str, kind: str, ref: ValueRef) -> Value:
     return Value(_FIRST_SEQ - ref.seq, tag, kind, dtype, *described)
 
 
-def _fetch(file: EventFile, offset: int, size: int) -> Any:
-    return foreign.parse(framing.payload_of(file.read(offset, size)))
+class _Recent:
+    """Remembers the last record that was read, as parsed and as loaded.
 
+    An event can hold hundreds of values, and a value hundreds of items. Each is usually read right
+    after its neighbour, and would otherwise parse the whole record again.
+    """
 
-# An event can hold hundreds of values, and a value hundreds of items. Each is usually read right
-# after its neighbour, so remembering the last saves parsing the record again for every one.
-_fetch_recent = functools.lru_cache(maxsize=1)(_fetch)
+    def __init__(self) -> None:
+        self._event: tuple[object, Any] = None, None
+        self._loaded: tuple[object, Loaded | None] = None, None
 
+    def load(self, tag: str, kind: str, step: int, refs: tuple[ValueRef, ...]) -> Loaded:
+        key, loaded = self._loaded
+        if loaded is None or key != refs:
+            self._loaded = key, loaded = None, None  # Never hold two large records at once.
+            parts = [(_value(tag, kind, ref), self._parse(ref, step)) for ref in refs]
+            loaded = foreign.load(parts)
+            value, event = parts[-1]
+            if value.batch or len(event.summary.value) > 1 or refs[-1].size <= _CACHED_BYTES:
+                self._loaded = refs, loaded
+            else:
+                self._event = None, None
+        return loaded
 
-def _load(tag: str, kind: str, step: int, refs: tuple[ValueRef, ...]) -> Loaded:
-    parts = []
-    for ref in refs:
-        event = (_fetch_recent if ref.size <= _CACHED_BYTES else _fetch)(*ref[:3])
+    def _parse(self, ref: ValueRef, step: int) -> Any:
+        key, event = self._event
+        if key != ref[:3]:
+            self._event = key, event = None, None
+            event = foreign.parse(framing.payload_of(ref.file.read(ref.offset, ref.size)))
+            self._event = ref[:3], event
         if event.step != step:
             raise CorruptDataError("the file has changed, and another record is there now")
-        parts.append((_value(tag, kind, ref), event))
-    return foreign.load(parts)
+        return event
 
 
-_load_recent = functools.lru_cache(maxsize=1)(_load)
+_recent = _Recent()
 
 
 class ForeignBody(Body):
@@ -211,8 +227,7 @@ class ForeignBody(Body):
     def stream(self, item: int, extension: str) -> Iterator[Buffer]:
         with self._loaded() as loaded:
             is_sidecar = extension in self._value.sidecars
-            data = loaded.sidecar(extension) if is_sidecar else loaded.encoded(item)
-        yield data
+            yield from [loaded.sidecar(extension)] if is_sidecar else loaded.buffers(item)
 
     def spans(self, item: int) -> list[tuple[EventFile, int, int]]:
         return list(dict.fromkeys((ref.file, ref.offset, ref.size) for ref in self._refs))
@@ -220,8 +235,7 @@ class ForeignBody(Body):
     @contextlib.contextmanager
     def _loaded(self) -> Iterator[Loaded]:
         file, offset, size, _, _ = self._refs[0]
-        load = _load_recent if size <= _CACHED_BYTES else _load
         try:
-            yield load(self._tag, self._kind, self._step, self._refs)
+            yield _recent.load(self._tag, self._kind, self._step, self._refs)
         except CorruptDataError as error:
             raise file.damaged(offset, size, str(error), self._tag, self._step) from None

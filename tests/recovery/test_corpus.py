@@ -1,7 +1,10 @@
 """The reader returns what TensorFlow's own record reader finds in real logs."""
 
 import collections
+import csv
 import hashlib
+import io
+import json
 import pickle
 
 import numpy as np
@@ -19,6 +22,19 @@ def in_file_order(summaries):
 
 def same_number(got, want):
     return np.array_equal(float(got), float(want), equal_nan=True)
+
+
+def assert_holds(array, want):
+    def plain(value):
+        if want["dtype"] == "string":
+            return value.encode()
+        if isinstance(value, list):
+            return complex(*value)
+        return float(value) if isinstance(value, str) else value
+
+    assert list(array.shape) == want["shape"]
+    # Python's own numbers compare exactly, and their text makes NaN equal to itself.
+    assert repr(array.ravel().tolist()) == repr([plain(value) for value in want["values"]])
 
 
 @corpus.each_case
@@ -69,23 +85,9 @@ def test_tensors_have_the_values_that_were_written(case):
     reader = ss.Reader(corpus.logdir(case))
     for want in corpus.expected(case).get("tensors", []):
         summary = reader.get(want["tag"], want["step"])
-        array = summary.read()
-        assert list(array.shape) == list(summary.shape) == want["shape"]
-        if want["dtype"] == "string":
-            assert [cell.decode() for cell in array.flat] == want["values"]
-            continue
-        assert array.dtype.name == summary.dtype.name == want["dtype"]
-        values = [
-            complex(*value)
-            if isinstance(value, list)
-            else float(value)
-            if isinstance(value, str)
-            else value
-            for value in want["values"]
-        ]
-        assert array.tobytes() == np.array(values, array.dtype).tobytes() or np.array_equal(
-            array.ravel(), values, equal_nan=True
-        )
+        assert_holds(summary.read(), want)
+        assert list(summary.shape) == want["shape"]
+        assert summary.dtype.name == want["dtype"].replace("string", "bytes")
 
 
 @corpus.each_case
@@ -103,3 +105,36 @@ def test_every_summary_reads_as_it_describes_itself(case):
             for item in range(summary.count):
                 assert summary.extension(item) != ".bin"
                 assert isinstance(summary.encoded(item), bytes)
+
+
+@corpus.each_case
+def test_extract_writes_every_value(tmp_path, case):
+    expected = corpus.expected(case)
+    report = ss.extract(corpus.logdir(case), tmp_path)
+    lines = (tmp_path / "manifest.jsonl").read_text(encoding="utf-8").splitlines()
+    files = collections.defaultdict(list)
+    for entry in map(json.loads, lines):
+        data = (tmp_path / entry["path"]).read_bytes()
+        assert hashlib.sha256(data).hexdigest() == entry["sha256"]
+        files[entry["kind"]].append((entry, data))
+
+    assert bool(report.losses) == expected["truncated"]
+    assert len(lines) + 1 == sum(path.is_file() for path in tmp_path.rglob("*"))
+    for kind, key in ("image", "images_sha256"), ("audio", "audio_sha256"):
+        assert sorted(entry["sha256"] for entry, _ in files[kind]) == sorted(expected[key])
+    for kind in "histogram", "text":
+        assert len(files[kind]) == expected["counts"][kind]
+
+    points = collections.defaultdict(list)
+    for _, data in files["scalar"]:
+        for row in csv.DictReader(io.StringIO(data.decode(), newline="")):
+            points[row["tag"]].append((int(row["step"]), float(row["value"])))
+    assert points.keys() == expected["scalars"].keys()
+    for tag, want in expected["scalars"].items():
+        assert len(points[tag]) == want["count"]
+        for step, value in want["first"], want["last"]:
+            assert any(at == step and same_number(got, value) for at, got in points[tag])
+
+    arrays = {(entry["tag"], entry["step"]): data for entry, data in files["tensor"]}
+    for want in expected.get("tensors", []):
+        assert_holds(np.load(io.BytesIO(arrays[want["tag"], want["step"]])), want)

@@ -2,7 +2,7 @@
 
 import functools
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,6 +11,7 @@ from summarystore._errors import CorruptDataError, SummaryStoreError
 from summarystore._format import dtypes, npy
 from summarystore._format.foreign import describe, exports, media, tensors
 from summarystore._format.foreign.describe import Value
+from summarystore._format.framing import Buffer
 
 _VERTICES, _FACES, _COLOURS = describe.MESH_PARTS
 
@@ -24,13 +25,12 @@ class Loaded:
 
     def read(self, index: Any = ...) -> Any:
         """The array, or the part of it that `index` picks; a `str` for text and hparams."""
-        data = self.encoded(0)
+        data = self._encoded(0)
         if self._value.dtype == dtypes.TEXT:
             return data.decode(errors="replace")
         return np.frombuffer(data, np.uint8)[index]
 
-    def encoded(self, item: int) -> bytes:
-        """The ordinary file of one item."""
+    def _encoded(self, item: int) -> bytes:
         value, message = self._value, self._message
         if value.position == describe.WHOLE_EVENT:
             return describe.event_bytes(message)
@@ -39,6 +39,10 @@ class Loaded:
         if value.kind == "raw":
             return message.SerializeToString()
         return exports.text(tensors.strings(message.tensor), tensors.shape_of(message.tensor))
+
+    def buffers(self, item: int) -> Iterable[Buffer]:
+        """The ordinary file of one item."""
+        return [self._encoded(item)]
 
     def sidecar(self, extension: str) -> bytes:
         """One of the files that `Value.sidecars` lists."""
@@ -59,9 +63,11 @@ class _Tensor(Loaded):
     def read(self, index: Any = ...) -> Any:
         return np.array(self._array[index])
 
-    def encoded(self, item: int) -> bytes:
-        export = {"histogram": exports.histogram_csv, "pr_curve": exports.pr_curve_csv}
-        return export.get(self._value.kind, npy.encode)(self._array)
+    def buffers(self, item: int) -> Iterable[Buffer]:
+        array, kind = self._array, self._value.kind
+        if kind == "tensor":
+            return npy.stream(array.shape, array.dtype, [array])
+        return [(exports.histogram_csv if kind == "histogram" else exports.pr_curve_csv)(array)]
 
 
 def _buckets(histogram: Any) -> np.ndarray:
@@ -107,7 +113,7 @@ class _Media(Loaded):
         stacked = np.stack(arrays) if arrays else np.zeros((0, *value.shape[1:]), value.dtype)
         return stacked[tuple(rest)]
 
-    def encoded(self, item: int) -> bytes:
+    def _encoded(self, item: int) -> bytes:
         return self._items[item]
 
 
@@ -121,7 +127,7 @@ class _Mesh(Loaded):
     def read(self, index: Any = ...) -> Any:
         return np.array(self._parts[_VERTICES][index])
 
-    def encoded(self, item: int) -> bytes:
+    def _encoded(self, item: int) -> bytes:
         faces, colours = (self._item_of(part, item) for part in (_FACES, _COLOURS))
         with np.errstate(all="ignore"):
             return exports.ply(self._parts[_VERTICES][item], faces, colours)

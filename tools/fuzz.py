@@ -1,0 +1,208 @@
+"""Fuzzes the parsers with atheris: `python tools/fuzz.py TARGET [LIBFUZZER_OPTION...]`.
+
+Targets:
+  file     any bytes as an event file: framing, salvage and gzip
+  events   payloads that are given good checksums: every writer's values, ours included
+  index    the tables inside our index, which are given a good deflate stream and checksum
+
+Each input is opened, listed, read and repaired. Anything but a SummaryStoreError is a finding, as
+is more time or memory than libFuzzer allows. Findings are saved as crash-* files in the current
+folder; pass one as the option to run it again.
+"""
+
+import contextlib
+import gzip
+import random
+import re
+import shutil
+import sys
+import tempfile
+import warnings
+import zlib
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import atheris
+import numpy as np
+
+with atheris.instrument_imports(include=["summarystore"]):
+    import summarystore as ss
+    from summarystore._extract.repair import repair
+    from summarystore._format import events, framing
+    from summarystore._format.scan import Damage, Record, scan
+
+CORPUS = Path(__file__).resolve().parents[2] / "shared" / "corpus"
+SEPARATOR = b"\n--record--\n"
+_MAX_SEED_BYTES = 3000
+_MAX_SUMMARIES = 20
+_JSON_VALUE = re.compile(rb'(?<=[:,\[])(?:"[^"]*"(?!:)|[-\d.e]+|true|\[[-\d,]*\]|\{[^{}]*\})')
+_JSON_ODDITIES = (
+    b'0 -1 1 2 4000000000 1000000000000000 99999999999999999999 0.5 1e999 NaN true null "" "x" '
+    b'"\\ud800" [] [0] [[]] [4000000000,2,2,3] {} "utf8" "bool" "complex64" "bfloat16" "int4" '
+    b'"jpeg" "padding" "scalar" "audio" "video" "histogram" "file" "hparams" "note" "index"'
+).split()
+_PLUGINS = ["", "scalars", "images", "audio", "histograms", "pr_curves", "mesh", "text", "hparams"]
+_SIZES = [0, 1, 2, 3, 6, -1, 1 << 16, 1 << 31, 1 << 62]
+
+
+def framed(payload: bytes) -> bytes:
+    return b"".join(framing.frame(payload))
+
+
+def scanned(data: bytes) -> Iterator[Record | Damage]:
+    return scan(lambda offset, size: data[offset : offset + size], len(data))
+
+
+def payloads(data: bytes) -> list[bytes]:
+    return [bytes(found.payload) for found in scanned(data) if isinstance(found, Record)]
+
+
+def our_file(folder: Path) -> bytes:
+    rng = np.random.default_rng(0)
+    with ss.Writer(folder) as writer:
+        for step in range(2):
+            images = ss.Image(rng.integers(0, 256, (2, 3, 3, 3), np.uint8), names=["a", "b"])
+            values = {"loss": 0.1, "n": np.float32(1), "w": np.array([[1, np.nan]]), "note": "hi"}
+            writer.write(step, {**values, "image": images, "float": ss.Image(rng.random((2, 2)))})
+        clip, counts = ss.Audio(np.zeros(4, np.int16), 8000), ss.Histogram(np.arange(3.0))
+        writer.write(2, {"clip": clip, "counts": counts, "file": ss.File(b"hi", "a.txt")})
+    return next(folder.iterdir()).read_bytes()
+
+
+def mutate_json(text: bytes, rng: random.Random) -> bytes:
+    tokens = list(_JSON_VALUE.finditer(text))
+    if not tokens:
+        return text
+    token = rng.choice(tokens)
+    new = rng.choice([rng.choice(_JSON_ODDITIES), rng.choice(tokens)[0]])
+    return text[: token.start()] + new + text[token.end() :]
+
+
+def mutate_event(payload: bytes, rng: random.Random) -> bytes:
+    event = events.parse_event(payload)
+    value = rng.choice(event.summary.value)
+    plugin, tensor = value.metadata.plugin_data, value.tensor
+    choice = rng.randrange(6)
+    if events.is_ours(event) and choice:
+        plugin.content = mutate_json(plugin.content, rng)
+    elif choice == 1:
+        plugin.plugin_name = rng.choice(_PLUGINS)
+    elif choice == 2:
+        tensor.dtype = rng.randrange(35)
+    elif choice == 3:
+        rng.choice(tensor.tensor_shape.dim).size = rng.choice(_SIZES)
+    elif choice == 4:
+        tensor.tensor_shape.dim.add(size=rng.choice(_SIZES))
+    else:
+        tensor.ClearField(rng.choice(tensor.ListFields())[0].name)
+    return event.SerializeToString()
+
+
+def mutate(data: bytes, max_size: int, seed: int) -> bytes:
+    """Half the time, changes one field and keeps the rest valid, which byte edits rarely do."""
+    rng, parts = random.Random(seed), data.split(SEPARATOR)
+    if rng.random() < 0.5 and sys.argv[1] != "file":
+        number = rng.randrange(len(parts))
+        change = mutate_json if sys.argv[1] == "index" else mutate_event
+        with contextlib.suppress(ss.CorruptDataError, IndexError):
+            parts[number] = change(parts[number], rng)
+            return SEPARATOR.join(parts)[:max_size]
+    return atheris.Mutate(data, max_size)
+
+
+def check_coverage(data: bytes) -> None:
+    """Records and damage must tile the file."""
+    position = 0
+    for found in scanned(data):
+        if isinstance(found, Record):
+            start, end = found.offset, found.offset + len(found.payload) + 16
+        else:
+            start, end = found.start, found.start if found.mended else found.end
+        assert start == position <= end
+        position = end
+    assert position == len(data)
+
+
+def use(data: bytes, scratch: Path) -> None:
+    path = scratch / "events.out.tfevents.1"
+    path.write_bytes(data)
+    shutil.rmtree(scratch / "repaired", ignore_errors=True)
+    with contextlib.suppress(ss.SummaryStoreError):
+        reader = ss.Reader(path)
+        repr(reader), reader.describe(), reader.first_nonfinite(), list(map(str, reader.losses))
+        for info in reader.describe()[:_MAX_SUMMARIES]:
+            if info.kind == "scalar":
+                with contextlib.suppress(ss.SummaryStoreError):
+                    reader.scalars(info.tag)
+        for summary in reader.summaries()[:_MAX_SUMMARIES]:
+            for name in ("shape", "dtype", "names", "attrs", "stats", "order", "count"):
+                with contextlib.suppress(ss.SummaryStoreError):
+                    getattr(summary, name)
+            with contextlib.suppress(ss.SummaryStoreError):
+                summary.read()
+            with contextlib.suppress(ss.SummaryStoreError):
+                for item in range(min(summary.count, 3)):
+                    for extension in summary._files(item):
+                        b"".join(summary._stream(item, extension))
+        repair(path, scratch / "repaired")
+
+
+def targets(scratch: Path) -> dict[str, tuple[Callable[[bytes], None], list[bytes]]]:
+    """Each target's function and seeds."""
+    ours = our_file(scratch / "ours")
+    logs = [ours, *(file.read_bytes() for file in sorted(CORPUS.glob("generated/**/*tfevents*")))]
+    small = [[p for p in payloads(log) if len(p) < _MAX_SEED_BYTES] for log in logs]
+    groups = [log[first : first + 3] for log in small for first in range(0, len(log), 3)]
+    scalar = next(payload for payload in small[-1] + small[0] if b"loss" in payload)
+    groups.append([scalar] * 20)
+    files = [b"".join(map(framed, group)) for group in groups[::5]]
+    holder = b"".join(events.carrier(1.0, 1, b"{}", files[1]))
+
+    *records, index = payloads(ours)
+    content, data = map(bytes, events.carried(index))
+    before_index, trailer = b"".join(map(framed, records)), data[-16:]
+
+    tables = zlib.decompress(data[:-16])
+    row_bytes = len(tables) - events.parse_header(content)["text_bytes"]
+
+    def file_target(data: bytes) -> None:
+        check_coverage(data)
+        use(data, scratch)
+
+    def events_target(data: bytes) -> None:
+        use(b"".join(map(framed, data.split(SEPARATOR))), scratch)
+
+    def index_target(data: bytes) -> None:
+        header, _, tables = data.partition(SEPARATOR)
+        text_bytes = b'"text_bytes":%d' % (len(tables) - row_bytes)
+        header = re.sub(rb'"text_bytes":\d+', text_bytes, header)
+        record = events.carrier(1.0, 0, header, zlib.compress(tables) + trailer)
+        use(before_index + b"".join(record), scratch)
+
+    return {
+        "file": (file_target, [*files, ours, gzip.compress(ours), files[0] + holder + files[0]]),
+        "events": (events_target, [SEPARATOR.join(group) for group in groups]),
+        "index": (index_target, [content + SEPARATOR + tables]),
+    }
+
+
+def main() -> None:
+    if sys.argv[1:2] not in (["file"], ["events"], ["index"]):
+        sys.exit(__doc__)
+    warnings.simplefilter("error")
+    # libFuzzer ends the process itself, so the scratch folder is reused instead of removed.
+    scratch = Path(tempfile.gettempdir()) / f"summarystore-fuzz-{sys.argv[1]}"
+    shutil.rmtree(scratch / "ours", ignore_errors=True)
+    (scratch / "seeds").mkdir(parents=True, exist_ok=True)
+    target, seeds = targets(scratch)[sys.argv[1]]
+    for number, seed in enumerate(seeds):
+        (scratch / "seeds" / str(number)).write_bytes(seed)
+    options = sys.argv[2:]
+    inputs = [] if any(not o.startswith("-") for o in options) else [str(scratch / "seeds")]
+    arguments = [sys.argv[0], "-timeout=10", "-rss_limit_mb=1024", *options, *inputs]
+    atheris.Setup(arguments, target, custom_mutator=mutate)
+    atheris.Fuzz()
+
+
+if __name__ == "__main__":
+    main()
