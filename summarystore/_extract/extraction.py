@@ -147,7 +147,9 @@ class _Run:
         self.losses: set[Loss] = set()
 
     def write(self, plan: Plan, executor: concurrent.futures.Executor, max_pending: int) -> None:
-        tasks = Tasks(executor, self._destination.root, max_pending, self._take)
+        tasks = Tasks(
+            executor, self._destination.root, max_pending, self._take, self._meter.advance
+        )
         self._meter.advance(0)
         try:
             for job in plan:
@@ -158,7 +160,8 @@ class _Run:
                     outcome = self._destination.put(
                         job.line["path"], job.csv.stream, **needed._asdict()
                     )
-                    self._take(TaskResult([Done(job.line, outcome)], set()), job.log_bytes)
+                    self._take(TaskResult([Done(job.line, outcome)], set()))
+                    self._meter.advance(job.log_bytes)
                 else:
                     job.occupied, job.replaces = needed
                     tasks.add(job)
@@ -167,14 +170,13 @@ class _Run:
             tasks.abandon()
             raise
 
-    def _take(self, result: TaskResult, log_bytes: float) -> None:
+    def _take(self, result: TaskResult) -> None:
         self._require_shared_disk(result.files)
         self._ledger.record(result.files)
         self.losses |= result.losses
         # Other files can be recognised by their content after a kill, but the content that a CSV
         # file or a shard should have changes as the log grows.
         self._manifest.checkpoint(now=any("count" in done.line for done in result.files))
-        self._meter.advance(log_bytes)
 
     def _require_shared_disk(self, files: list[Done]) -> None:
         root = self._destination.root

@@ -15,17 +15,19 @@ _MAX_PENDING_ITEMS = 50_000  # Each is a few KiB here, and a shard has thousands
 
 
 class Tasks:
-    """Calls `on_result` with each task's result and its share of the log, in this thread."""
+    """Passes on each task's result, and then its share of the log, in the calling thread."""
 
     def __init__(
         self,
         executor: concurrent.futures.Executor,
         root: Location,
         max_pending: int,
-        on_result: Callable[[TaskResult, float], None],
+        on_result: Callable[[TaskResult], None],
+        on_progress: Callable[[float], None],
     ) -> None:
         self._executor, self._root = executor, root
-        self._max_pending, self._on_result = max_pending, on_result
+        self._max_pending = max_pending
+        self._on_result, self._on_progress = on_result, on_progress
         self._pending: dict[concurrent.futures.Future[TaskResult], tuple[float, int]] = {}
         self._batch: list[Job] = []
         self._batch_bytes = 0.0
@@ -69,9 +71,9 @@ class Tasks:
     def _collect(self) -> None:
         done, _ = concurrent.futures.wait(self._pending, return_when="FIRST_COMPLETED")
         for future in done:
-            self._take(future)
+            self._on_progress(self._take(future))
 
-    def _take(self, future: concurrent.futures.Future[TaskResult]) -> None:
+    def _take(self, future: concurrent.futures.Future[TaskResult]) -> float:
         log_bytes, _ = self._pending.pop(future)
         try:
             result = future.result()
@@ -79,4 +81,5 @@ class Tasks:
             raise SummaryStoreError(
                 f"The workers stopped ({error!r}). What was written is kept: run it again to go on."
             ) from error
-        self._on_result(result, log_bytes)
+        self._on_result(result)
+        return log_bytes
