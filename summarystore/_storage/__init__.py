@@ -1,7 +1,7 @@
 """Durable append and ranged read, on a disk or a bucket."""
 
-from summarystore._storage.base import Buffer, Sink
+from summarystore._storage.base import Buffer, DeletedError, Sink
 from summarystore._storage.location import Entry, Location
 from summarystore._storage.sinks import open_sink
 
-__all__ = ["Buffer", "Entry", "Location", "Sink", "open_sink"]
+__all__ = ["Buffer", "DeletedError", "Entry", "Location", "Sink", "open_sink"]

@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
+from summarystore._errors import SummaryStoreError
+
 Buffer = bytes | bytearray | memoryview
 
 
@@ -16,6 +18,10 @@ class Info(NamedTuple):
 
 class DamagedUploadError(Exception):
     """Our own upload was committed with the wrong bytes, so the next attempt must replace it."""
+
+
+class DeletedError(SummaryStoreError):
+    """The file being written was deleted, so that even what was synced is gone."""
 
 
 class Sink(Protocol):
@@ -34,7 +40,7 @@ class Sink(Protocol):
         """Starts a file, and never replaces one."""
 
     def append(self, buffers: Sequence[Buffer]) -> None:
-        """Adds to the file. The sink may keep the buffers: never change them afterwards."""
+        """Adds to the file. Each buffer's items must be bytes."""
 
     def finish(self) -> None:
         """Ends the file. May return before it is durable."""

@@ -18,6 +18,7 @@ import fsspec
 
 from summarystore._errors import SummaryStoreError
 from summarystore._storage.base import DamagedUploadError, Info
+from summarystore._storage.staging import Body
 from summarystore._storage.threads import DaemonExecutor
 from summarystore._storage.urls import Url
 
@@ -72,7 +73,7 @@ class Client:
     def read(self, path: str, start: int, end: int, timeout: float) -> bytes:
         return bytes(self._call("cat_file", timeout, path, start=start, end=end))
 
-    def put(self, path: str, source: bytes | str, overwrite: bool, timeout: float) -> None:
+    def put(self, path: str, source: memoryview | str, overwrite: bool, timeout: float) -> None:
         """Stores `source`: bytes, or the path of a local file."""
         folder = path.rpartition("/")[0]
         # Those with a rename of their own are real filesystems, where half a file would show.
@@ -81,8 +82,8 @@ class Client:
         target = f"{folder}/.summarystore-{os.urandom(8).hex()}.tmp" if renames else path
         if renames:
             self._call("makedirs", timeout, folder, exist_ok=True)
-        if isinstance(source, bytes):
-            self._call("pipe_file", timeout, target, source)
+        if isinstance(source, memoryview):
+            self._call("pipe_file", timeout, target, bytes(source))
         else:
             self._call("put_file", timeout, source, target)
         if renames:
@@ -136,7 +137,7 @@ class S3Client(Client):
                 return b""
             raise
 
-    def put(self, path: str, source: bytes | str, overwrite: bool, timeout: float) -> None:
+    def put(self, path: str, source: memoryview | str, overwrite: bool, timeout: float) -> None:
         try:
             self._put(path, source, overwrite or not self.refuses_to_replace, timeout)
         except OSError as error:
@@ -151,14 +152,14 @@ class S3Client(Client):
                 raise FileExistsError(path) from None
             self._put(path, source, True, timeout)
 
-    def _put(self, path: str, source: bytes | str, overwrite: bool, timeout: float) -> None:
+    def _put(self, path: str, source: memoryview | str, overwrite: bool, timeout: float) -> None:
         options: dict[str, Any] = {"mode": "overwrite" if overwrite else "create"}
-        if isinstance(source, bytes):
+        if isinstance(source, memoryview):
             # The server refuses a body that does not match. Left to botocore, the sum would be
             # taken on the one thread that all uploads share.
             checksum = base64.b64encode(zlib.crc32(source).to_bytes(4, "big")).decode()
             options.update(ChecksumCRC32=checksum, chunksize=len(source) + 1)
-            self._call("pipe_file", timeout, path, source, **options)
+            self._call("pipe_file", timeout, path, Body(source), **options)
         else:
             part_bytes = max(_PART_BYTES, os.path.getsize(source) // 9000)  # 10,000 parts at most.
             options.update(chunksize=part_bytes, max_concurrency=4)
@@ -193,7 +194,17 @@ class GcsClient(Client):
         super().__init__(filesystem)
         self._has_timeouts = True
 
-    def put(self, path: str, source: bytes | str, overwrite: bool, timeout: float) -> None:
+    def _call(self, method: str, timeout: float, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return super()._call(method, timeout, *args, **kwargs)
+        except RuntimeError:
+            if not getattr(getattr(self.filesystem, "_session", None), "closed", False):
+                raise
+            # gcsfs closes it at exit, and the program's own exit handler may write after that.
+            self.filesystem._session = None
+            raise ConnectionError("the session was closed") from None
+
+    def put(self, path: str, source: memoryview | str, overwrite: bool, timeout: float) -> None:
         from gcsfs.retry import ChecksumError
 
         # gcsfs takes HTTP 499 for success. Only the checksum proves that anything was stored.
@@ -204,8 +215,8 @@ class GcsClient(Client):
                 self._call("put_file", timeout, source, path, chunksize=_PART_BYTES, **options)
                 return
             # A resumable upload saves a copy, and keeps a last "\r", which the emulator drops.
-            resumable = len(source) >= 4 << 20 or source.endswith(b"\r")
-            options["chunksize"] = len(source) + (not resumable)
+            resumable = len(source) >= 4 << 20 or source[-1:] == b"\r"
+            options["chunksize"] = min(len(source), _PART_BYTES) if resumable else _PART_BYTES
             self._call("pipe_file", timeout, path, source, **options)
         except ChecksumError as error:
             raise DamagedUploadError(f"the stored object is not what was sent: {error}") from None

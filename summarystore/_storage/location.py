@@ -140,13 +140,11 @@ class Location:
         except OSError as error:
             raise disk.failure("write", self._address, error) from error
 
-    def commit(self, buffers: list[Buffer], patience_secs: float) -> None:
-        """Stores a segment whose name nobody else has, and empties `buffers` to free them early."""
+    def commit(self, segment: memoryview, patience_secs: float) -> None:
+        """Stores a segment whose name nobody else has. Needs no right to list or read."""
         if isinstance(self._address, str):
-            return self.write(buffers, overwrite=False, durable=True)
-        data = b"".join(buffers)
-        buffers.clear()
-        self._remote.put(self._address, data, False, patience_secs)
+            return self.write([segment], overwrite=False, durable=True)
+        self._remote.put(self._address, segment, False, patience_secs)
 
     def remove(self) -> None:
         """Removes the file, if it is there."""

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from summarystore._errors import SummaryStoreError
 from summarystore._storage import disk, urls
 from summarystore._storage.base import Buffer, DamagedUploadError, Info
+from summarystore._storage.staging import Staged
 from summarystore._storage.urls import Url
 
 if TYPE_CHECKING:
@@ -101,23 +102,23 @@ class Remote:
         """Stores a stream. A large one goes through a temporary file, so that it can be resent."""
         if not overwrite and not self._client(url).refuses_to_replace and self.stat(url):
             raise _exists(url)
-        held: list[bytes] = []
-        size = 0
+        held = Staged()
         stream = iter(buffers)
-        for buffer in stream:
-            size += len(buffer)
-            if size > _IN_MEMORY_BYTES:
-                break
-            held.append(bytes(buffer))
-        else:
-            data = b"".join(held)
-            held.clear()
-            return self.put(url, data, overwrite)
+        try:
+            for buffer in stream:
+                if held.size_bytes + len(buffer) > _IN_MEMORY_BYTES:
+                    rest = itertools.chain([held.view(), buffer], stream)
+                    return self._put_by_way_of_disk(url, rest, overwrite)
+                held.append(buffer)
+            self.put(url, held.view(), overwrite)
+        finally:
+            held.discard()
+
+    def _put_by_way_of_disk(self, url: Url, buffers: Iterable[Buffer], overwrite: bool) -> None:
         try:
             with tempfile.NamedTemporaryFile(prefix="summarystore-") as spool:
-                spool.writelines(itertools.chain(held, [buffer], stream))
+                spool.writelines(buffers)
                 spool.flush()
-                held.clear()
                 self.put(url, spool.name, overwrite)
         except FileExistsError:
             raise
@@ -128,10 +129,14 @@ class Remote:
             ) from None
 
     def put(
-        self, url: Url, source: bytes | str, overwrite: bool, patience_secs: float | None = None
+        self,
+        url: Url,
+        source: memoryview | str,
+        overwrite: bool,
+        patience_secs: float | None = None,
     ) -> None:
         """Stores bytes, or the local file at a path. Storing the same bytes twice is no error."""
-        size = len(source) if isinstance(source, bytes) else os.path.getsize(source)
+        size = len(source) if isinstance(source, memoryview) else os.path.getsize(source)
 
         def attempt(client: "Client", timeout: float) -> bool:
             nonlocal overwrite
@@ -218,14 +223,16 @@ class Remote:
         return f"{type(error).__name__}: {text[:500]}" if text else type(error).__name__
 
 
-def _holds(client: "Client", path: str, source: bytes | str, size: int, timeout: float) -> bool:
+def _holds(
+    client: "Client", path: str, source: memoryview | str, size: int, timeout: float
+) -> bool:
     if client.stat(path, timeout).size_bytes != size:
         return False
     for start in range(0, size, _COMPARE_BYTES):
         end = min(start + _COMPARE_BYTES, size)
         ours = (
             source[start:end]
-            if isinstance(source, bytes)
+            if isinstance(source, memoryview)
             else disk.read(source, start, end - start)
         )
         if client.read(path, start, end, timeout) != ours:

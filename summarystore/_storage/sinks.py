@@ -7,8 +7,9 @@ from collections.abc import Sequence
 
 from summarystore._errors import SummaryStoreError
 from summarystore._storage import disk, mounts, remote
-from summarystore._storage.base import Buffer, Sink
+from summarystore._storage.base import Buffer, DeletedError, Sink
 from summarystore._storage.location import Location
+from summarystore._storage.staging import Staged
 from summarystore._storage.threads import in_background
 
 _UPLOADS = 4
@@ -67,11 +68,8 @@ class DiskSink:
         try:
             if self._file is not None:
                 disk.sync_file(self._file.descriptor)
-                if os.fstat(self._file.descriptor).st_nlink == 0:
-                    raise SummaryStoreError(
-                        f"{self._path} was deleted while it was being written, and all that it "
-                        "held is gone. Open a new Writer after clearing a folder."
-                    )
+                if not os.fstat(self._file.descriptor).st_nlink and not os.path.exists(self._path):
+                    raise DeletedError(f"{self._path} was deleted while it was being written.")
             if not self._name_is_durable:
                 disk.sync_folder(self._folder)
                 self._name_is_durable = True
@@ -102,20 +100,20 @@ class SegmentSink:
     def __init__(self, folder: Location) -> None:
         self.stored_files = 0
         self._folder = self._file = folder
-        self._buffers: list[Buffer] = []
+        self._segment = Staged()
         self._uploads: collections.deque[concurrent.futures.Future[None]] = collections.deque()
 
     def begin(self, name: str) -> None:
         self._file = self._folder / name
-        self._buffers = []
 
     def append(self, buffers: Sequence[Buffer]) -> None:
-        self._buffers += buffers
+        for buffer in buffers:
+            self._segment.append(buffer)
 
     def finish(self) -> None:
-        file, buffers, self._buffers = self._file, self._buffers, []
+        file, segment, self._segment = self._file, self._segment, Staged()
         if not self.stored_files:
-            _commit(file, buffers, remote.FIRST_CONTACT_SECS)
+            _commit(file, segment, remote.FIRST_CONTACT_SECS)
             self.stored_files = 1
             return
         self.check()
@@ -124,12 +122,12 @@ class SegmentSink:
             self.check()
         # A small segment would overtake the large ones before it, and TensorBoard without our
         # plugin never goes back to an earlier name.
-        earlier = running if sum(map(len, buffers)) < _SMALL_SEGMENT_BYTES else []
+        earlier = running if segment.size_bytes < _SMALL_SEGMENT_BYTES else []
 
         def upload() -> None:
             while earlier:
                 earlier.pop().result()
-            _commit(file, buffers, remote.SEGMENT_SECS)
+            _commit(file, segment, remote.SEGMENT_SECS)
 
         self._uploads.append(in_background(upload, "summarystore-upload"))
 
@@ -147,13 +145,13 @@ class SegmentSink:
                 upload.result()
 
     def close(self) -> None:
-        self._buffers = []
+        self._segment.discard()
 
 
-def _commit(file: Location, buffers: list[Buffer], patience_secs: float) -> None:
+def _commit(file: Location, segment: Staged, patience_secs: float) -> None:
     try:
-        file.commit(buffers, patience_secs)
+        file.commit(segment.view(), patience_secs)
     except FileExistsError:
         raise SummaryStoreError(f"Cannot write {file}: a different file has that name.") from None
     finally:
-        buffers.clear()
+        segment.discard()

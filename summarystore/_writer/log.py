@@ -9,7 +9,7 @@ from summarystore._errors import SummaryStoreError
 from summarystore._format.encoder import Encoder
 from summarystore._format.framing import Buffer
 from summarystore._format.records import Chunk, Note, Scalar, StockCopy
-from summarystore._storage import Location, Sink, open_sink
+from summarystore._storage import DeletedError, Location, Sink, open_sink
 
 _APPEND_BYTES = 1 << 20
 
@@ -79,8 +79,10 @@ class Log:
         """Raises if an upload has failed."""
         self._sink.check()
 
-    def what_is_safe(self) -> str:
+    def what_is_safe(self, error: BaseException) -> str:
         """Says, after a failure, up to where the log is durable."""
+        if isinstance(error, DeletedError):
+            return "All that it held is gone, flushed or not"
         if not self.is_open:
             return "Nothing that this process wrote is stored"
         for file, tag, step in self._at_risk:

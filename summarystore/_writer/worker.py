@@ -131,7 +131,7 @@ class Worker:
             is_ours = isinstance(error, SummaryStoreError)
             cause = str(error) if is_ours else f"Writing failed: {error!r}."
             broken = SummaryStoreError(
-                f"{cause} {self._log.what_is_safe()}. "
+                f"{cause} {self._log.what_is_safe(error)}. "
                 "This writer stores nothing more: open a new one to go on."
             )
             broken.__cause__ = error.__cause__ if is_ours else error

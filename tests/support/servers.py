@@ -76,6 +76,10 @@ class Bucket:
         found = self.filesystem().find(f"{self.url}/{prefix}", detail=True)
         return {name: details["size"] for name, details in found.items()}
 
+    def empty(self):
+        for name in self.sizes():
+            self.filesystem().rm_file(name)
+
     def upload(self, folder, prefix=""):
         """Copies a local folder's files under `prefix`."""
         for file in Path(folder).rglob("*"):

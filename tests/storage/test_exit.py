@@ -1,0 +1,240 @@
+"""However a process ends, short of SIGKILL, what it wrote is stored."""
+
+import signal
+import threading
+
+import pytest
+
+import summarystore as ss
+from support import scripts, servers
+
+WRITE = """
+writer = ss.Writer(logdir, flush_secs=1e9)
+for step in range(50):
+    writer.write(step, {"loss": 1.0 * step, "x": np.full(50_000, step)})
+"""
+
+
+def assert_all_stored(logdir, count=50):
+    reader = ss.Reader(logdir)
+    assert reader.scalars("loss")["value"].tolist() == list(range(count))
+    assert [summary.read()[-1] for summary in reader.summaries(tag="x")] == list(range(50))
+    assert reader.verify() == []
+
+
+@pytest.fixture(params=["disk", "s3", "gcs"])
+def logdir(request, tmp_path, monkeypatch):
+    if request.param == "disk":
+        return tmp_path
+    bucket = request.getfixturevalue(request.param)
+    for name, endpoint in bucket.environment.items():
+        # A name must be resolved, on a thread, which is what fails in a plain exit handler.
+        monkeypatch.setenv(name, endpoint.replace("127.0.0.1", "localhost"))
+    return f"{bucket.url}/run"
+
+
+@pytest.mark.parametrize(
+    ("ending", "status"),
+    [
+        ("pass", 0),
+        ("raise KeyError", 1),
+        ("os.kill(os.getpid(), signal.SIGINT); time.sleep(99)", -signal.SIGINT),
+        ("os.kill(os.getpid(), signal.SIGTERM); time.sleep(99)", -signal.SIGTERM),
+    ],
+    ids=["return", "exception", "ctrl-c", "sigterm"],
+)
+def test_the_queue_is_drained_and_the_exit_status_kept(logdir, ending, status):
+    script = "signal.signal(signal.SIGINT, signal.default_int_handler)" + WRITE + ending
+    _, errors = scripts.run(script, logdir, status=status)
+    assert "summarystore" not in errors
+    assert_all_stored(logdir)
+
+
+def test_threads_and_exit_handlers_can_write_after_the_main_thread_ends(logdir):
+    script = f"""
+import atexit
+ss.Writer
+atexit.register(lambda: writer.write(51, {{"loss": 51.0}}))
+{WRITE}
+def late():
+    threading.main_thread().join()
+    writer.write(50, {{"loss": 50.0}})
+threading.Thread(target=late).start()
+"""
+    assert scripts.run(script, logdir) == ("", "")
+    assert_all_stored(logdir, 52)
+
+
+def test_an_exit_handler_that_runs_after_ours_can_write(logdir):
+    script = """
+import atexit
+atexit.register(lambda: [writer.write(step, {"loss": 1.0 * step}) for step in (50, 51)])
+"""
+    assert scripts.run(script + WRITE, logdir) == ("", "")
+    assert_all_stored(logdir, 52)
+
+
+@pytest.mark.parametrize("round", range(6))
+def test_sigterm_drains_wherever_it_interrupts_a_write(tmp_path, round):
+    script = """
+    def stop(number, frame):
+        say(step)
+        os._exit(7)
+    signal.signal(signal.SIGTERM, stop)
+    writer = ss.Writer(logdir, flush_secs=1e9, max_queue_bytes=int(sys.argv[2]))
+    for step in range(10**9):
+        writer.write(step, {"loss": 1.0})
+        if step == 1000:
+            say("writing")
+    """
+    with scripts.started(script, tmp_path, [1 << 14, 1 << 28][round % 2]) as process:
+        assert process.stdout.readline() == "writing\n"
+        process.terminate()
+        output, errors = scripts.finish(process, 7)
+    assert errors == ""
+    assert ss.Reader(tmp_path).steps()[: int(output)].tolist() == list(range(int(output)))
+
+
+def test_sigterm_drains_and_ends_a_process_whose_main_thread_is_stuck_in_c(s3):
+    script = """
+import ctypes
+libc, mutex = ctypes.CDLL(None), (ctypes.c_char * 128)()
+libc.pthread_mutex_init(mutex, None)
+libc.pthread_mutex_lock(mutex)
+threading.Timer(0.5, say, ["stuck"]).start()
+libc.pthread_mutex_lock(mutex)
+"""
+    with scripts.started(WRITE + script, s3.url) as process:
+        assert process.stdout.readline() == "stuck\n"
+        process.terminate()
+        scripts.finish(process, -signal.SIGTERM)
+    assert_all_stored(s3.url)
+
+
+def test_a_job_that_survives_its_own_handler_goes_on_writing(tmp_path):
+    script = f"""
+signal.signal(signal.SIGTERM, lambda *_: say(len(ss.Reader(logdir).steps())))
+{WRITE}
+signal.raise_signal(signal.SIGTERM)
+writer.write(50, {{"loss": 50.0}})
+signal.raise_signal(signal.SIGTERM)
+"""
+    assert scripts.run(script, tmp_path) == ("50\n51\n", "")
+    assert_all_stored(tmp_path, 51)
+
+
+def test_an_event_loop_keeps_its_signal_handler(tmp_path):
+    script = """
+    import asyncio
+    async def main():
+        stop = asyncio.Event()
+        asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, stop.set)
+        ss.Writer(logdir).write(0, {"loss": 1.0})
+        os.kill(os.getpid(), signal.SIGTERM)
+        await stop.wait()
+        os._exit(0)
+    asyncio.run(main())
+    """
+    scripts.run(script, tmp_path)
+    assert ss.Reader(tmp_path).steps().tolist() == [0]
+
+
+def test_a_later_handler_that_calls_ours_drains_and_ends_the_process(tmp_path):
+    script = """
+earlier = signal.signal(signal.SIGTERM, lambda *signal: (say("mine"), earlier(*signal)))
+ss.Writer(logdir)
+signal.raise_signal(signal.SIGTERM)
+"""
+    assert scripts.run(WRITE + script, tmp_path, status=-signal.SIGTERM) == ("mine\n", "")
+    assert_all_stored(tmp_path)
+
+
+@pytest.mark.parametrize("order", ["{handler}{write}", "{write}{handler}"], ids=["first", "later"])
+def test_a_handler_in_c_still_runs(tmp_path, order):
+    handler = "\nimport faulthandler; faulthandler.register(signal.SIGTERM, chain=True)\n"
+    script = order.format(handler=handler, write=WRITE)
+    script += "signal.raise_signal(signal.SIGTERM); time.sleep(99)"
+    _, errors = scripts.run(script, tmp_path, status=-signal.SIGTERM)
+    assert "most recent call first" in errors
+    assert_all_stored(tmp_path)
+
+
+def test_sigterm_ends_the_process_during_an_outage_and_says_what_is_safe(s3, proxied):
+    proxy = proxied(s3)
+    script = """
+    from summarystore._writer import sigterm
+    sigterm.DRAIN_SECS = 1
+    ss.Writer(logdir).write(0, {"loss": 1.0})
+    say("written")
+    time.sleep(99)
+    """
+    with scripts.started(script, s3.url) as process:
+        assert process.stdout.readline() == "written\n"
+        proxy.outage = "silent"
+        process.terminate()
+        _, errors = scripts.finish(process, -signal.SIGTERM)
+    assert "What flush() acknowledged is safe" in errors
+
+
+def test_sigterm_is_left_alone_on_request_off_the_main_thread_and_after_the_last_close(tmp_path):
+    script = """
+    def is_default():
+        return signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
+    with ss.Writer(logdir, handle_signals=False):
+        assert is_default()
+    thread = threading.Thread(target=lambda: ss.Writer(logdir).close())
+    thread.start(), thread.join()
+    assert is_default()
+    with ss.Writer(logdir):
+        ss.Writer(logdir).close()
+        assert not is_default()
+    assert is_default() and signal.set_wakeup_fd(-1) == -1
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    with ss.Writer(logdir):
+        assert signal.getsignal(signal.SIGTERM) == signal.SIG_IGN
+    """
+    assert scripts.run(script, tmp_path) == ("", "")
+
+
+PREEMPTED = """
+import jax
+from jax.experimental.multihost_utils import reached_preemption_sync_point
+from summarystore._writer import sigterm
+order, address, index = sys.argv[2:]
+def distribute():
+    jax.distributed.initialize(address, 2, int(index), coordinator_bind_address=address)
+if order == "jax first":
+    distribute()
+writer = ss.Writer(logdir, flush_secs=1e9)
+if order != "jax first":
+    distribute()
+    time.sleep(8 * sigterm._WATCH_SECS)
+writer.write(0, {"host" + index: 1.0})
+if order == "closed":
+    writer.close()
+say("ready")
+for step in range(10**6):
+    if reached_preemption_sync_point(step):
+        break
+    time.sleep(0.02)
+say("checkpoint", step)
+sys.stdin.read()
+os._exit(0)
+"""
+
+
+@pytest.mark.parametrize("order", ["jax first", "writer first", "closed"])
+def test_jax_reaches_its_preemption_checkpoint_and_the_queue_is_drained(s3, order, monkeypatch):
+    monkeypatch.setenv("JAX_PLATFORMS", "cpu")
+    arguments = (PREEMPTED, s3.url, order, f"127.0.0.1:{servers.free_port()}")
+    with scripts.started(*arguments, 0) as first, scripts.started(*arguments, 1) as second:
+        watchdog = threading.Timer(180, lambda: (first.kill(), second.kill()))
+        watchdog.daemon = True
+        watchdog.start()
+        assert [first.stdout.readline(), second.stdout.readline()] == ["ready\n"] * 2
+        second.terminate()
+        checkpoint = first.stdout.readline()
+        assert checkpoint.startswith("checkpoint")
+        assert second.stdout.readline() == checkpoint
+        watchdog.cancel()
+        scripts.eventually(lambda: "host1" in ss.Reader(s3.url).tags())

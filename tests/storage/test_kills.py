@@ -1,0 +1,17 @@
+"""A few seeded rounds of tools/kill_test.py."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+TOOL = Path(__file__).parents[2] / "tools/kill_test.py"
+
+
+@pytest.mark.parametrize("signal", ["KILL", "TERM"])
+def test_no_acknowledged_summary_is_lost_or_wrong_after_a_kill(signal):
+    command = [sys.executable, TOOL, "--kills=4", f"--signal={signal}"]
+    result = subprocess.run(command, capture_output=True, text=True, timeout=600)
+    assert result.returncode == 0, result.stdout + result.stderr
+    assert result.stdout.count("| 0 | 0 | 0 |\n") == 2

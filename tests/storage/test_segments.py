@@ -1,0 +1,121 @@
+"""What reaches the storage, when, and at what cost."""
+
+import os
+import stat
+import sys
+
+import numpy as np
+import pytest
+from tensorboard.backend.event_processing.event_file_loader import EventFileLoader
+
+import summarystore as ss
+from summarystore._storage import mounts
+from support import scripts
+
+
+def test_a_log_at_any_url_reads_back_and_is_followed_while_it_grows(url):
+    image = np.random.default_rng(0).integers(256, size=(2, 8, 8, 3), dtype=np.uint8)
+    large = np.arange(10 << 20, dtype=np.float32)  # Spans two segments.
+    with ss.Writer(f"{url}/runs/a") as writer:
+        writer.write(0, {"loss": 0.5, "image": ss.Image(image, names=["p", "q"])})
+        writer.flush()
+        reader = ss.Reader(f"{url}/runs", live=True)
+        assert (reader.runs(), reader.tags()) == (["a"], ["image", "loss"])
+        writer.write(1, {"large": large})
+    assert reader.refresh()
+    np.testing.assert_array_equal(reader.get("image", 0).read(), image)
+    np.testing.assert_array_equal(reader.get("large", 1).read(), large)
+    assert reader.verify() == []
+
+
+def test_storage_options_reach_the_client(bucket, monkeypatch):
+    for name in bucket.environment:
+        monkeypatch.setenv(name, "http://127.0.0.1:1")
+    with ss.Writer(bucket.url, storage_options=bucket.options) as writer:
+        writer.write(0, {"loss": 0.5})
+    assert ss.Reader(bucket.url, storage_options=bucket.options).get("loss", 0).read() == 0.5
+
+
+def test_40_flushes_upload_each_byte_once_in_files_that_stand_alone(bucket, proxied, tmp_path):
+    proxy = proxied(bucket)
+    with ss.Writer(bucket.url) as writer:
+        for step in range(40):
+            writer.write(step, {"x": np.full(12_500, step, np.float32)})
+            writer.flush()
+            writer.flush()
+    sizes = bucket.sizes()
+    assert len(sizes) == 42
+    assert 2_000_000 < proxy.uploaded_bytes <= 1.05 * sum(sizes.values())
+
+    for step, name in enumerate(sorted(sizes)[1:-1]):
+        alone = tmp_path / "events.out.tfevents.alone"
+        alone.write_bytes(bucket.filesystem().cat_file(name))
+        assert next(EventFileLoader(str(alone)).Load()).file_version == "brain.Event:2"
+        assert ss.Reader(alone).get("x", step).read()[0] == step
+
+
+def test_one_slice_from_a_closed_gibibyte_fetches_under_16_mib(s3, proxied):
+    array = np.arange(16 << 20, dtype=np.int32).reshape(4096, 4096)
+    with ss.Writer(s3.url) as writer:
+        for step in range(16):
+            writer.write(step, {"x": array})
+    assert sum(s3.sizes().values()) > 1 << 30
+
+    proxy = proxied(s3)
+    found = ss.Reader(s3.url).get("x", 9).read(index=np.s_[2000:2010, 5:50])
+    np.testing.assert_array_equal(found, array[2000:2010, 5:50])
+    print("fetched", proxy.downloaded_bytes, proxy.requests)
+    assert proxy.downloaded_bytes < 16 << 20
+    s3.empty()
+
+
+@pytest.mark.parametrize("server", [None, "s3"])
+def test_data_older_than_flush_secs_is_stored_unasked(server, request, tmp_path, synced):
+    logdir = request.getfixturevalue(server).url if server else tmp_path
+    with ss.Writer(logdir, flush_secs=0.1) as writer:
+        for step in range(2):
+            writer.write(step, {"loss": 1.0})
+            scripts.eventually(lambda step=step: step in ss.Reader(logdir, live=True).steps())
+            scripts.eventually(lambda: all(map(synced, tmp_path.iterdir())))
+
+
+@pytest.fixture
+def synced(monkeypatch):
+    """A function that says whether a file, or a folder, has been fsynced since it last changed."""
+    states, fsync = {}, os.fsync
+
+    def state(target):
+        status = os.stat(target)
+        is_folder = stat.S_ISDIR(status.st_mode)
+        return status.st_ino, sorted(os.listdir(target)) if is_folder else status.st_size
+
+    def record(descriptor):
+        states.update([state(descriptor)])
+        fsync(descriptor)
+
+    monkeypatch.setattr(os, "fsync", record)
+    return lambda path: state(path) in states.items()
+
+
+def test_flush_and_close_fsync_the_file_and_every_new_name(tmp_path, synced):
+    with ss.Writer(tmp_path / "a/b") as writer:
+        writer.write(0, {"loss": 1.0})
+        writer.flush()
+        assert all(map(synced, [tmp_path, *tmp_path.rglob("*")]))
+        writer.write(1, {"loss": 1.0})
+    assert all(map(synced, tmp_path.rglob("*")))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="Only Linux has the mount table")
+def test_a_mounted_bucket_gets_files_that_never_change(tmp_path, monkeypatch):
+    (tmp_path / "mounts").write_text(f"b {tmp_path.resolve()} fuse.gcsfuse rw 0 0\n")
+    monkeypatch.setattr(mounts, "MOUNT_TABLE", str(tmp_path / "mounts"))
+    seen = {}
+    with ss.Writer(tmp_path / "run") as writer:
+        for step in range(3):
+            writer.write(step, {"loss": 1.0})
+            writer.flush()
+            for file in (tmp_path / "run").iterdir():
+                assert seen.setdefault(file, file.read_bytes()) == file.read_bytes()
+    assert len(seen) == 4
+    assert ss.Reader(tmp_path / "run").steps().tolist() == [0, 1, 2]
