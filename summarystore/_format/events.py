@@ -190,6 +190,8 @@ def parse_header(content: Buffer) -> dict[str, Any]:
         known = version == records.VERSION
         if known and (type(fields["writer"]), type(fields["type"])) != (str, str):
             raise TypeError("the writer and the type must be strings")
+        if known and not fields["writer"].isascii():
+            raise ValueError("the writer is not an id")
         if known and not (type(fields["seq"]) is int and 0 <= fields["seq"] < 1 << 62):
             raise ValueError("the sequence number is out of range")
     except (KeyError, TypeError, ValueError) as error:
@@ -231,7 +233,7 @@ def decode(event: Any) -> Decoded | None:
             content = StockCopy(event.step, event.wall_time, tag, kind, value.SerializeToString())
         elif record_type == "note":
             content = Note(event.wall_time, dict(fields["note"]))
-    except (IndexError, KeyError, TypeError, ValueError) as error:
+    except (IndexError, KeyError, SummaryStoreError, TypeError, ValueError) as error:
         raise CorruptDataError(f"a {record_type} record is malformed ({error!r})") from None
     return Decoded(fields["writer"], fields["seq"], record_type, content)
 
@@ -240,7 +242,8 @@ def _decode_scalar(event: Any, value: Any, fields: dict[str, Any]) -> Scalar:
     dtype, order = fields["dtype"], records.integers(fields["order"])
     if "bits" in fields:
         bits = bytes.fromhex(fields["bits"])
-        if not len(bits) == dtypes.from_name(dtype).itemsize <= 8:
+        is_real = "complex" not in dtype and dtype != dtypes.TEXT
+        if not (is_real and len(bits) == dtypes.from_name(dtype).itemsize <= 8):
             raise ValueError(f"{len(bits)} bytes are not one {dtype}")
         number = float(np.frombuffer(bits, np.uint8).view(dtypes.from_name(dtype))[0])
     elif dtype == "float32":

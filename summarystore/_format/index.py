@@ -257,6 +257,8 @@ def _check_rows(tables: Tables, end: int) -> None:
     numbers = scalars["series"], scalars["order"], chunks["series"], chunks["array"], chunks["box"]
     if any(len(column) and column.max() >= len(tables.lines) for column in numbers):
         raise ValueError("a row names a line that is not there")
+    if (scalars["seq"] < 0).any() or (chunks["seq"] < 0).any():
+        raise ValueError("a row has a negative number")
     offsets = chunks["offset"]
     if ((offsets < 0) | (offsets > end) | (offsets + chunks["size"] > end)).any():
         raise ValueError("a row lies outside the file")

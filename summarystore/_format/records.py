@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from summarystore._errors import CorruptDataError
 from summarystore._format import stats as statistics
 from summarystore._format.boxes import Shape
+from summarystore._format.dtypes import TEXT
 from summarystore._format.framing import Buffer
 from summarystore._format.stats import Stats
 
@@ -105,7 +106,7 @@ class Array:
                 wall_time,
                 *series,
                 shape,
-                bool(fields.get("batch") and shape),
+                bool(fields.get("batch") and shape and series[2] != TEXT),
                 _typed(fields.get("attrs", {}), dict),
                 integers(fields["order"]),
                 _typed(fields["job"], str),
@@ -169,6 +170,8 @@ class Box:
                     raise ValueError("the names do not match the items")
             if stats is not None:
                 stats = statistics.from_json(stats)
+                if stats.first_nonfinite is not None and len(stats.first_nonfinite) != len(size):
+                    raise ValueError("the statistics do not match the shape")
             return cls(start, size, _typed(fields["codec"], str), names, stats)
         except (AttributeError, KeyError, TypeError, ValueError) as error:
             raise CorruptDataError(f"a chunk's header is malformed ({error!r})") from None

@@ -157,6 +157,13 @@ def to_json(stats: Stats) -> bytes:
 
 def from_json(fields: dict[str, Any]) -> Stats:
     low, high, first = fields.get("min"), fields.get("max"), fields.get("first")
+    counts = fields.get("nan", 0), fields.get("inf", 0), *(first or ())
+    if any(type(count) is not int or not 0 <= count < 1 << 63 for count in counts):
+        raise ValueError("the statistics' counts are not counts")
+    if fields.keys() & {"min", "max", "mean"}:
+        bounds = (int(b) if isinstance(b, str) else b for b in (fields["min"], fields["max"]))
+        if not all(abs(number) <= _LARGEST for number in (*bounds, fields["mean"])):
+            raise ValueError("the statistics are not finite")
     return Stats(
         int(low) if isinstance(low, str) else low,
         int(high) if isinstance(high, str) else high,

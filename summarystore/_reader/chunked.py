@@ -1,10 +1,12 @@
 """Reads an array of ours from its chunks."""
 
 import bisect
+import contextlib
 import dataclasses
 import functools
 import itertools
 import math
+import struct
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -23,6 +25,7 @@ from summarystore._reader.loss import Loss
 from summarystore._reader.summary import Body
 
 _BLOCK_BYTES = 64 << 20
+_MAX_LOST_ITEMS = 1 << 20
 
 
 class ChunkRef(NamedTuple):
@@ -107,6 +110,8 @@ class ChunkedBody(Body):
         shape, parts = self._layout
         if all(box.names is None for _, box in parts):
             return None
+        if self.batch and shape[0] > _MAX_LOST_ITEMS + sum(ref.size for ref in self._refs):
+            raise self._damaged(self._refs[0], CorruptDataError(f"it claims {shape[0]} items"))
         names: list[str | None] = [None] * (shape[0] if self.batch else 1)
         for _, box in parts:
             first = box.start[0] if self.batch else 0
@@ -221,7 +226,8 @@ class ChunkedBody(Body):
     def files(self, item: int) -> tuple[str, ...]:
         if part := self._stored_file(item):
             return (codecs.EXTENSIONS[part.box.codec],)
-        return registry.extensions(self._series[1], self.shape, self._element, self.attrs)
+        with self._blaming_the_header():
+            return registry.extensions(self._series[1], self.shape, self._element, self.attrs)
 
     def stream(self, item: int, extension: str) -> Iterator[Buffer]:
         if extension == ".npy":
@@ -232,7 +238,18 @@ class ChunkedBody(Body):
             yield from map(dtypes.as_bytes, self.blocks(item))  # It may not fit in memory.
         else:
             array = self._read(item if self.batch else ...)
-            yield registry.export(self._series[1], extension, array, self.attrs)
+            with self._blaming_the_header():
+                data = registry.export(self._series[1], extension, array, self.attrs)
+            yield data
+
+    @contextlib.contextmanager
+    def _blaming_the_header(self) -> Iterator[None]:
+        """A kind checks its shape and attributes as they are written, and trusts them after."""
+        try:
+            yield
+        except (ArithmeticError, LookupError, TypeError, ValueError, struct.error) as error:
+            reason = f"the header does not describe a value of its kind ({error!r:.200})"
+            raise self._damaged(self._refs[0], CorruptDataError(reason)) from error
 
     def blocks(self, item: int) -> Iterator[np.ndarray]:
         shape, parts = self._layout[0], self._parts_of(item)
@@ -243,6 +260,11 @@ class ChunkedBody(Body):
         ):
             yield from map(self._decode, parts)
             return
+        # A false shape must fail here, before it is cut into more blocks than memory can list.
+        for part in parts:
+            self._check_size(part)
+        if sum(math.prod(b.size[self.batch :]) for _, b in parts) < math.prod(shape[self.batch :]):
+            raise self._missing()
         lead = (item,) if self.batch else ()
         for start, size in boxes.split(shape[self.batch :], self._element.itemsize, _BLOCK_BYTES):
             yield self._read((*lead, *boxes.slices(start, size)))

@@ -43,9 +43,9 @@ def dropped_writes(run: str, files: Sequence[FileIndex]) -> Iterator[Loss]:
             if note.get("event") == "dropped":
                 cause = "its queue was full" if note.get("reason") == "full" else "of an error"
                 reason = f"the writer dropped {note.get('count')} write(s) because {cause}"
-                yield Loss(
-                    run, file.file.name, None, None, reason, note.get("tag"), note.get("step")
-                )
+                tag, step = note.get("tag"), note.get("step")
+                named = tag if type(tag) is str else None, step if type(step) is int else None
+                yield Loss(run, file.file.name, None, None, reason, *named)
 
 
 def known_to_be_incomplete(files: Sequence[FileIndex]) -> set[tuple[str, int]]:

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from summarystore._errors import CorruptDataError
 from summarystore._format import dtypes
 from summarystore._reader.catalog import Catalog
 
@@ -31,6 +32,8 @@ def block(catalog: Catalog, numbers: np.ndarray) -> ScalarBlock:
             column[:] = np.ascontiguousarray(bits[positions, : dtype.itemsize]).view(dtype)[:, 0]
         for number in np.flatnonzero(entries["chunks"][positions]):
             summary = catalog.summary(int(numbers[positions[number]]))
+            if summary.shape or name == dtypes.TEXT:
+                raise CorruptDataError(f"{summary.tag!r} is called a scalar, and is not one.")
             column[number], wall_times[positions[number]] = summary.read(), summary.wall_time
         values.append((positions, column))
     tags = np.array([tag for tag, _, _ in catalog.series], object)[entries["series"]]

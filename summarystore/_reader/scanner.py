@@ -3,10 +3,11 @@
 import dataclasses
 import math
 from collections.abc import Mapping
-from typing import Any
+
+import numpy as np
 
 from summarystore._errors import CorruptDataError
-from summarystore._format import events, foreign, index
+from summarystore._format import codecs, events, foreign, index
 from summarystore._format.foreign import Dialect, Plugin
 from summarystore._format.framing import FOOTER_BYTES, HEADER_BYTES
 from summarystore._format.index import TableBuilder, Tables
@@ -18,6 +19,7 @@ from summarystore._reader.loss import Loss
 from summarystore._reader.wounds import Mark, Wounds
 
 _REMEMBERED_BYTES = 64
+_BYTE = np.dtype(np.uint8)
 
 
 @dataclasses.dataclass
@@ -111,13 +113,24 @@ class Scanner:
         if isinstance(content, Scalar):
             self._scalars.append((offset, content))
         elif isinstance(content, Chunk):
-            self._tables.add_chunk(offset, size, seq, content.array, content.box)
+            self._add_chunk(offset, size, seq, content)
         elif isinstance(content, Note):
             self._tables.notes.append(content.fields)
         elif record_type == "index":
             found = index.decode(payload)
             last.closed = found.closed
             self._wounds.name_from(found)
+
+    def _add_chunk(self, offset: int, size: int, seq: int, chunk: Chunk) -> None:
+        array, box, _ = chunk
+        # Every element takes a byte or more, so this needs no dtype, which may be unknown here.
+        try:
+            if box.codec == codecs.RAW or box.codec in codecs.EXTENSIONS:
+                codecs.check_size(box.codec, box.size, _BYTE, size)
+        except CorruptDataError as error:
+            self._wounds.refuse(offset, offset + size, str(error), array.tag, array.step)
+        else:
+            self._tables.add_chunk(offset, size, seq, array, box)
 
     def _flush_scalars(self) -> None:
         """Adds the scalars that end the last stretch. One call for many is several times faster."""
@@ -129,7 +142,7 @@ class Scanner:
             self._scalars.clear()
 
 
-def _time_of(payload: Any) -> float:
+def _time_of(payload: memoryview) -> float:
     try:
         time = foreign.parse(payload).wall_time
     except CorruptDataError:

@@ -1,7 +1,6 @@
 """One value in a log."""
 
 import dataclasses
-import json
 import operator
 import types
 from collections.abc import Iterator, Mapping
@@ -10,7 +9,8 @@ from typing import Any
 import numpy as np
 
 from summarystore._errors import warn
-from summarystore._format import dtypes, npy, stats
+from summarystore._errors import CorruptDataError
+from summarystore._format import dtypes, npy, records, stats
 from summarystore._format.framing import Buffer
 from summarystore._format.stats import Stats
 from summarystore._kinds import ExportError, registry
@@ -65,13 +65,18 @@ class ScalarBody(Body):
 
     @property
     def order(self) -> tuple[int, ...]:  # type: ignore[override]
-        return tuple(json.loads(self._order))
+        try:
+            return records.integers(records.parse_json(self._order))
+        except TypeError as error:
+            raise CorruptDataError(f"a scalar's order is malformed ({error})") from None
 
     @property
     def stats(self) -> Stats:  # type: ignore[override]
         return stats.measure(self.read(...))
 
     def read(self, index: Any) -> np.ndarray:
+        if self.dtype.itemsize > 8:
+            raise CorruptDataError(f"the index cannot hold a scalar of {self._dtype}")
         stored = np.array([self._bits], "<u8").view(np.uint8)[: self.dtype.itemsize]
         return np.asarray(stored.view(self.dtype).reshape(())[index])
 

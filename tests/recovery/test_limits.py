@@ -4,7 +4,9 @@ import struct
 import tracemalloc
 import zlib
 
+import numpy as np
 import pytest
+from tensorboard.compat.proto.event_pb2 import Event
 from tensorboard.compat.proto.summary_pb2 import Summary
 
 import summarystore as ss
@@ -93,3 +95,42 @@ def test_records_that_are_not_events_are_one_loss(tmp_path):
     reader = ss.Reader(logs.saved(tmp_path, around(damage.frame(b"\xff\xff") * 500)))
     assert reader.steps().tolist() == [0, 2]
     assert [loss.reason for loss in reader.losses] == ["the record is not an Event"]
+
+
+def forged(folder, value, *replacements):
+    """A file of ours with no index, whose headers say something else under good checksums."""
+    with ss.Writer(folder / "true") as writer:
+        writer.write(1, {"bad": value})
+    (file,) = (folder / "true").iterdir()
+    data, records = file.read_bytes(), []
+    for start, end in damage.spans(data)[:-1]:
+        event = Event.FromString(data[start + 12 : end - 4])
+        for plugin in [value.metadata.plugin_data for value in event.summary.value[:1]]:
+            for old, new in replacements:
+                plugin.content = plugin.content.replace(old, new)
+        records.append(damage.frame(event.SerializeToString()))
+    return logs.saved(folder, b"".join(records))
+
+
+_NAMED = ss.Image(np.zeros((1, 2, 2, 3), np.uint8), names=["a"])
+
+
+@pytest.mark.parametrize(
+    ("value", "old", "new"),
+    [
+        (np.zeros((2, 2)), b"[2,2]", b"[2000000000,2000000000]"),
+        (np.zeros((2, 2)), b'"shape":[2,2]', b'"shape":[2000000000,2000000000]'),
+        (np.zeros((2, 2)), b'"mean":0.0', b'"mean":[]'),
+        (_NAMED, b'"shape":[1,', b'"shape":[4000000000,'),
+        (_NAMED, b",2,2,3]", b",90000,90000,3]"),
+        (ss.Audio(np.zeros(4, np.int16), 8000), b'"sample_rate"', b'"pitch"'),
+        (0.1, b'"float64"', b'"complex64"'),
+        (0.1, b'"float64"', b'"float1000"'),
+    ],
+)
+def test_a_false_header_of_ours_is_a_loss(tmp_path, value, old, new):
+    source = forged(tmp_path, value, (old, new))
+    for summary in ss.Reader(source).summaries():
+        with pytest.raises(ss.CorruptDataError):
+            summary.names, summary.encoded()
+    assert ss.extract(source, tmp_path / "out").losses
