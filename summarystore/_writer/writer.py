@@ -3,6 +3,7 @@
 import os
 import struct
 import time
+import weakref
 from collections.abc import Mapping, Sequence
 from types import TracebackType
 from typing import Any, Self, TypeVar
@@ -62,6 +63,8 @@ class Writer:
         self._pipeline = Pipeline(
             self._folder, max_queue_bytes, on_full, flush_secs, handle_signals
         )
+        # A writer that is collected unclosed gives back its thread and its file.
+        weakref.finalize(self, self._pipeline.request, close=True).atexit = False
         self._outlet = outlet.Outlet(self, self._pipeline, str(self._folder), max_nonfinite)
 
     def write(

@@ -114,7 +114,6 @@ def test_an_outage_loses_nothing_and_memory_stays_bounded(server, outage_secs, r
         time.sleep(outage_secs / 2)
         proxy.outage = None
         output, _ = scripts.finish(process)
-    print("grew by", int(output) >> 20)
     assert int(output) < (32 + 384) << 20  # docs/buckets.md states this constant.
     assert_stored_once(bucket.url, 150, 1 << 20)
     bucket.empty()

@@ -1,5 +1,6 @@
 """What reaches the storage, when, and at what cost."""
 
+import gc
 import os
 import stat
 import sys
@@ -64,7 +65,6 @@ def test_one_slice_from_a_closed_gibibyte_fetches_under_16_mib(s3, proxied):
     proxy = proxied(s3)
     found = ss.Reader(s3.url).get("x", 9).read(index=np.s_[2000:2010, 5:50])
     np.testing.assert_array_equal(found, array[2000:2010, 5:50])
-    print("fetched", proxy.downloaded_bytes, proxy.requests)
     assert proxy.downloaded_bytes < 16 << 20
     s3.empty()
 
@@ -77,6 +77,12 @@ def test_data_older_than_flush_secs_is_stored_unasked(server, request, tmp_path,
             writer.write(step, {"loss": 1.0})
             scripts.eventually(lambda step=step: step in ss.Reader(logdir, live=True).steps())
             scripts.eventually(lambda: all(map(synced, tmp_path.iterdir())))
+
+
+def test_a_writer_that_is_collected_unclosed_stores_its_queue(s3):
+    ss.Writer(s3.url, flush_secs=1e9).write(0, {"loss": 1.0})
+    gc.collect()
+    scripts.eventually(lambda: ss.Reader(s3.url).tags() == ["loss"])
 
 
 @pytest.fixture
@@ -119,3 +125,13 @@ def test_a_mounted_bucket_gets_files_that_never_change(tmp_path, monkeypatch):
                 assert seen.setdefault(file, file.read_bytes()) == file.read_bytes()
     assert len(seen) == 4
     assert ss.Reader(tmp_path / "run").steps().tolist() == [0, 1, 2]
+
+
+def test_gcs_works_without_the_variable_that_picks_the_client(gcs, monkeypatch):
+    monkeypatch.delenv("GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT")
+    script = """
+    with ss.Writer(logdir) as writer:
+        writer.write(0, {"loss": 1.0})
+    say(ss.Reader(logdir).tags())
+    """
+    assert scripts.run(script, gcs.url) == ("['loss']\n", "")

@@ -1,0 +1,54 @@
+"""Every command takes every kind of URL, as SOURCE and as DEST."""
+
+import functools
+import http.server
+import threading
+
+import numpy as np
+import pytest
+
+import summarystore as ss
+from summarystore._cli import main
+from summarystore._storage import Location
+
+IMAGES = np.random.default_rng(0).integers(256, size=(2, 8, 8, 3), dtype=np.uint8)
+
+
+def write(logdir):
+    with ss.Writer(logdir) as writer:
+        for step in range(2):
+            images = ss.Image(IMAGES, names=[f"album/cat ({step})", f"[dog] #{step}"])
+            writer.write(step, {"loss": 0.5, "x": np.array([1.0, np.nan]), "image": images})
+            writer.flush()
+
+
+def files(folder):
+    return {entry.relative: entry.location.read() for entry in Location(folder).walk()}
+
+
+@pytest.mark.parametrize("jobs", ["1", "2"])
+def test_every_command_works_from_url_to_url(url, tmp_path, capsys, jobs):
+    write(f"{url}/log/run")
+    for command in ("ls", "verify", "nans"):
+        assert main([command, f"{url}/log"]) == 0
+    assert "loss" in capsys.readouterr().out
+
+    assert main(["repair", f"{url}/log", f"{url}/repaired"]) == 0
+    assert main(["extract", f"{url}/repaired", f"{url}/out", "--jobs", jobs]) == 0
+    assert main(["extract", f"{url}/repaired", str(tmp_path), "--jobs", jobs]) == 0
+    assert "run/image/[dog] #1.png" in files(tmp_path)
+    assert files(f"{url}/out") == files(tmp_path)
+
+
+def test_an_event_file_can_be_read_from_a_web_server_without_ranges(tmp_path):
+    write(tmp_path)
+    (file,) = tmp_path.iterdir()
+    handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=tmp_path)
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
+        threading.Thread(target=server.serve_forever, args=(0.05,), daemon=True).start()
+        try:
+            reader = ss.Reader(f"http://127.0.0.1:{server.server_port}/{file.name}?signature=x")
+            np.testing.assert_array_equal(reader.get("image", 1).read(), IMAGES)
+            assert reader.verify() == []
+        finally:
+            server.shutdown()
