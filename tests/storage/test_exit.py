@@ -123,6 +123,16 @@ signal.raise_signal(signal.SIGTERM)
     assert_all_stored(tmp_path, 51)
 
 
+def test_a_handler_installed_between_two_writers_runs_after_the_drain(tmp_path):
+    script = """
+first = ss.Writer(logdir)
+signal.signal(signal.SIGTERM, lambda *_: os._exit(7))
+first.close()
+"""
+    scripts.run(script + WRITE + "signal.raise_signal(signal.SIGTERM)", tmp_path, status=7)
+    assert_all_stored(tmp_path)
+
+
 def test_an_event_loop_keeps_its_signal_handler(tmp_path):
     script = """
     import asyncio
@@ -203,12 +213,15 @@ from summarystore._writer import sigterm
 order, address, index = sys.argv[2:]
 def distribute():
     jax.distributed.initialize(address, 2, int(index), coordinator_bind_address=address)
-if order == "jax first":
+if order.startswith("jax first"):
     distribute()
 writer = ss.Writer(logdir, flush_secs=1e9)
-if order != "jax first":
+if not order.startswith("jax first"):
     distribute()
-    time.sleep(8 * sigterm._WATCH_SECS)
+if order.endswith("then C"):
+    import faulthandler
+    faulthandler.register(signal.SIGTERM, chain=True)
+time.sleep(8 * sigterm._WATCH_SECS)
 writer.write(0, {"host" + index: 1.0})
 if order == "closed":
     writer.close()
@@ -223,7 +236,7 @@ os._exit(0)
 """
 
 
-@pytest.mark.parametrize("order", ["jax first", "writer first", "closed"])
+@pytest.mark.parametrize("order", ["jax first", "jax first, then C", "writer first", "closed"])
 def test_jax_reaches_its_preemption_checkpoint_and_the_queue_is_drained(s3, order, monkeypatch):
     monkeypatch.setenv("JAX_PLATFORMS", "cpu")
     arguments = (PREEMPTED, s3.url, order, f"127.0.0.1:{servers.free_port()}")
