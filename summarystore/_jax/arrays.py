@@ -51,6 +51,8 @@ def key_data(value: Any) -> tuple[Any, str] | None:
 
 
 def barrier() -> None:
-    """Waits until the compiled writes that this thread has dispatched have reached the host."""
-    if _top_trace is not None:
-        sys.modules["jax"].effects_barrier()
+    """Waits until the compiled writes that have been dispatched have reached the host."""
+    # Only tracing a write imports that module, and without one there is nothing to wait for.
+    wait = getattr(sys.modules.get("summarystore._jax.callback"), "wait", None)
+    if wait is not None:
+        wait()

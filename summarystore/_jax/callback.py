@@ -4,6 +4,7 @@ JAX's own callbacks first put every argument on a CPU device. That is ten times 
 arrays, and deadlocks on one core.
 """
 
+import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -21,6 +22,15 @@ from summarystore._jax.private import internals
 
 def effect(ordered: bool) -> Any:
     return internals.ordered_effect if ordered and internals else _UNORDERED
+
+
+def wait() -> None:
+    """Waits for the ordered calls that any thread has dispatched, and this thread's others."""
+    if internals:
+        internals.wait()
+    # It raises, again and again, for any step that has failed. So do that step's results.
+    with contextlib.suppress(jax.errors.JaxRuntimeError):
+        jax.effects_barrier()
 
 
 def call(

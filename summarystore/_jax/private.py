@@ -4,12 +4,15 @@
 stores the same data but is slower and cannot tell the order of writes within a step.
 """
 
+import contextlib
 import dataclasses
 import logging
 import sys
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Sequence
 from typing import Any
 
+import jax
 from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
@@ -18,6 +21,8 @@ from jax.interpreters import mlir
 class Internals:
     #: Makes JAX thread a token through every write, so that they run in program order.
     ordered_effect: Any
+    #: Waits for the programs with that effect that any thread has dispatched.
+    wait: Callable[[], None]
     #: The sharding annotation of a host call, from an axis context and the call's results.
     callback_sharding: Callable[[Any, Any], Any]
     #: Makes the devices of a program known to a primitive's lowering.
@@ -29,7 +34,7 @@ class Internals:
 def _load() -> Internals:
     from jax._src import distributed, effects
     from jax._src.callback import _callback_op_sharding
-    from jax._src.dispatch import prim_requires_devices_during_lowering
+    from jax._src.dispatch import RuntimeTokenSet, prim_requires_devices_during_lowering
 
     class WriteEffect(effects.Effect):
         def __str__(self) -> str:
@@ -56,12 +61,48 @@ def _load() -> Internals:
     # Try the call now, so that a changed signature means the public route and not a failed step.
     callback_sharding(mlir.ShardingContext(1), ())
     state = distributed.global_state
+    effect = WriteEffect()
     return Internals(
-        WriteEffect(),
+        effect,
+        _unchain(RuntimeTokenSet, effect),
         callback_sharding,
         prim_requires_devices_during_lowering.add,
         lambda: state.client,
     )
+
+
+def _unchain(token_set: Any, ours: Any) -> Callable[[], None]:
+    """Starts each program with a token of its own. Other effects are left as they are.
+
+    JAX orders an effect across programs by having the caller wait for the last one to end, which
+    would leave the accelerator idle between steps. A device runs programs in order anyway.
+    """
+    get_input, set_result = token_set.get_token_input, token_set.set_token_result
+    ready: dict[tuple[Any, ...], Any] = {}
+    running: dict[tuple[int, tuple[Any, ...]], Any] = {}
+    dispatching = threading.local()
+
+    def get_token_input(self: Any, effect: Any, devices: Sequence[Any]) -> Any:
+        if effect is not ours:
+            return get_input(self, effect, devices)
+        dispatching.devices = key = tuple(devices)
+        if key not in ready:
+            ready[key] = get_input(token_set(), effect, devices)
+        return ready[key]
+
+    def set_token_result(self: Any, effect: Any, token: Any) -> None:
+        if effect is not ours:
+            return set_result(self, effect, token)
+        running[threading.get_ident(), dispatching.devices] = token
+
+    def wait() -> None:
+        for token in running.copy().values():
+            # A failed step raises where its results are used; no writer has a part in that.
+            with contextlib.suppress(jax.errors.JaxRuntimeError):
+                token.block_until_ready()
+
+    token_set.get_token_input, token_set.set_token_result = get_token_input, set_token_result
+    return wait
 
 
 def inside_one_shard_map() -> bool:
