@@ -1,0 +1,190 @@
+"""Two real `jax.distributed` processes on loopback, with two devices each."""
+
+import contextlib
+import shutil
+import socket
+import textwrap
+
+import numpy as np
+import pytest
+
+import summarystore as ss
+from support import scripts
+
+_PRELUDE = """
+    import functools
+    os.environ["XLA_FLAGS"] = "--xla_force_host_platform_device_count=2"
+    os.environ["JAX_PLATFORMS"] = "cpu"
+    import jax, jax.numpy as jnp, jaxlib._jax
+    from jax import P
+    # Left alone, gloo listens on the address that the host name resolves to.
+    jaxlib._jax.make_gloo_tcp_collectives = functools.partial(
+        jaxlib._jax.make_gloo_tcp_collectives, hostname="127.0.0.1"
+    )
+    address, rank = sys.argv[2], int(sys.argv[3])
+    jax.distributed.initialize(
+        address, 2, rank, coordinator_bind_address=address, cluster_detection_method="deactivate"
+    )
+    mesh = jax.sharding.Mesh(np.array(jax.devices()).reshape(2, 2), ("hosts", "local"))
+
+    def place(array, spec):
+        return jax.make_array_from_callback(array.shape, jax.NamedSharding(mesh, spec), array.__getitem__)
+
+    def opened(run, **options):
+        return ss.Writer(f"{logdir}/{run}", **options)
+
+    X = np.arange(512 * 512, dtype=np.float32).reshape(512, 512)
+    x = place(X, P("hosts", "local"))
+"""
+
+_JOB = """
+    def in_shard_map(writer, step, x):
+        body = lambda step, x: writer.write(step, {"x": ss.Sharded(x, P("hosts"))})
+        jax.shard_map(body, mesh=mesh, in_specs=(P(), P("hosts")), out_specs=None)(step, x)
+
+    ways = {
+        "inferred": lambda writer, step, x: writer.write(step, {"x": ss.Sharded(x)}),
+        "spec": lambda writer, step, x: writer.write(step, {"x": ss.Sharded(x, P("hosts"))}),
+        "shard_map": in_shard_map,
+    }
+    rows = place(X, P("hosts"))
+    for run, way in ways.items():
+        with opened(run) as writer:
+            f = jax.jit(functools.partial(way, writer)).lower(0, rows).compile()
+            assert "all-gather" not in f.as_text(), run
+            f(0, rows)
+    with opened("eager") as writer:
+        writer.write(0, {"x": x})
+
+    with opened("once") as writer:
+        replicated = place(X[0], P())
+        writer.write(0, {"eager": replicated})
+        f = jax.jit(lambda w, x, r: w.write(0, {"gathered": x, "jit": r, "marked": ss.Sharded(r)}))
+        f(writer, x, replicated)
+        jax.grad(lambda x: writer.tap(0, "unjitted", ss.Sharded(x)).sum())(x)
+        jax.pmap(lambda v: writer.write(0, {"pmap": v}))(np.array([2 * rank, 2 * rank + 1]))
+        local = jax.sharding.Mesh(jax.local_devices(), "d")
+        body = lambda v: writer.write(0, {"local": v[0]})
+        jax.jit(jax.shard_map(body, mesh=local, in_specs=P("d"), out_specs=None))(np.full(2, rank))
+
+    with opened("images") as writer:
+        pixels = place(np.arange(4 * 2 * 2 * 3, dtype=np.uint8).reshape(4, 2, 2, 3), P("hosts", "local"))
+        ids = place(np.array([3, -1, 1, 0]), P("hosts"))
+        jax.jit(writer.write)(0, {"x": ss.Sharded(ss.Image(pixels, names=list("abcd"), ids=ids))})
+        writer.write(1, {"x": ss.Image(pixels, names=list("abcd"), ids=ids)})
+        writer.write(2, {"x": ss.Image(pixels, names=list("abcd"))})
+
+    with opened("nan", max_nonfinite=1) as writer:
+        watch = {"every": 100, "on_nonfinite": True}
+
+        @jax.jit
+        def f(step, x):
+            x = writer.tap(step, "clean", ss.Sharded(x), **watch)
+            x = writer.tap(step, "z", ss.Sharded(jnp.where((step >= 3) & (x == X[400, 7]), jnp.nan, x)), **watch)
+            writer.write(step, {"loss": x.sum()}, **watch)
+            return x
+
+        for step in range(1, 6):
+            if rank == 0:
+                for _ in range(10):  # The processes need not count alike.
+                    writer.write(step, {"rate": 0.1})
+            writer.write(step, {"eager": f(step, x)}, **watch)
+"""
+
+_ATTEMPT = """
+    for attempt in range(2):
+        with opened(f"retried/{attempt}") as writer:
+            jax.jit(lambda x: writer.write(0, {"jit": ss.Sharded(x)}))(x + attempt)
+            writer.write(0, {"eager": x + attempt})
+"""
+
+X = np.arange(512 * 512, dtype=np.float32).reshape(512, 512)
+
+
+def run_job(script, logdir):
+    """Runs `script` in both processes, and gives their process ids."""
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{probe.getsockname()[1]}"
+    script = textwrap.dedent(_PRELUDE) + textwrap.dedent(script)
+    with contextlib.ExitStack() as stack:
+        processes = [
+            stack.enter_context(scripts.started(script, logdir, address, rank)) for rank in (0, 1)
+        ]
+        for process in processes:
+            scripts.finish(process)
+    return [process.pid for process in processes]
+
+
+def files_of(folder, pid):
+    return [path for path in folder.iterdir() if str(pid) in path.name.split(".")]
+
+
+@pytest.fixture(scope="module")
+def job(tmp_path_factory):
+    logdir = tmp_path_factory.mktemp("hosts")
+    return logdir, run_job(_JOB + _ATTEMPT, logdir)
+
+
+@pytest.mark.parametrize("run", ["inferred", "spec", "shard_map", "eager"])
+def test_each_host_writes_half_of_a_sharded_array(job, run):
+    logdir, pids = job
+    reader = ss.Reader(logdir / run)
+
+    (summary,) = reader.summaries()
+    np.testing.assert_array_equal(summary.read(), X)
+    assert reader.losses == []
+    for pid in pids:
+        size = sum(path.stat().st_size for path in files_of(logdir / run, pid))
+        assert 0.5 <= size / X.nbytes < 0.52
+
+
+def test_global_values_are_stored_once_and_local_ones_by_each_host(job):
+    reader = ss.Reader(job[0] / "once")
+    found = {tag: [s.read().tolist() for s in reader.summaries(tag=tag)] for tag in reader.tags()}
+
+    assert found["eager"] == found["jit"] == found["marked"] == [X[0].tolist()]
+    assert found["gathered"] == found["unjitted"] == [X.tolist()]
+    assert found["pmap"] == [[0, 1, 2, 3]]
+    assert sorted(found["local"]) == [[0, 0], [1, 1]]
+    assert reader.losses == []
+
+
+def test_images_keep_their_names_across_hosts(job):
+    summaries = ss.Reader(job[0] / "images").summaries()
+    pixels = np.arange(48, dtype=np.uint8).reshape(4, 2, 2, 3)
+
+    assert ["".join(summary.names) for summary in summaries] == ["dba", "dba", "abcd"]
+    for summary, rows in zip(summaries, [[0, 2, 3], [0, 2, 3], [0, 1, 2, 3]], strict=True):
+        np.testing.assert_array_equal(summary.read(), pixels[rows])
+
+
+def test_a_nan_on_one_host_is_recorded_by_both(job):
+    reader = ss.Reader(job[0] / "nan")
+
+    (first,) = reader.first_nonfinite()
+    assert (first.tag, first.step, first.stats.first_nonfinite) == ("z", 3, (400, 7))
+    assert reader.steps("z").tolist() == reader.steps("eager").tolist() == [3]
+    assert reader.losses == []
+
+
+@pytest.mark.parametrize("other_attempt", ["none", "same job", "restarted job"])
+def test_a_missing_host_is_a_loss_that_no_other_attempt_fills(job, tmp_path, other_attempt):
+    logdir, pids = job
+    kept = files_of(logdir / "retried" / "0", pids[0])
+    if other_attempt == "same job":
+        kept += files_of(logdir / "retried" / "1", pids[1])
+    elif other_attempt == "restarted job":
+        pids = run_job(_ATTEMPT, tmp_path)
+        kept += files_of(tmp_path / "retried" / "0", pids[1])
+    (tmp_path / "kept").mkdir()
+    for path in kept:
+        shutil.copy(path, tmp_path / "kept")
+
+    reader = ss.Reader(tmp_path / "kept")
+    assert {(loss.tag, loss.step) for loss in reader.losses} == {("jit", 0), ("eager", 0)}
+    assert len(reader.summaries()) == 2 * len(kept)
+    for summary in reader.summaries():
+        assert not summary.complete
+        with pytest.raises(ss.CorruptDataError):
+            summary.read()

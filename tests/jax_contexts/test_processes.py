@@ -1,0 +1,116 @@
+"""What needs a process of its own: import order, one core, exit, and the public fallback."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import summarystore as ss
+from support import missing, scripts
+
+
+@pytest.mark.parametrize(
+    "start",
+    [
+        "import jax; writer = ss.Writer(logdir)",
+        "ss.Writer, ss.Image; import jax; writer = ss.Writer(logdir)",
+        "writer = ss.Writer(logdir); writer.write(0, {'a': [np.ones(2)]}, on_nonfinite=True); "
+        "writer.tap(0, 'b', 1, grad=True); writer.flush(); assert 'jax' not in sys.modules; "
+        "import importlib.util; importlib.util.find_spec('jax'); import jax.numpy",
+    ],
+    ids=["jax first", "classes first", "writer first"],
+)
+def test_writers_and_wrappers_are_jit_arguments_whichever_is_imported_first(tmp_path, start):
+    script = f"""
+        {start}
+        assert not any("summarystore" in repr(x) for x in [*sys.meta_path, jax.__loader__])
+        f = jax.jit(lambda writer, values: writer.write(1, values))
+        f(writer, {{"x": ss.Sharded(ss.Image(np.ones((2, 2))))}})
+    """
+    scripts.run(script, tmp_path)
+
+    assert ss.Reader(tmp_path).get("x", 1).kind == "image"
+
+
+@pytest.mark.parametrize("devices", [1, 2])
+def test_large_leaves_do_not_deadlock_on_one_core(tmp_path, devices):
+    if not hasattr(os, "sched_setaffinity"):
+        missing("os.sched_setaffinity")
+    script = f"""
+        os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
+        os.environ["XLA_FLAGS"] = "--xla_force_host_platform_device_count={devices}"
+        import jax, jax.numpy as jnp
+        sharding = jax.NamedSharding(jax.sharding.Mesh(jax.devices(), "d"), jax.P("d"))
+        x = jnp.zeros(16 << 20, device=sharding)
+        with ss.Writer(logdir, max_queue_bytes=1 << 20) as writer:
+            f = jax.jit(lambda step, x: writer.tap(step, "jit", x + 1), donate_argnums=1)
+            for step in range(2):
+                x = f(step, x)
+                writer.write(step, {{"eager": x}})
+    """
+    scripts.run(script, tmp_path)
+
+    found = {(s.tag, s.step, s.stats.min, s.stats.max) for s in ss.Reader(tmp_path).summaries()}
+    assert found == {(tag, i, i + 1, i + 1) for tag in ("jit", "eager") for i in range(2)}
+
+
+def test_steps_still_running_at_exit_are_stored_and_counted(tmp_path):
+    script = """
+        writer = ss.Writer(logdir, max_nonfinite=1)
+        import jax, jax.numpy as jnp
+        sharding = jax.NamedSharding(jax.sharding.Mesh(jax.devices()[:2], "d"), jax.P("d"))
+
+        @jax.jit
+        def f(step, x):
+            x = jnp.tanh(x @ x)
+            writer.write(step, {"x": x[0, 0] / 0}, every=9, on_nonfinite=True)
+            return x
+
+        x = jnp.ones((600, 600), device=sharding)
+        for step in range(10):
+            x = f(step, x)
+    """
+    scripts.run(script, tmp_path)
+
+    assert ss.Reader(tmp_path).steps().tolist() == [0, 1, 9]
+    command = [sys.executable, "-m", "summarystore", "nans", tmp_path]
+    assert (
+        "7 non-finite steps from 2 to 8"
+        in subprocess.run(command, capture_output=True, text=True).stdout
+    )
+
+
+def test_the_public_route_stores_the_same_data(tmp_path):
+    """Runs other tests of this folder as if jax had moved an internal."""
+    script = """
+        import jax._src.callback, pytest
+        internal = jax._src.callback._callback_op_sharding
+        del jax._src.callback._callback_op_sharding
+        from summarystore._jax import private
+        assert private.internals is None
+        jax._src.callback._callback_op_sharding = internal
+        sys.exit(pytest.main(["-q", "-x", "-p", "no:cacheprovider", "--basetemp", *sys.argv[1:]]))
+    """
+    here = Path(__file__).parent
+    _, errors = scripts.run(
+        script,
+        tmp_path / "inner",
+        here / "test_tap.py",
+        here / "test_transformations.py::TestVmap",
+        here / "test_transformations.py::test_a_write_is_stored_once_for_each_call",
+        here / "test_schedule.py::test_a_nonfinite_leaf_makes_the_whole_write_due",
+        here / "test_shards.py::test_an_array_reads_back_whole_and_is_stored_once",
+        here / "test_shards.py::test_pmap_stacks_by_device",
+        here / "test_order.py::test_writes_tie_where_their_order_cannot_be_known",
+    )
+
+    assert "go through jax.experimental.io_callback" in errors
+
+
+def test_only_one_module_imports_private_parts_of_jax():
+    package = Path(ss.__file__).parent
+    importers = [p.name for p in package.rglob("*.py") if "jax._src" in p.read_text("utf-8")]
+
+    assert importers == ["private.py"]

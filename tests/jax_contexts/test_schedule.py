@@ -1,0 +1,156 @@
+"""`every`, `when` and `on_nonfinite` mean the same on the host, on a device and under jit."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+from jax.sharding import NamedSharding, PartitionSpec
+
+import summarystore as ss
+from summarystore._jax import arrival
+
+
+@pytest.fixture(params=["numpy", "device", "jit"])
+def run(request, mesh):
+    """Turns a function of arrays into one that is called in the fixture's way."""
+    replicated = NamedSharding(mesh, PartitionSpec())
+    return {
+        "numpy": lambda f: lambda *args: f(*map(np.asarray, args)),
+        "device": lambda f: lambda *args: f(*jax.device_put(args, replicated)),
+        "jit": jax.jit,
+    }[request.param]
+
+
+def test_every_and_when_must_both_hold(writer, read, run):
+    f = run(lambda step: writer.write(step, {"x": step * 1.0}, every=3, when=step != 6))
+    for step in range(-3, 10):
+        f(step)
+
+    assert read().steps().tolist() == [-3, 0, 3, 9]
+
+
+@pytest.mark.parametrize("bad", [np.nan, np.inf, -np.inf])
+def test_a_nonfinite_leaf_makes_the_whole_write_due(writer, read, run, bad):
+    def f(step, x):
+        values = {"x": x, "clean": jnp.arange(2), "note": "hi"}
+        writer.write(step, values, every=10, when=step != 5, on_nonfinite=True)
+
+    f = run(f)
+    for step in range(11):
+        f(step, np.array([1.0, bad if step in (3, 5) else 2.0]))
+
+    for tag in ("x", "clean", "note"):
+        assert read().steps(tag).tolist() == [0, 3, 10]
+
+
+def test_each_call_site_keeps_max_nonfinite_extra_steps(tmp_path, run):
+    def f(step):
+        first, second = (jnp.where(step >= start, jnp.nan, jnp.ones(2)) for start in (1, 6))
+        writer.write(step, {"x": first}, every=4, on_nonfinite=True)
+        writer.write(step, {"x": second + 0}, every=100, on_nonfinite=True)
+
+    with ss.Writer(tmp_path, max_nonfinite=2) as writer:
+        f = run(f)
+        for step in range(1, 10):
+            f(step)
+
+    assert [s.step for s in ss.Reader(tmp_path).summaries()] == [1, 2, 4, 6, 7, 8]
+
+
+def test_max_nonfinite_counts_steps_and_not_loop_iterations(tmp_path):
+    @jax.jit
+    def f(step, x):
+        lax.map(lambda x: writer.write(step, {"x": x}, every=100, on_nonfinite=True), x)
+
+    with ss.Writer(tmp_path, max_nonfinite=2) as writer:
+        for step in range(1, 6):
+            f(step, jnp.full(4, jnp.nan))
+
+    assert [s.step for s in ss.Reader(tmp_path).summaries()] == [1] * 4 + [2] * 4
+
+
+def test_a_nan_in_one_lane_keeps_the_stack_or_its_own_step(writer, stored):
+    def f(step, x):
+        writer.write(1, {"stack": x}, every=100, on_nonfinite=True)
+        writer.write(step, {"each": x}, every=100, on_nonfinite=True)
+
+    jax.jit(jax.vmap(f))(jnp.array([1, 2, 3]), jnp.array([0, jnp.inf, 0]))
+
+    assert stored("stack") == [(1, [0, np.inf, 0])]
+    assert stored("each") == [(2, np.inf)]
+
+
+def test_a_nonfinite_constant_counts_under_jit(writer, stored):
+    jax.jit(lambda step: writer.write(step, {"x": np.inf}, every=9, on_nonfinite=True))(1)
+
+    assert stored("x") == [(1, np.inf)]
+
+
+def test_no_array_leaves_the_device_at_a_step_that_is_not_kept(tmp_path, monkeypatch):
+    crossed = []
+    guarded = arrival.Arrival.guarded
+
+    def spy(*args):
+        function = guarded(*args)
+        return lambda *arrays: crossed.append(sum(a.nbytes for a in arrays)) or function(*arrays)
+
+    monkeypatch.setattr(arrival.Arrival, "guarded", spy)
+    with ss.Writer(tmp_path, max_nonfinite=0) as writer:
+        f = jax.jit(jax.vmap(lambda s, x: writer.write(s, {"x": x}, every=9, on_nonfinite=True)))
+        f(jnp.array([1, 2]), jnp.ones((2, 1000)))
+        writer.flush()
+        assert crossed == []
+        f(jnp.array([1, 2]), jnp.full((2, 1000), jnp.nan))
+        writer.flush()
+        assert sum(crossed) < 100
+
+
+@pytest.mark.parametrize(
+    ("step", "every", "due"),
+    [
+        (np.int8(100), 1000, False),
+        (np.uint8(200), 100, True),
+        (np.int32(0), 2**40, True),
+        (np.int32(5), 2**40, False),
+        (np.uint32(2**32 - 2), 2, True),
+    ],
+)
+def test_every_need_not_fit_the_type_of_the_step(writer, read, step, every, due):
+    jax.jit(lambda step: writer.write(step, {"x": 1}, every=every))(step)
+
+    assert read().steps().tolist() == [step] * due
+
+
+def test_every_can_be_traced(writer, read):
+    for step in (4, 5, 3 * 2**40, 3 * 2**40 + 1):
+        jax.jit(lambda every, step=step: writer.write(step, {"x": 1}, every=every))(3)
+    for step in range(7, 10):
+        jax.jit(writer.write)(step, {"x": 1}, every=3, when=True, on_nonfinite=False)
+
+    assert read().steps().tolist() == [9, 3 * 2**40]
+
+
+@pytest.mark.parametrize(
+    ("call", "error", "message"),
+    [
+        (lambda w, x: w.write(x.sum(), {"x": x}), TypeError, "step for 'x'"),
+        (lambda w, x: w.write(x.astype(int), {"x": x}), TypeError, "step for 'x'"),
+        (lambda w, x: w.write(0, {"x": x}, every=0), ValueError, "`every` for 'x' is 0"),
+        (lambda w, x: w.write(0, {"x": 1.0}, every=1.0), TypeError, "`every` for 'x'"),
+        (lambda w, x: w.write(0, {"x": x}, when=x > 0), TypeError, "`when` for 'x'.*one bool"),
+        (lambda w, x: w.write(0, {"x": x}, when=lambda: 1), TypeError, "`when` for 'x'"),
+        (lambda w, x: w.write(0, {"x": x}, on_nonfinite="y"), TypeError, "`on_nonfinite` for 'x'"),
+        (lambda w, x: w.write(1, {"x": ss.Image(x)}, every=2), ValueError, "Image 'x' has shape"),
+        (lambda w, x: w.write(0, {"a/b": x, "a": {"b": x}}), ValueError, "tag 'a/b'"),
+        (lambda w, x: w.write(0, {"x": ss.Sharded(object())}), TypeError, "'x' is of type object"),
+    ],
+)
+def test_a_wrong_call_raises_at_once(writer, run, call, error, message):
+    with pytest.raises(error, match=message):
+        run(lambda x: call(writer, x))(np.ones(3, np.float32))
+
+
+def test_names_need_ids_under_a_trace(writer):
+    with pytest.raises(ValueError, match="'x' has names but no ids"):
+        jax.jit(lambda x: writer.write(0, {"x": ss.Image(x, names=["a"])}))(np.ones((1, 2, 2, 3)))
