@@ -225,10 +225,9 @@ class GcsClient(Client):
 
     def is_transient(self, error: Exception) -> bool:
         from gcsfs.retry import is_retriable
-        from google.auth.exceptions import TransportError
 
         if type(error).__module__.startswith("google.auth"):
-            return isinstance(error, TransportError) or bool(getattr(error, "retryable", False))
+            return type(error).__name__ == "TransportError" or getattr(error, "retryable", False)
         if isinstance(code := getattr(error, "code", None), int):
             return code in _RETRY_STATUSES
         return (

@@ -1,5 +1,6 @@
 """Holds an upload's bytes in memory that is given back the moment it is done."""
 
+import contextlib
 import io
 import mmap
 import os
@@ -26,6 +27,9 @@ class Staged:
         start, end = self.size_bytes, self.size_bytes + len(buffer)
         if end > len(self._pages):
             larger = mmap.mmap(-1, end + _LARGE_BYTES, **_PRIVATE)
+            # Faulting small pages in costs ten times what the copy does.
+            with contextlib.suppress(AttributeError, OSError):
+                larger.madvise(mmap.MADV_HUGEPAGE)
             larger[:start] = self.view()
             self._pages = larger
         if len(buffer) < _FIRST_BYTES:
