@@ -16,6 +16,8 @@ _BLOCK_BYTES = 4 << 20
 _CACHED_BLOCKS = 3
 _SEARCH_BYTES = 256 << 10
 _TRUSTED_BYTES = 64 << 20
+_LOOP_RECORDS = 512
+_SHORT_BYTES = 128
 _MASK_DELTA = 0xA282EAD8
 _HEADER = struct.Struct("<QI")
 _U32 = struct.Struct("<I")
@@ -88,16 +90,52 @@ def _find_headers(data: bytes) -> tuple[np.ndarray, np.ndarray]:
     lengths = words[starts]
     low, high = _length_tables()
     crc = low[lengths & 0xFFFF] ^ high[lengths >> 16]
-    valid = (crc >> 15 | crc << 17) + np.uint32(_MASK_DELTA) == words[starts + 8]
+    valid = _masks(crc) == words[starts + 8]
     valid &= lengths <= MAX_RECORD_BYTES
-    starts, lengths = starts[valid], lengths[valid].astype(np.int64)
-    # Records of one length can neither overlap nor nest. Dropping the earlier of two that do keeps
-    # a repeated header from costing a payload checksum every few bytes.
+    return starts[valid], lengths[valid].astype(np.int64)
+
+
+def _without_overlaps(starts: np.ndarray, lengths: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Records of one length can neither overlap nor nest.
+
+    Dropping the earlier of two that do keeps a repeated header from costing a payload checksum
+    every few bytes.
+    """
     order = np.argsort(lengths, kind="stable")
     overlaps = (np.diff(lengths[order]) == 0) & (np.diff(starts[order]) < lengths[order][1:])
     keep = np.ones(len(starts), bool)
     keep[order[:-1][overlaps]] = False
     return starts[keep], lengths[keep]
+
+
+def _check_short_frames(data: bytes, bounds: list[int]) -> bool:
+    """Extends `bounds` over many frames at once, and says whether that is worth repeating."""
+    # Doubling from a little keeps the work that the next damage wastes in proportion.
+    size = min(bounds[-1] - bounds[0], _SEARCH_BYTES)
+    window = data[bounds[-1] : bounds[-1] + size]
+    starts, lengths = _find_headers(window)
+    ends = starts + lengths + FRAME_BYTES
+    count = _leading((starts == np.append(0, ends[:-1])) & (ends <= len(window)))
+    if not count:
+        return False
+    starts, lengths, ends = starts[:count] + HEADER_BYTES, lengths[:count], ends[:count]
+    crc = np.empty(count, np.uint32)
+    for length in np.unique(lengths).tolist():
+        rows = np.flatnonzero(lengths == length)
+        payloads = np.ndarray(len(window) - length + 1, f"V{length}", window, strides=(1,))
+        crc[rows] = list(map(crc32c, payloads[starts[rows]].tolist()))
+    words = np.ndarray(len(window) - 3, "<u4", window, strides=(1,))
+    sound = _leading(_masks(crc) == words[ends - 4])
+    bounds += (ends[:sound] + bounds[-1]).tolist()
+    return sound * _SHORT_BYTES > size and int(ends[sound - 1]) > size // 2
+
+
+def _leading(flags: np.ndarray) -> int:
+    return len(flags) if flags.all() else int(flags.argmin())
+
+
+def _masks(crc: np.ndarray) -> np.ndarray:
+    return (crc >> 15 | crc << 17) + np.uint32(_MASK_DELTA)
 
 
 class Frames:
@@ -108,6 +146,7 @@ class Frames:
         self._read = read
         self._blocks: list[tuple[int, bytes]] = []
         self._lengths: dict[bytes, int] = {}
+        self._checked: tuple[int, bytes, list[int]] = 0, b"", [0]
         self._searched: dict[int, tuple[list[int], list[int]]] = {}
 
     def _fetch(self, offset: int, size: int) -> bytes:
@@ -184,28 +223,49 @@ class Frames:
         base, data = self._block(offset, length + FRAME_BYTES)
         if len(self._lengths) > 1 << 16:
             self._lengths.clear()
-        # This loop runs once for every record of every file, hence the inlining.
-        position, last = offset - base, len(data) - 4
-        bounds = [position]
-        view, lengths, unpack, checksum = memoryview(data), self._lengths, _U32.unpack_from, crc32c
-        while True:
-            start = position + 12
+        bounds = [offset - base]
+        while self._check_one_by_one(data, bounds):
+            if bounds[-1] - bounds[-_LOOP_RECORDS] < _LOOP_RECORDS * _SHORT_BYTES:
+                while _check_short_frames(data, bounds):
+                    pass
+        return base, data, bounds
+
+    def _check_one_by_one(self, data: bytes, bounds: list[int]) -> bool:
+        """Extends `bounds` over some intact frames, and says whether more may follow."""
+        position, view, lengths = bounds[-1], memoryview(data), self._lengths
+        for _ in range(_LOOP_RECORDS):
+            start = position + HEADER_BYTES
             header = data[position:start]
             length = lengths.get(header)
             if length is None:
                 length = header_length(header)
                 if length is None:
-                    break
+                    return False
                 lengths[header] = length
-            end = start + length
-            if end > last:
-                break
-            crc = checksum(view[start:end])
-            if ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF != unpack(data, end)[0]:
-                break
-            position = end + 4
+            position = start + length + 4
+            if position > len(data):
+                return False
+            if _mask(crc32c(view[start : position - 4])) != _U32.unpack_from(data, position - 4)[0]:
+                return False
             bounds.append(position)
-        return base, data, bounds
+        return True
+
+    def payloads_from(self, offset: int) -> Iterator[bytes]:
+        """Yields the payloads of the intact frames from `offset` on.
+
+        Callers stop early and come back, so the frames that were last checked are remembered.
+        """
+        while offset < self.size:
+            base, data, bounds = self._checked
+            first = bisect.bisect_left(bounds, offset - base)
+            if first >= len(bounds) - 1 or bounds[first] != offset - base:
+                base, data, bounds = self._checked = self.intact_from(offset)
+                first = 0
+            if len(bounds) == 1:
+                return
+            for number in range(first, len(bounds) - 1):
+                yield data[bounds[number] + HEADER_BYTES : bounds[number + 1] - 4]
+            offset = base + bounds[-1]
 
     def headers_from(self, offset: int) -> Iterator[tuple[int, int]]:
         """Yields the offset and stated length of each valid header from `offset` on."""
@@ -214,7 +274,8 @@ class Frames:
             if window not in self._searched:
                 if len(self._searched) > 8:
                     del self._searched[next(iter(self._searched))]
-                found, stated = _find_headers(self.get(window, _SEARCH_BYTES + HEADER_BYTES - 1))
+                data = self.get(window, _SEARCH_BYTES + HEADER_BYTES - 1)
+                found, stated = _without_overlaps(*_find_headers(data))
                 self._searched[window] = (found + window).tolist(), stated.tolist()
             starts, lengths = self._searched[window]
             for i in range(bisect.bisect_left(starts, offset), len(starts)):

@@ -14,6 +14,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from summarystore._format import scan_clues as clues
+from summarystore._format.boxes import CHUNK_BYTES
 from summarystore._format.framing import frame_footer
 from summarystore._format.scan_frames import (
     FRAME_BYTES,
@@ -93,9 +94,17 @@ class Salvager:
         if not self._verifies(0, length):
             return 0
         chain = self._chain_from(0)
-        return (
-            0 if self._is_real(chain, None, None, False) else self._search(chain.end, None, None)[0]
-        )
+        following = self._chain_from(chain.end) if not chain.endless else None
+        own, after = chain.sample, following and following.sample
+        # Plenty of sound files lack a first event, so nothing short of plain evidence counts here.
+        if not (following and own and after) or following.starts_file:
+            return 0
+        one_log = own.steps.keys() & after.steps.keys() and own.leads_to(after)
+        if (after.writer and after.writer != own.writer) or (
+            not one_log and self._is_payload_tail(chain, following)
+        ):
+            return self._search(chain.end, None, None)[0]
+        return 0
 
     def resume(self, offset: int, before: Iterable[bytes | memoryview]) -> tuple[int, int | None]:
         """Where the next real record after the broken frame at `offset` starts, or the file's size.
@@ -116,10 +125,12 @@ class Salvager:
         self, position: int, claim: _Claim | None, context: clues.Sample | None
     ) -> tuple[int, int | None]:
         frames, holder = self._frames, False
+        ours_resume = self._where_ours_resume(position, context)
         while True:
             chain = self._chain_from(position)
             if claim is None or claim.end <= chain.start:
-                if claim and claim.end == chain.start and self._is_clean_end(claim, position):
+                # Chains inside a payload stop short of its checksum.
+                if claim and position + 4 <= claim.end == chain.start >= ours_resume:
                     return chain.start, None
                 claim, holder = None, False
             claim = _further(claim, chain.claim)
@@ -128,13 +139,9 @@ class Salvager:
             inside = claim if claim and claim.end > chain.start else None
             if self._opens_field(chain, inside):
                 holder = True
-            elif self._is_real(chain, inside, context, holder):
+            elif chain.start >= ours_resume and self._is_real(chain, inside, context, holder):
                 return chain.start, None
             position = chain.end
-
-    def _is_clean_end(self, claim: _Claim, position: int) -> bool:
-        """Whether the chains inside `claim` stopped short of its end, as embedded ones must."""
-        return position <= claim.end - 4
 
     def _guess_lengths(self, offset: int) -> Iterator[int]:
         """What is left of a header's length, of its checksum, and the payload's own framing."""
@@ -203,7 +210,7 @@ class Salvager:
         head: list[bytes] = []
         tail: collections.deque[bytes] = collections.deque(maxlen=_SAMPLE_RECORDS)
         end, first = start, False
-        for payload in self._payloads_from(start):
+        for payload in self._frames.payloads_from(start):
             begins = len(payload) < _FIRST_EVENT_BYTES and clues.starts_file(payload)
             if end == start:
                 first = begins
@@ -219,15 +226,6 @@ class Salvager:
         # A chain is empty at the end of the file, or if the file changed under the search.
         end = max(end, start + 1)
         return _Chain(start, end, claim, first, end - start > _LOOKAHEAD_BYTES, [*head, *tail])
-
-    def _payloads_from(self, offset: int) -> Iterator[bytes]:
-        while offset < self._frames.size:
-            base, data, bounds = self._frames.intact_from(offset)
-            if len(bounds) == 1:
-                return
-            for left, right in itertools.pairwise(bounds):
-                yield data[left + HEADER_BYTES : right - 4]
-            offset = base + bounds[-1]
 
     def _following(self, chain: _Chain) -> Iterator[_Chain]:
         """The next few chains, ending with an empty one if the file ends first."""
@@ -263,8 +261,6 @@ class Salvager:
                 return False
         if inside and chain.end < inside.end and not self._interrupts(chain, inside, holder):
             return False
-        if self._is_among_another_writers_records(chain, context):
-            return False
         last, following = self._across_damage(chain, by_content=context is None)
         if following and self._is_payload_tail(last, following):
             return not inside and self._fits_between(context, chain, following)
@@ -299,21 +295,30 @@ class Salvager:
             return newer or not holds_bytes
         return newer and not holds_bytes
 
-    def _is_among_another_writers_records(
-        self, chain: _Chain, context: clues.Sample | None
-    ) -> bool:
-        """Whether one of our files goes on after this chain, which its writer did not make."""
-        writer = chain.sample.writer if chain.sample else None
-        for later in self._following(chain):
-            after = later.sample
-            if not after or not after.writer or after.writer == writer:
+    def _where_ours_resume(self, position: int, context: clues.Sample | None) -> int:
+        """Where one of our files goes on, if it does within a chunk's worth of records; else 0.
+
+        Such a file holds one writer's records, so any others before that point were in a payload.
+        """
+        if context and not context.writer:
+            return 0
+        passed, found, writer = 0, 0, context and context.writer
+        firsts: dict[str, int] = {}
+        while passed <= CHUNK_BYTES and position < self._frames.size:
+            chain = self._chain_from(position)
+            position, passed = chain.end, passed + chain.end - chain.start
+            own = chain.sample
+            if not own or not own.writer:
                 continue
-            if context is None:
-                # With the start lost, all there is to go by is whose records come next.
-                return not later.starts_file
-            if after.writer == context.writer and after.seq > context.seq:
-                return True
-        return False
+            if context:
+                if own.writer == writer and own.seq > context.seq:
+                    return 0 if chain.starts_file else chain.start
+            elif chain.starts_file:
+                # With the start lost, the last writer to appear in mid-file owns the file.
+                writer = own.writer
+            elif own.writer != writer:
+                found, writer = firsts.setdefault(own.writer, chain.start), own.writer
+        return found
 
     def _across_damage(self, chain: _Chain, *, by_content: bool) -> tuple[_Chain, _Chain | None]:
         """The last chain that must share this one's fate, and the next.
@@ -370,11 +375,10 @@ class Salvager:
         return bool(
             before
             and own
-            and after
             and not chain.starts_file
             and before.steps.keys() & own.steps.keys()
             and before.leads_to(own)
-            and own.leads_to(after)
+            and (after is None or own.leads_to(after))
         )
 
     def _is_stranger(self, chain: _Chain, last: _Chain, context: clues.Sample | None) -> bool:

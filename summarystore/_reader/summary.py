@@ -8,8 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from summarystore._errors import warn
-from summarystore._errors import CorruptDataError
+from summarystore._errors import CorruptDataError, warn
 from summarystore._format import dtypes, npy, records, stats
 from summarystore._format.framing import Buffer
 from summarystore._format.stats import Stats

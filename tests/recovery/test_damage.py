@@ -241,3 +241,43 @@ def test_a_damaged_log_is_followed_as_it_grows(tmp_path):
         reader.refresh()
         assert list(reader.summaries()) == list(ss.Reader(path).summaries())
     assert reader.losses == ss.Reader(path).losses != []
+
+
+@pytest.mark.parametrize("junk", [b"J", b"JUNK", b"not a record at all" * 9, bytes(100)])
+@pytest.mark.parametrize("first", [b"", damage.version()], ids=["no version", "version"])
+def test_junk_between_records_costs_none_of_them(tmp_path, first, junk):
+    parts = [b"".join(damage.scalar("loss", 9 * n + i, i) for i in range(9)) for n in range(4)]
+    reader = ss.Reader(logs.saved(tmp_path, first + junk.join(parts) + junk))
+    assert reader.steps().tolist() == list(range(36))
+    assert [loss.end - loss.start for loss in reader.losses] == [len(junk)] * 4
+
+
+def test_an_event_file_spread_over_several_chunks_stays_data(tmp_path):
+    inner = np.frombuffer(_inner_file(500) * 450, np.uint8)
+    data = logs.ours(tmp_path / "made", steps=3, extra={1: {"file": inner}})
+    chunks = [span for span in damage.spans(data) if span[1] - span[0] > 1 << 20]
+    assert len(chunks) == 3
+    start, end = chunks[1]
+    for edit in (
+        Edit(start, start + 4096, bytes(4096)),
+        Edit(0, start + 4096, b""),
+        Edit(start + 999, start + 999, b"inserted"),
+        Edit(end - 999, len(data), b""),
+    ):
+        reader = ss.Reader(logs.saved(tmp_path / "damaged", damage.apply(data, [edit])))
+        assert reader.verify()
+        assert "ghost" not in reader.tags()
+        assert not reader.get("file", 1).complete
+
+
+def test_a_long_run_of_scalars_loses_only_what_is_touched(tmp_path):
+    data = damage.version() + b"".join(damage.scalar("x", step, step) for step in range(20_000))
+    spans = damage.spans(data)[1:]
+    for seed in range(10):
+        rng = random.Random(seed)
+        edits = damage.edits(rng, data, rng.choices(["flipped bit", "noise", "zeroed page"], k=4))
+        points = ss.Reader(logs.saved(tmp_path, damage.apply(data, edits))).scalars("x")
+        untouched = [n for n, span in enumerate(spans) if not any(e.touches(*span) for e in edits)]
+        assert set(untouched) <= set(points["step"].tolist())
+        assert np.array_equal(points["step"], points["value"])
+        assert np.array_equal(points["step"] + 1001.0, points["wall_time"])
