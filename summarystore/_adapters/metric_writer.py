@@ -69,7 +69,7 @@ class MetricWriter:
         self._write(step, numbers)
         if _logger.isEnabledFor(logging.INFO) and not _jax.tracing():
             # This waits for the device, which is why it is done only if someone listens.
-            cells = [f"{tag}={np.asarray(numbers[tag]).item():.6g}" for tag in sorted(numbers)]
+            cells = [f"{tag}={_spelled(numbers[tag])}" for tag in sorted(numbers)]
             _logger.info("[%s]%s %s", step, self._prefix, ", ".join(cells))
 
     def write_images(self, step: int, images: Mapping[str, Any]) -> None:
@@ -146,3 +146,8 @@ def _number(value: Any, tag: str) -> Any:
             f"The scalar {tag!r} has shape {array.shape}. Pass its mean, or use write_summaries."
         )
     return array.reshape(()) if array.shape else array
+
+
+def _spelled(number: Any) -> str:
+    value = np.asarray(number).item()
+    return f"{value:.6g}" if isinstance(value, float) else str(value)

@@ -75,11 +75,8 @@ class Audio(Kind):
     def preview(
         cls, items: Sequence[np.ndarray], attrs: Mapping[str, Any], files: Sequence[bytes]
     ) -> Sequence[Preview]:
-        rows = []
-        for clip in items:
-            start = clip[: _PREVIEW_SAMPLES // clip[0].size]
-            label = b"" if len(start) == len(clip) else b"Cut short. The summarystore tab has all."
-            rows.append([_wav(_playable(start), attrs["sample_rate"]), label])
+        frames = _PREVIEW_SAMPLES // items[0][0].size
+        rows = [[_wav(_playable(clip[:frames]), attrs["sample_rate"]), b""] for clip in items]
         return [Preview("audio", np.array(rows, dtype=object), _WAV_ENCODING)]
 
     @classmethod
