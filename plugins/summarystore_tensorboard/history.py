@@ -1,6 +1,7 @@
 """A tag's statistics over steps, in as many columns as a screen has room for. Reads no payloads."""
 
 import dataclasses
+import itertools
 from typing import Any
 
 import numpy as np
@@ -8,7 +9,7 @@ import numpy as np
 import summarystore as ss
 from summarystore_tensorboard.library import Run, Tag
 
-# A cell's flags. static/types.js has the same numbers.
+# A cell's flags. static/lib/format.js has the same numbers.
 NAN, INF, REPEATED, DAMAGED = 1, 2, 4, 8
 
 
@@ -21,9 +22,12 @@ class Columns:
 
     @classmethod
     def over(cls, steps: np.ndarray, max_count: int) -> "Columns":
-        count = min(max_count, len(steps))
-        edges = np.arange(count + 1) * len(steps) // max(count, 1)
-        return cls(steps[edges[:-1]], steps[edges[1:] - 1])
+        # A round number of steps a column suits tags written every so many steps, and keeps the
+        # columns still while a run grows.
+        strides = (factor * 10**power for power in itertools.count() for factor in (1, 2, 5))
+        stride = next(stride for stride in strides if stride * max_count >= len(steps))
+        starts = np.arange(0, len(steps), stride)
+        return cls(steps[starts], steps[np.minimum(starts + stride, len(steps)) - 1])
 
     def spans(self, steps: np.ndarray) -> list[tuple[int, int]]:
         """For each column, the part of the sorted `steps` that it covers."""
@@ -90,6 +94,9 @@ def _array_cells(run: Run, tag: Tag, columns: Columns) -> list[dict[str, Any] | 
             bad = np.flatnonzero(marks[low:high] & (NAN | INF))
             step = marked_steps[low + bad[0]] if len(bad) else steps[stop - 1]
             chosen.append((int(step), int(np.bitwise_or.reduce(marks[low:high]))))
+    if not tag.nonfinite and run.reader.get(tag.name, tag.last_step, run.name).stats is None:
+        # Finding that a batch of images has no statistics would parse the header of every one.
+        return [{"step": str(each[0]), "flags": each[1]} if each else None for each in chosen]
     wanted = [choice[0] for choice in chosen if choice]
     summaries = {s.step: s for s in run.reader.summaries(run.name, tag.name, wanted, latest=True)}
     return [_cell(summaries[choice[0]], choice[1]) if choice else None for choice in chosen]

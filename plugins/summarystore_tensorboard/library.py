@@ -13,7 +13,7 @@ import summarystore as ss
 from summarystore_tensorboard.cache import Cache
 from summarystore_tensorboard.web import Query, Refusal
 
-_ARRAY_CACHE_BYTES = 80 * 2**20
+_ARRAY_CACHE_BYTES = 64 * 2**20
 _INDEX_CACHE_BYTES = 128 * 2**20
 _MIN_REFRESH_SECS = 0.5
 _MAX_PROBLEMS = 5
@@ -120,7 +120,7 @@ class Found:
 
 
 class Library:
-    """Opens the logs on first use, so a TensorBoard whose tab stays closed reads nothing twice."""
+    """Opens the logs on first use, and looks for new data only when asked to."""
 
     def __init__(self, logdirs: list[Logdir]) -> None:
         self.logdirs = logdirs

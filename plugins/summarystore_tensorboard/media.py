@@ -6,6 +6,7 @@ import json
 import math
 import re
 import threading
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -35,6 +36,7 @@ _OPAQUE = "application/octet-stream"
 _MAX_ENCODED_BYTES = 256 * 2**20
 _MAX_PREVIEW_BYTES = 256 * 1024
 _MAX_HEX_BYTES = 1024
+_MAX_PLAYING_VALUES = 2**22
 
 # A decoded photo is tens of MiB, and a gallery asks for many at once.
 _decoders = threading.BoundedSemaphore(2)
@@ -108,9 +110,16 @@ def serve_hparams(library: Library, query: Query) -> Any:
         summary = summaries[-1]
     if summary.kind != "hparams":
         raise Refusal(400, f"{summary.tag!r} is of kind {summary.kind}, not hparams.")
-    settings = json.loads(_encoded(summary, 0))
-    # As text, because JavaScript would round a large integer, such as a seed.
-    return {name: json.dumps(value, ensure_ascii=False) for name, value in settings.items()}
+    return dict(_flattened(json.loads(summary.read()), ""))
+
+
+def _flattened(settings: dict[str, Any], prefix: str) -> Iterator[tuple[str, str]]:
+    for name, value in settings.items():
+        if isinstance(value, dict) and value:
+            yield from _flattened(value, f"{prefix}{name}.")
+        else:
+            # As text, because JavaScript would round a large integer, such as a seed.
+            yield prefix + name, json.dumps(value, ensure_ascii=False)
 
 
 def _item(library: Library, query: Query) -> tuple[Found, int]:
@@ -159,11 +168,21 @@ def _filename(summary: ss.Summary, item: int) -> str:
     return f"{summary.tag}_{summary.step:08d}{number}{extension}"
 
 
+def _first_frame(summary: ss.Summary, item: int, side: int) -> bytes | None:
+    """Stands in for a video that is too large to play in a tile."""
+    shape = summary.shape[summary.batch :]
+    if summary.kind != "video" or 0 in shape:
+        return None
+    if max(shape[1:3]) <= side and math.prod(shape) <= _MAX_PLAYING_VALUES:
+        return None
+    return ss.Image.export(summary.read((item, 0) if summary.batch else 0), summary.attrs)
+
+
 def _thumbnail(summary: ss.Summary, item: int, side: int) -> bytes:
     from PIL import Image
 
     with _decoders:
-        data = _encoded(summary, item)
+        data = _first_frame(summary, item, side) or _encoded(summary, item)
         try:
             image: Image.Image = Image.open(io.BytesIO(data))
             if max(image.size) <= side and (summary.kind == "video" or len(data) < 2**16):

@@ -1,6 +1,9 @@
 """What TensorBoard sees of the tab: its name, its static files and the door to its data."""
 
 import functools
+import itertools
+import os
+import re
 import threading
 from collections.abc import Callable
 from pathlib import Path
@@ -15,6 +18,8 @@ if TYPE_CHECKING:
     from summarystore_tensorboard.library import Library
 
 _STATIC = Path(__file__).parent / "static"
+_OUR_FILE_NAME = re.compile(r"events\.out\.tfevents\.\d+\.\d+\.[0-9a-f]+\.\d{8}")
+_MAX_FOLDERS_GLANCED_AT = 200
 _STATIC_TYPES = {".js": "text/javascript; charset=utf-8", ".css": "text/css; charset=utf-8"}
 
 
@@ -26,6 +31,8 @@ class Plugin(base_plugin.TBPlugin):
         self._logdir_spec = getattr(context.flags, "logdir_spec", None) or ""
         self._library: Library | None = None
         self._lock = threading.Lock()
+        if os.path.isdir(self._logdir):
+            threading.Thread(target=self._open_early, name="summarystore-tab", daemon=True).start()
 
     def frontend_metadata(self) -> base_plugin.FrontendMetadata:
         # The tab watches for new data by itself, so TensorBoard's reload button has no part.
@@ -48,18 +55,35 @@ class Plugin(base_plugin.TBPlugin):
         return {route: Request.application(app) for route, app in routes.items()}
 
     def _serve_data(self, request: Request) -> Response:
-        from summarystore_tensorboard import library, routes
+        from summarystore_tensorboard import routes
 
         if request.method not in ("GET", "HEAD"):
             return web.respond_error(405, "The tab only reads: use GET.")
+        return routes.answer(self._open(), request.path.rpartition("/")[2], request)
+
+    def _open(self) -> "Library":
+        from summarystore_tensorboard import library
+
         with self._lock:
             if self._library is None:
                 logdirs = library.parse_logdirs(self._logdir, self._logdir_spec)
                 self._library = library.Library(logdirs)
-        return routes.answer(self._library, request.path.rpartition("/")[2], request)
+            return self._library
+
+    def _open_early(self) -> None:
+        """Has the first screen ready while the browser loads TensorBoard's own page.
+
+        Only for our own logs, which have indexes. Another writer's would have to be read in full,
+        and that waits until someone opens the tab.
+        """
+        folders = itertools.islice(os.walk(self._logdir), _MAX_FOLDERS_GLANCED_AT)
+        names = [name for _, _, names in folders for name in names if "tfevents" in name]
+        if names and all(map(_OUR_FILE_NAME.fullmatch, names)):
+            from summarystore_tensorboard import routes
+
+            routes.answer(self._open(), "runs", Request.from_values())
 
 
 def _serve_file(path: Path, request: Request) -> Response:
-    response = web.respond(path.read_bytes(), _STATIC_TYPES[path.suffix])
-    response.add_etag()
-    return response.make_conditional(request)
+    # No ETag: TensorBoard logs a warning for every 304, as it has no Content-Type.
+    return web.respond(path.read_bytes(), _STATIC_TYPES[path.suffix])

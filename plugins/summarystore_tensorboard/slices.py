@@ -1,22 +1,27 @@
 """Shrinks a slice of any size to what a screen can show, without losing a NaN or an Inf."""
 
+import collections
 import dataclasses
 import math
-import threading
-from collections.abc import Callable
-from typing import Any
+import os
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any, TypeVar
 
 import numpy as np
 
 from summarystore_tensorboard.values import Box, Values, pieces, shape_of
 
-_MAX_OVERVIEW_CELLS = 2**22
+T = TypeVar("T")
+
+_MAX_OVERVIEW_CELLS = 2**21
 _MAX_SAMPLE = 2**18
 _BINS = 64
 _OUTLIER_PERCENT = 0.5
+_WORKERS = min(4, os.cpu_count() or 1)
 
-# Each pass holds a few pieces in memory, so their number is what bounds the server's.
-_passes = threading.BoundedSemaphore(2)
+# Each thread holds a piece in memory, so having a fixed few is what bounds the server's.
+_workers = ThreadPoolExecutor(_WORKERS, thread_name_prefix="summarystore-tab")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,7 +55,7 @@ class Slice:
         )
 
     def window(self, region: Box, block: tuple[int, int]) -> np.ndarray:
-        """The panels, rows and columns in `region`, which starts on a multiple of `block`."""
+        """The panels, rows and columns in `region`, whose edges are those of blocks."""
         base = self._overview_block()
         if block[0] < base[0] or block[1] < base[1]:
             return self._pooled(region, block)
@@ -94,21 +99,34 @@ class Slice:
         shown = [axis for axis in self.axes if axis >= 0]
         order = [axis for axis in range(len(box)) if axis not in shown] + shown
         shape = [-(-length // size) for length, size in zip(shape_of(region), sizes, strict=True)]
+
+        def shrink(piece: Box) -> tuple[Box, np.ndarray]:
+            floats = self.values.floats(piece)
+            if visit:
+                visit(floats)
+            pooled = pool(floats.transpose(order).reshape(self._arranged(floats.shape, 1)), block)
+            offsets = [mine.start - whole.start for mine, whole in zip(piece, box, strict=True)]
+            places = zip(self._arranged(offsets, 0), sizes, pooled.shape, strict=True)
+            return tuple(slice(at // size, at // size + n) for at, size, n in places), pooled
+
         cells = None
-        with _passes:
-            for piece in pieces(tuple(box), multiples):
-                floats = self.values.floats(piece)
-                if visit:
-                    visit(floats)
-                arranged = floats.transpose(order).reshape(self._arranged(floats.shape, 1))
-                pooled = pool(arranged, block)
-                if cells is None:
-                    cells = np.empty(shape, pooled.dtype)
-                offsets = [mine.start - whole.start for mine, whole in zip(piece, box, strict=True)]
-                places = zip(self._arranged(offsets, 0), sizes, pooled.shape, strict=True)
-                cells[tuple(slice(at // size, at // size + n) for at, size, n in places)] = pooled
+        for place, pooled in _on_workers(shrink, pieces(tuple(box), multiples)):
+            if cells is None:
+                cells = np.empty(shape, pooled.dtype)
+            cells[place] = pooled
         assert cells is not None
         return cells
+
+
+def _on_workers(work: Callable[[Box], T], boxes: Iterable[Box]) -> Iterator[T]:
+    """Submits only a few at a time, so that a small request never waits for all of a large one."""
+    running: collections.deque[Future[T]] = collections.deque()
+    for box in boxes:
+        running.append(_workers.submit(work, box))
+        if len(running) > _WORKERS:
+            yield running.popleft().result()
+    while running:
+        yield running.popleft().result()
 
 
 def pool(cells: np.ndarray, block: tuple[int, int]) -> np.ndarray:
@@ -138,10 +156,9 @@ class _Tally:
     def __init__(self, size: int) -> None:
         self._size = size
         self._stride = -(-size // _MAX_SAMPLE)
-        self._random = np.random.default_rng(0)
-        self._samples: list[np.ndarray] = []
-        self._low, self._high = math.inf, -math.inf
-        self._nan_count = self._inf_count = 0
+        # Only ever appended to, as pieces come from several threads.
+        self._nonfinite: list[tuple[int, int]] = []
+        self._finite: list[tuple[float, float, np.ndarray]] = []
 
     def add(self, floats: np.ndarray) -> None:
         flat = floats.ravel()
@@ -150,37 +167,36 @@ class _Tally:
         low, high = flat.min(), flat.max()
         if not (np.isfinite(low) and np.isfinite(high)):
             finite = flat[np.isfinite(flat)]
-            nan_count = int(np.isnan(flat).sum())
-            self._nan_count += nan_count
-            self._inf_count += flat.size - finite.size - nan_count
+            nan_count = int(np.count_nonzero(np.isnan(flat)))
+            self._nonfinite.append((nan_count, flat.size - finite.size - nan_count))
             if not finite.size:
                 return
             flat, low, high = finite, finite.min(), finite.max()
-        self._low, self._high = min(self._low, float(low)), max(self._high, float(high))
         if self._stride > 1:
-            # A fixed stride could fall on the same column every time.
-            flat = flat[self._random.integers(flat.size, size=-(-flat.size // self._stride))]
-        self._samples.append(flat.astype(np.float64))
+            flat = _sample(flat, -(-flat.size // self._stride))
+        self._finite.append((float(low), float(high), flat))
 
     def facts(self, cells: np.ndarray) -> dict[str, Any]:
-        facts = {"size": self._size, "nanCount": self._nan_count, "infCount": self._inf_count}
-        if not self._samples:
+        nan_count, inf_count = map(sum, zip((0, 0), *self._nonfinite, strict=True))
+        facts = {"size": self._size, "nanCount": nan_count, "infCount": inf_count}
+        if not self._finite:
             return {**facts, "finite": None}
-        sample = np.concatenate(self._samples)
+        lows, highs, samples = zip(*self._finite, strict=True)
+        least, greatest, sample = min(lows), max(highs), np.concatenate(samples, dtype=np.float64)
         # In units of the largest magnitude, so that no sum or difference overflows.
-        unit = max(-self._low, self._high) or 1.0
+        unit = max(-least, greatest) or 1.0
         scaled = sample / unit
         low, high = np.percentile(scaled, [_OUTLIER_PERCENT, 100 - _OUTLIER_PERCENT])
         # Outliers go in the end bins, unless the full range leaves the rest enough room.
         margin = high - low or 2.0
-        low, high = max(self._low / unit, low - margin), min(self._high / unit, high + margin)
+        low, high = max(least / unit, low - margin), min(greatest / unit, high + margin)
         places = (scaled - low) / ((high - low) or 1.0) * _BINS
         counts = np.bincount(np.clip(places, 0, _BINS - 1).astype(np.intp), minlength=_BINS)
         return {
             **facts,
             "finite": {
-                "min": self._low,
-                "max": self._high,
+                "min": least,
+                "max": greatest,
                 "mean": float(scaled.mean()) * unit,
                 "std": float(scaled.std()) * unit,
                 "limit": _robust_limit(cells) or unit,
@@ -194,11 +210,16 @@ class _Tally:
         }
 
 
+def _sample(flat: np.ndarray, count: int) -> np.ndarray:
+    """At random, because a fixed stride could fall on the same column every time."""
+    return flat[np.random.default_rng(0).integers(flat.size, size=count)]
+
+
 def _robust_limit(cells: np.ndarray) -> float:
     """A magnitude that all but a few of the non-zero cells stay within; 0 if there are none."""
     flat = cells.ravel()
     if flat.size > _MAX_SAMPLE:
-        flat = flat[np.random.default_rng(0).integers(flat.size, size=_MAX_SAMPLE // 4)]
+        flat = _sample(flat, _MAX_SAMPLE // 4)
     magnitudes = np.abs(flat[np.isfinite(flat) & (flat != 0)])
     if not magnitudes.size:
         return 0.0

@@ -32,8 +32,9 @@ def serve_window(library: Library, query: Query) -> Response:
     down, across = query.integers("block", 2, range(1, _MAX_BLOCK_ELEMENTS + 1))
     if down.bit_count() != 1 or across.bit_count() != 1:
         raise Refusal(400, "The sides of a block must be powers of two.")
-    if region[1].start % down or region[2].start % across:
-        raise Refusal(400, "The region must start on a multiple of the block.")
+    for part, side, size in zip(region[1:], (down, across), view.shape[1:], strict=True):
+        if part.start % side or (part.stop % side and part.stop != size):
+            raise Refusal(400, "A region's edges must be multiples of the block, or the slice's.")
     panels, rows, columns = shape_of(region)
     if min(down, rows) * min(across, columns) > _MAX_BLOCK_ELEMENTS:
         raise Refusal(413, f"A block may hold at most {_MAX_BLOCK_ELEMENTS} values.")

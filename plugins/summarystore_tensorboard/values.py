@@ -19,8 +19,8 @@ _PARTS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
     "imag": np.imag,
     "angle": np.angle,
 }
-_KEEP_ARRAY_BYTES = 16 * 2**20
-_KEEP_IMAGE_BYTES = 64 * 2**20
+_KEEP_ARRAY_BYTES = 8 * 2**20
+_KEEP_IMAGE_BYTES = 48 * 2**20
 _PIECE_ELEMENTS = 2**21
 
 

@@ -19,10 +19,31 @@ _FLAGS = [
     "--disable-component-update",
     "--disable-sync",
 ]
-_TIMEOUT_MS = 60_000
+_TIMEOUT_MS = 45_000
 _PREFIX = "p.summarystore."
 
+# Notes what each canvas has written on it since it was last cleared.
+_RECORD_CANVAS_TEXT = """{
+  const context = CanvasRenderingContext2D.prototype;
+  const { clearRect, fillText } = context;
+  context.clearRect = function (...args) {
+    this.canvas.written = [];
+    clearRect.apply(this, args);
+  };
+  context.fillText = function (...args) {
+    this.canvas.written?.push(args);
+    fillText.apply(this, args);
+  };
+}"""
+
+NAN, INF, MINUS_INF = (255, 31, 206), (255, 230, 0), (0, 229, 192)
+
 expect.set_options(timeout=_TIMEOUT_MS)
+
+
+def where(pixels, colour):
+    """The row and column of each pixel of that colour."""
+    return np.argwhere((pixels == colour).all(axis=-1))
 
 
 @contextlib.contextmanager
@@ -42,18 +63,26 @@ class Tab:
             permissions=["clipboard-read", "clipboard-write"],
         )
         self.context.set_default_timeout(_TIMEOUT_MS)
+        self.context.add_init_script(_RECORD_CANVAS_TEXT)
         self.page = self.context.new_page()
         self.frame = None
         self.errors = []
         self.requests = []
-        self.page.on("pageerror", lambda error: self.errors.append(error.stack))
+        self.page.on("pageerror", lambda error: self.errors.append(error.stack or str(error)))
         self.page.on("request", lambda request: self.requests.append(request.url))
 
     def open(self, server, *, alone=False, **state):
         """Opens a link to `state`. `alone` leaves out TensorBoard's page, which is slow to load."""
         page = "data/plugin_entry.html?name=summarystore" if alone else ""
-        pairs = (f"&{_PREFIX}{k}={urllib.parse.quote(str(v), safe='')}" for k, v in state.items())
-        return self.follow(f"{server.url}{page}#summarystore{''.join(pairs)}")
+        return self.follow(f"{server.url}{page}{_fragment(state)}")
+
+    def change(self, **state):
+        """Edits the address to `state`, which loads no new page."""
+        script = (
+            "hash => new Promise(done => { onhashchange = () => done(); location.hash = hash })"
+        )
+        self.page.evaluate(script, _fragment(state))
+        return self.settle()
 
     def follow(self, link):
         self.page.goto("about:blank")
@@ -67,7 +96,7 @@ class Tab:
 
     def settle(self):
         """Waits until the last change is on screen."""
-        self.frame.wait_for_selector("main[aria-busy=false]")
+        self.frame.wait_for_selector("main[aria-busy=false]:not(:has([aria-busy=true]))")
         return self
 
     def click(self, role, name):
@@ -107,5 +136,20 @@ class Tab:
         png = self.frame.locator(selector).screenshot()
         return np.asarray(Image.open(io.BytesIO(png)).convert("RGB"))
 
+    def canvas_text(self, selector):
+        return [text for text, _, _ in self._written(selector)]
+
+    def canvas_places(self, selector):
+        """Where each text of `canvas_text` is, as x and y."""
+        return [(round(x), round(y)) for _, x, y in self._written(selector)]
+
     def close(self):
         self.context.close()
+
+    def _written(self, selector):
+        return self.frame.locator(selector).evaluate("canvas => canvas.written")
+
+
+def _fragment(state):
+    pairs = (f"&{_PREFIX}{k}={urllib.parse.quote(str(v), safe='')}" for k, v in state.items())
+    return f"#summarystore{''.join(pairs)}"

@@ -2,7 +2,7 @@
 
 type Params = Record<string, string | number | null | undefined>;
 
-/** The view, as the URL holds it. docs/tab.md describes each key. */
+/** The view, as the URL holds it. */
 type State = Partial<
   Record<
     | "run"

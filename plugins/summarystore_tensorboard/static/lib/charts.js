@@ -51,7 +51,7 @@ class Chart {
           bottom - ((value / 2 - low / 2) / (high / 2 - low / 2)) * (bottom - MARGIN.top),
         bottom,
       };
-      const stride = roundStride((high / 2 - low / 2) / clamp(height / 90, 1.5, 5));
+      const stride = roundStride((high / 2 - low / 2) / clamp(height / 70, 2, 5));
       const digits = clamp(Math.ceil(Math.log10(Math.max(-low, high) / stride)) + 1, 2, 5);
       const levels = Array.from({ length: 12 }, (_, n) => (Math.ceil(low / stride) + n) * stride);
       const grid = levels
@@ -113,7 +113,7 @@ export class HistoryChart extends Chart {
     /** @type {(fraction: number) => [number, string]} */
     const tickNear = (fraction) => {
       const n = Math.round(fraction * (cells.length - 1));
-      return [across(n), n ? health.last[n] : health.first[0]];
+      return [across(n), n && n === cells.length - 1 ? health.last[n] : health.first[n]];
     };
     this.draw(
       values.length ? [Math.min(...values), Math.max(...values)] : [0, 1],
@@ -158,11 +158,8 @@ export class BarChart extends Chart {
     super("Histogram");
   }
 
-  /**
-   * @param {Bucket[]} buckets In order, with finite edges.
-   * @param {(value: number) => string} [colour]
-   */
-  update(buckets, colour) {
+  /** @param {Bucket[]} buckets In order, with finite edges. */
+  update(buckets) {
     const [low, high] = [buckets[0]?.left ?? 0, buckets.at(-1)?.right ?? 1];
     const across = (/** @type {number} */ value) =>
       high > low ? (value / 2 - low / 2) / (high / 2 - low / 2) : 0.5;
@@ -184,7 +181,7 @@ export class BarChart extends Chart {
           // However few fall in a bucket, it shows.
           const height = Math.max(1.5, bottom - y(count));
           const width = Math.max(high > low ? 1 : 6, x(across(right)) - x(across(left)));
-          const style = colour && `fill: ${colour(left / 2 + right / 2)}`;
+
           return (
             count > 0 &&
             svg("rect", {
@@ -193,7 +190,6 @@ export class BarChart extends Chart {
               y: bottom - height,
               width,
               height,
-              style,
             })
           );
         }),

@@ -21,7 +21,8 @@ const DIVERGING_DARK = [
   "#e07b32",
   "#ffd3a6",
 ];
-const VIRIDIS = ["#440154", "#443983", "#31688e", "#21918c", "#35b779", "#90d743", "#d8e219"];
+// Viridis without its ends, which would look like Inf and like the dark theme's page.
+const SEQUENTIAL = ["#54429a", "#3d5e9c", "#2a7a8e", "#1f978b", "#2eb37c", "#65cb5e", "#aadc32"];
 
 export const MARKS = { nan: "#ff1fce", positive: "#ffe600", negative: "#00e5c0" };
 
@@ -30,7 +31,7 @@ export function markOf(value) {
   return value > 0 ? MARKS.positive : value < 0 ? MARKS.negative : MARKS.nan;
 }
 
-export function isDark() {
+function isDark() {
   return document.documentElement.classList.contains("dark");
 }
 
@@ -52,7 +53,7 @@ export class Scale {
     // Halved, so that the span of two huge float64 values stays finite.
     this.halfStart = (diverging ? -reach : low) / 2;
     this.halfSpan = (diverging ? reach : high / 2 - low / 2) || 1;
-    this.table = tableOf(diverging ? (isDark() ? DIVERGING_DARK : DIVERGING_LIGHT) : VIRIDIS);
+    this.table = tableOf(diverging ? (isDark() ? DIVERGING_DARK : DIVERGING_LIGHT) : SEQUENTIAL);
   }
 
   /** @param {number} value A finite one. */
@@ -71,7 +72,7 @@ export class Scale {
   ink(value) {
     if (!Number.isFinite(value)) return "#000";
     const [red, green, blue] = this.table.subarray(4 * this.level(value));
-    return inkOn(red, green, blue);
+    return 0.299 * red + 0.587 * green + 0.114 * blue > 135 ? "#000" : "#fff";
   }
 
   /**
@@ -98,15 +99,6 @@ export class Scale {
     );
     return `linear-gradient(to right, ${stops.map((value) => this.css(value)).join()})`;
   }
-}
-
-/**
- * @param {number} red
- * @param {number} green
- * @param {number} blue
- */
-export function inkOn(red, green, blue) {
-  return 0.299 * red + 0.587 * green + 0.114 * blue > 135 ? "#000" : "#fff";
 }
 
 /** @param {string[]} stops */

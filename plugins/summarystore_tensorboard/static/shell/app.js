@@ -20,8 +20,7 @@ const POLL_MS = 2000;
  */
 export async function start(root, styled) {
   const app = new App();
-  root.append(app.element);
-  await Promise.all([app.poll(), styled]);
+  await Promise.all([app.poll(), styled.then(() => root.append(app.element))]);
   onChange(() => app.refresh());
   onThemeChange(() => app.refresh());
   document.addEventListener("keydown", (event) => app.onKey(event));

@@ -120,16 +120,13 @@ export class Heading {
 function describe({ state, item }, summary) {
   const { kind, dtype, shape, numeric, step, wallTime } = summary;
   const names = axisNames(summary);
+  const sizes = shape.map((size, axis) => (names[axis] ? `${names[axis]}=${size}` : size));
   const stepChip = chip(`step ${step}`);
   if (wallTime !== null) stepChip.title = `Written ${new Date(wallTime * 1000).toLocaleString()}`;
   return [
     item && chip(item.name === null ? `item ${item.item}` : summary.tag),
     chip(kind),
-    numeric &&
-      chip(
-        `${dtype}${bracketed(shape.map((size, axis) => (names[axis] ? `${names[axis]}=${size}` : size)))}`,
-        "mono",
-      ),
+    numeric && chip(dtype + (shape.length ? bracketed(sizes) : ""), "mono"),
     stepChip,
     state.step !== undefined &&
       state.step !== step &&

@@ -129,6 +129,7 @@ export class Sidebar {
   /** @private */
   drawRows() {
     const [first, last] = this.tree.range();
+    // Tab lands on one row only, and the arrows move on from there.
     const reachable =
       this.cursor >= first && this.cursor < Math.min(last, this.rows.length) ? this.cursor : first;
     const items = this.rows.slice(first, last).map((row, n) =>
@@ -178,10 +179,10 @@ export class Sidebar {
     const move = { ArrowUp: -1, ArrowDown: 1, Home: -Infinity, End: Infinity }[event.key];
     const row = this.rows[this.cursor];
     if (move !== undefined) {
-      this.cursor = clamp(this.cursor + move, 0, this.rows.length - 1);
-      this.tree.reveal(this.cursor);
+      const next = clamp(this.cursor + move, 0, this.rows.length - 1);
+      this.tree.reveal(next);
       this.drawRows();
-      focusKey(this.tree.rows, `row ${this.cursor}`);
+      focusKey(this.tree.rows, `row ${next}`);
     } else if (row && !row.tag && event.key === (row.open ? "ArrowLeft" : "ArrowRight")) {
       this.activate(this.cursor);
     } else return;

@@ -9,9 +9,9 @@ import { PANELS_A_PAGE, axisNames } from "./arrangement.js";
 
 export class Controls {
   constructor() {
-    this.menus = h("div", { class: "toolbar" });
-    this.sliders = h("div", { class: "toolbar sliders" });
-    this.element = h("div", {}, this.menus, this.sliders);
+    this.menus = h("div", { class: "fields" });
+    this.sliders = h("div", { class: "fields sliders" });
+    this.element = h("div", { class: "toolbar" }, this.menus, this.sliders);
   }
 
   /**

@@ -10,8 +10,8 @@ import { hideTooltip, showTooltip } from "../lib/tooltip.js";
 import { Layout, blockFor } from "./layout.js";
 import { Patch } from "./patch.js";
 
-const NUMBERS_FROM_PIXELS = [36, 16];
-const AT_CELL_PIXELS = [56, 28];
+const NUMBERS_FROM_PIXELS = [40, 16];
+const AT_CELL_PIXELS = [58, 28];
 const CHARACTER_PIXELS = 6.7;
 const RINGS_BELOW_PIXELS = 8;
 
@@ -39,7 +39,12 @@ export class Heatmap {
       { class: "viewport heatmap", tabindex: 0, role: "img", "aria-label": label },
       this.canvas,
     );
-    this.refine = serially(() => this.fetchDetail().catch((error) => onTrouble(explain(error))));
+    const refine = serially(() => this.fetchDetail().catch((error) => onTrouble(explain(error))));
+    this.refine = async () => {
+      this.element.ariaBusy = "true";
+      await refine();
+      this.element.ariaBusy = "false";
+    };
     this.probe = serially(() => this.showValue().catch(hideTooltip));
     this.camera = new Camera(
       this.element,
@@ -261,7 +266,7 @@ export class Heatmap {
       for (const patch of detail.length ? detail : [whole]) patch.drawRings(context, toPixel);
     if (this.showsNumbers)
       for (const patch of detail)
-        patch.drawNumbers(context, toPixel, scale, Math.floor((pixels[0] - 2) / CHARACTER_PIXELS));
+        patch.drawNumbers(context, toPixel, scale, Math.floor((pixels[0] - 8) / CHARACTER_PIXELS));
     const marked = this.markedPlace(source);
     for (const [strokeStyle, lineWidth] of marked
       ? [

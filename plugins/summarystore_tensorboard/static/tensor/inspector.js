@@ -26,9 +26,8 @@ export class Inspector {
   /**
    * @param {string} title
    * @param {SliceFacts} facts
-   * @param {import("../lib/colours.js").Scale} scale
    */
-  showSlice(title, { size, nanCount, infCount, finite }, scale) {
+  showSlice(title, { size, nanCount, infCount, finite }) {
     const about = finite?.sampled ? "≈ " : "";
     /** @type {[string, string, boolean?][]} */
     const rows = [
@@ -51,10 +50,7 @@ export class Inspector {
     const { low = 0, high = 0, counts = [] } = finite?.histogram ?? {};
     const edge = (/** @type {number} */ n) =>
       low * (1 - n / counts.length) + high * (n / counts.length);
-    this.histogram.update(
-      counts.map((count, n) => ({ left: edge(n), right: edge(n + 1), count })),
-      (value) => scale.css(value),
-    );
+    this.histogram.update(counts.map((count, n) => ({ left: edge(n), right: edge(n + 1), count })));
     const margin = (high - low) * 1e-9;
     replace(
       this.sampled,

@@ -108,7 +108,6 @@ export class TensorView {
     this.inspector.showSlice(
       baseline ? `${subject} minus ${distinguish(baseline, summary)}` : subject,
       facts,
-      scale,
     );
     this.showLegend(facts, scale, state.scale);
     if (facts.size >= PREPARE_FROM_VALUES && !baseline) this.prepareNext(scene, source);

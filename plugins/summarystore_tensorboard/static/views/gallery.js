@@ -101,10 +101,8 @@ export class GalleryView {
         (scope) => change({ scope: scope || undefined }),
       ),
     ]);
-    // A search starts at its first match, and so does a gallery opened at no particular step.
-    const moved = before
-      ? before.step !== step
-      : state.step !== undefined && state.search === undefined;
+    // A search starts at its first match, and a gallery without one at the current step.
+    const moved = relisted ? state.search === undefined : before?.step !== step;
     const [{ total }, offset] = await Promise.all([
       this.page(0),
       before?.item
@@ -223,7 +221,9 @@ export class GalleryView {
         tile.dataset.key = `tile ${first + n}`;
         tile.tabIndex = first + n === reachable ? 0 : -1;
         tile.onfocus = () => (this.cursor = first + n);
-        tile.classList.toggle("current", item.step === scene.step && scene.state.scope !== "step");
+        tile.classList.toggle("current", item.step === scene.step);
+        const leads = n % this.across === 0 || item.step !== items[n - 1].step;
+        tile.classList.toggle("leads", leads && scene.state.scope !== "step");
         return [key, tile];
       }),
     );
@@ -299,7 +299,7 @@ function makeTile({ run, tag }, listed, side) {
       Boolean(flags & (NAN | INF)) &&
         h("span", { class: "mark", title: "Its batch has NaN or Inf" }),
       h("span", { class: "name" }, h("bdi", {}, label)),
-      h("span", { class: "step" }, step),
     ),
+    h("span", { class: "step" }, step),
   );
 }

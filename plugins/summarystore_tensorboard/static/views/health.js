@@ -5,7 +5,17 @@ import { zoomButtons } from "../lib/camera.js";
 import { describeCell } from "../lib/charts.js";
 import { MARKS, Scale, themed } from "../lib/colours.js";
 import { h, prepareCanvas, replace } from "../lib/dom.js";
-import { DAMAGED, INF, NAN, REPEATED, bracketed, clamp, matcher, short } from "../lib/format.js";
+import {
+  DAMAGED,
+  INF,
+  NAN,
+  REPEATED,
+  bracketed,
+  clamp,
+  matcher,
+  roundStride,
+  short,
+} from "../lib/format.js";
 import { icon } from "../lib/icons.js";
 import { Scroller } from "../lib/scroller.js";
 import { extractCommand, literal, readerLine } from "../lib/snippets.js";
@@ -15,7 +25,7 @@ import { hideTooltip, showTooltip } from "../lib/tooltip.js";
 
 const ROW_HEIGHT = 26;
 const ROWS_A_REQUEST = 16;
-const MIN_COLUMN_PIXELS = 6;
+const MIN_COLUMN_PIXELS = 4;
 const MAX_COLUMN_PIXELS = 48;
 const DECADES = 4;
 
@@ -27,6 +37,9 @@ export class HealthView {
     /** @type {Tag[]} */
     this.tags = [];
     this.magnitudes = new Scale(-DECADES, DECADES, false);
+    /** @type {Map<HealthRow, HTMLCanvasElement>} */
+    this.strips = new Map();
+    this.stripStyle = "";
     this.ruler = h("div", { class: "ruler" });
     this.fill = serially(() => this.fillRows());
     this.scroller = new Scroller({ role: "table", "aria-label": "Health of each tag" }, () =>
@@ -117,12 +130,28 @@ export class HealthView {
       );
     }
     const pages = await Promise.all(requests);
+    if (!pages.length) return replace(this.scroller.rows);
+    const [width, here] = [this.columnWidth(pages[0]), columnOf(pages[0], scene.step)];
+    const palette = ["faint", "text", "warning"].map(themed);
+    const style = [width, palette].join();
+    if (style !== this.stripStyle) [this.strips, this.stripStyle] = [new Map(), style];
     const rows = tags.slice(first, last).map((tag, n) => {
       const page = pages[Math.floor((first + n - firstPage) / ROWS_A_REQUEST)];
-      return this.row(scene, tag, page, page.rows[(first + n) % ROWS_A_REQUEST]);
+      const row = page.rows[(first + n) % ROWS_A_REQUEST];
+      const strip = this.strips.get(row) ?? this.strip(row.cells, width, palette);
+      this.strips.set(row, strip);
+      return this.row(scene, tag, page, row, strip, width);
     });
+    // Strips that are out of sight are let go, or scrolling would keep a canvas for every tag.
+    this.strips = new Map(
+      [...this.strips].filter(([, strip]) => rows.some((row) => row.contains(strip))),
+    );
+    this.scroller.rows.style.setProperty(
+      "--cursor",
+      `${here * width - 1}px 0 / ${here < 0 ? 0 : width + 1}px`,
+    );
+    this.drawRuler(scene, pages[0]);
     replace(this.scroller.rows, ...rows);
-    if (pages.length) this.drawRuler(scene, pages[0]);
   }
 
   /**
@@ -141,7 +170,7 @@ export class HealthView {
   drawRuler(scene, health) {
     const width = this.columnWidth(health);
     const labelPixels = 8 * (health.last.at(-1)?.length ?? 0) + 36;
-    const every = Math.ceil(labelPixels / width);
+    const every = roundStride(Math.max(1, labelPixels / width));
     const ticks = health.first.map((step, n) => {
       const fits = n === 0 || n * width + labelPixels - 32 < this.ruler.clientWidth;
       return n % every === 0 && fits && h("span", { style: `left: ${n * width}px` }, step);
@@ -164,11 +193,11 @@ export class HealthView {
    * @param {Tag} tag
    * @param {Health} health
    * @param {HealthRow} row
+   * @param {HTMLCanvasElement} strip
+   * @param {number} width
    */
-  row(scene, tag, health, { shape, dtype, cells }) {
-    const width = this.columnWidth(health);
+  row(scene, tag, health, { shape, dtype, cells }, strip, width) {
     const here = columnOf(health, scene.step);
-    const strip = this.strip(cells, width, here);
     strip.onpointerleave = hideTooltip;
     strip.onpointermove = (event) => {
       const n = Math.floor(event.offsetX / width);
@@ -216,18 +245,18 @@ export class HealthView {
    * @private
    * @param {(Cell | null)[]} cells
    * @param {number} width
-   * @param {number} here
+   * @param {string[]} palette
    */
-  strip(cells, width, here) {
+  strip(cells, width, [faint, ink, warning]) {
     const canvas = h("canvas", {
       style: `width: ${width * cells.length}px; height: ${ROW_HEIGHT}px`,
     });
     const context = prepareCanvas(canvas, width * cells.length, ROW_HEIGHT);
     const [top, full] = [3, ROW_HEIGHT - 6];
-    const largest = Math.max(...cells.map((cell) => (cell && magnitudeOf(cell)) ?? 0)) || 1;
-    const [faint, ink, warning] = ["faint", "text", "warning"].map(themed);
-    context.fillStyle = themed("selected");
-    if (here >= 0) context.fillRect(here * width - 1, 0, width + 1, ROW_HEIGHT);
+    const decades = cells.flatMap((cell) => (cell && magnitudeOf(cell)) || []).map(Math.log10);
+    // At least one decade, so that mere noise stays level.
+    const highest = Math.max(...decades);
+    const lowest = Math.min(...decades, highest - 1);
     for (const [n, cell] of cells.entries()) {
       if (!cell) continue;
       const left = Math.round(n * width);
@@ -240,7 +269,8 @@ export class HealthView {
       else if (magnitude === undefined) [context.fillStyle, height] = [faint, 6];
       else {
         context.fillStyle = magnitude ? this.magnitudes.css(Math.log10(magnitude)) : faint;
-        height = 2 + Math.round(((full - 6) * magnitude) / largest);
+        const rise = Math.max(0, (Math.log10(magnitude) - lowest) / (highest - lowest)) || 0;
+        height = 3 + Math.round((full - 7) * rise);
       }
       context.fillRect(left, top + full - height, across, height);
       // Stripes and caps repeat what colour says, for eyes that cannot tell the colours apart.

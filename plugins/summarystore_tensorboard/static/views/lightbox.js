@@ -9,7 +9,7 @@ import { iconButton } from "../lib/icons.js";
 import { extractCommand, summaryLine } from "../lib/snippets.js";
 import { current, remember, visit } from "../lib/state.js";
 
-const NUMBERS_FROM_PIXELS = 48;
+const NUMBERS_FROM_PIXELS = 44;
 const CLOSEST_PIXELS = 128;
 const PAN_PIXELS = 64;
 

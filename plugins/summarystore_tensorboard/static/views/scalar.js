@@ -9,7 +9,7 @@ import { extractCommand, literal, readerLine } from "../lib/snippets.js";
 export class ScalarView {
   constructor() {
     this.value = h("output", { class: "big", "aria-label": "Value" });
-    this.chart = new HistoryChart(512);
+    this.chart = new HistoryChart(1024);
     this.element = h("div", { class: "plain" }, this.value, this.chart.element);
   }
 

@@ -1,0 +1,110 @@
+import io
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from PIL import Image
+from playwright.sync_api import expect
+
+import summarystore as ss
+from support.browser import Tab
+from support.tensorboard import tensorboard
+
+
+@pytest.mark.parametrize("plugin", [True, False], ids=["with the plugin", "without it"])
+@pytest.mark.parametrize("fast", ["true", "false"], ids=["Rust loader", "Python loader"])
+def test_the_stock_dashboards_show_scalars_text_and_image_previews(tmp_path, fast, plugin):
+    photos = np.random.default_rng(0).integers(0, 256, (2, 5, 7, 3), np.uint8)
+    with ss.Writer(tmp_path) as writer:
+        for step in range(3):
+            writer.write(step, {"loss": step / 2, "count": np.int64(step), "weights": np.ones(9)})
+        writer.write(2, {"note": "hello", "photos": ss.Image(photos)})
+
+    with tensorboard(tmp_path, f"--load_fast={fast}", plugin=plugin) as server:
+        images = server.wait_for("data/plugin/images/images", run=".", tag="photos", sample=1)
+        png = server.read("data/plugin/images/individualImage", blob_key=images[0]["query"][9:])
+        assert np.array_equal(Image.open(io.BytesIO(png)), photos[1])
+        (text,) = server.wait_for("data/plugin/text/text", run=".", tag="note")
+        assert (text["step"], "hello" in text["text"]) == (2, True)
+        for tag, values in [("loss", [0, 0.5, 1]), ("count", [0, 1, 2])]:
+            points = server.json("data/plugin/scalars/scalars", run=".", tag=tag)
+            assert [point[1:] for point in points] == [list(p) for p in enumerate(values)]
+        listing = server.json("data/plugins_listing")
+        assert listing.get("summarystore", {}).get("enabled", False) == plugin
+
+
+@pytest.mark.parametrize("fast", ["true", "false"], ids=["Rust loader", "Python loader"])
+def test_a_log_of_nothing_but_tensors_lights_the_tab(tmp_path, fast):
+    with ss.Writer(tmp_path) as writer:
+        writer.write(0, {"weights": np.ones(9)})
+    with tensorboard(tmp_path, f"--load_fast={fast}") as server:
+        server.wait_for("data/plugins_listing", lambda tabs: tabs["summarystore"]["enabled"])
+
+
+def test_loading_the_plugin_imports_nothing_heavy():
+    script = (
+        "import sys, summarystore_tensorboard as p; from tensorboard.plugins import base_plugin;"
+        "p.Loader().load(base_plugin.TBContext()).get_plugin_apps();"
+        "print({'summarystore', 'jax', 'PIL', 'fsspec'} & set(sys.modules))"
+    )
+    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "set()\n"
+
+
+def test_a_link_and_the_back_button_restore_the_view(tab, server, log):
+    tab.open(server, run="a").click("treeitem", "volume").fill("Index on batch", 2)
+    tab.press("+", "Shift+ArrowDown", "Shift+ArrowRight")
+    marked, pixels = tab.labelled("Marked cell").inner_text(), tab.pixels(".heatmap")
+    link = tab.copy("link")
+    tab.click("treeitem", "loss").page.go_back()
+    expect(tab.labelled("Marked cell")).to_have_text(marked)
+
+    tab.follow(link)
+    expect(tab.labelled("Marked cell")).to_have_text(marked)
+    assert np.array_equal(tab.pixels(".heatmap")[:400], pixels[:400])
+
+
+def test_the_view_survives_a_visit_to_another_dashboard(tab, server):
+    tab.open(server, run="a").click("treeitem", "notes").press("Home")
+    tab.page.get_by_role("tab", name="scalars").click()
+    tab.page.wait_for_url(lambda url: "#scalars" in url)
+    tab.page.get_by_role("tab", name="summarystore").click()
+    tab.page.wait_for_url(lambda url: "#summarystore" in url)
+    expect(tab.frame.locator("pre")).to_have_text("note 0")
+
+
+def test_a_link_to_what_is_not_there_says_so(tab, server):
+    tab.open(server, alone=True, run="a", tag="gone", step="soon")
+    expect(tab.frame.locator(".failure")).to_have_text("Run “a” has no tag “gone”.")
+    tab.open(server, alone=True, run="a", tag="weights", axes="9,9", at="x", zoom=",,", cell="99,1")
+    expect(tab.labelled("Statistics")).to_contain_text("54")
+
+
+def test_it_follows_the_theme_and_asks_nothing_of_any_other_host(browser, server):
+    tab = Tab(browser, size=(900, 700), dark=True).open(server, run="a", tag="volume")
+    assert tab.pixels(".heatmap")[0, 0].tolist() == [48, 48, 48]
+    tab.page.evaluate("document.body.classList.remove('dark-mode')")
+    assert tab.settle().pixels(".heatmap")[0, 0].tolist() == [255, 255, 255]
+    assert tab.frame.evaluate("document.querySelector('main').getBoundingClientRect().right") == 900
+    assert [url for url in tab.requests if not url.startswith((server.url, "data:"))] == []
+    tab.close()
+
+
+def test_it_works_under_a_path_prefix_with_a_logdir_spec(tab, log):
+    flags = ["--path_prefix=/under/here", f"--logdir_spec=one:{log.path}/a,two:{log.path}/b"]
+    with tensorboard(None, *flags) as server:
+        tab.open(server, tag="weights", cell="0,0")
+        expect(tab.frame.locator(".runs button")).to_have_text(["one/.", "two/."])
+        tab.click("button", "two/.")
+        expect(tab.labelled("Marked cell")).to_have_text(f"[0, 0] = {log.other_weights[0, 0]!s}")
+        assert np.array_equal(eval(tab.copy("Python"), {"ss": ss}), log.other_weights)
+        ours = [url for url in tab.requests if "summarystore/" in url]
+        assert all(url.startswith(server.url) for url in ours)
+
+
+def test_it_reads_a_bucket(tab, s3):
+    with ss.Writer(f"{s3.url}/run") as writer:
+        writer.write(1, {"x": np.array([1.5, 2.5])})
+    with tensorboard(s3.url, "--load_fast=false") as server:
+        tab.open(server, alone=True, tag="x", cell=1)
+        expect(tab.labelled("Marked cell")).to_have_text("[1] = 2.5")

@@ -1,0 +1,171 @@
+import io
+import json
+
+import ml_dtypes
+import numpy as np
+import pytest
+from playwright.sync_api import expect
+
+import summarystore as ss
+from support import corpus
+from support.tensorboard import tensorboard
+
+API = "data/plugin/summarystore/api/"
+WEIGHTS = {"run": "a", "tag": "weights", "step": 30}
+LARGE = {"run": "diverged", "tag": "large", "step": 999, "axes": "-1,0,1"}
+PHOTOS = {"run": "a", "tag": "photos/out", "step": 30}
+DTYPES = [
+    *["bool", "int8", "uint16", "int32", "int64", "uint64"],
+    *["float16", "float32", "float64", "complex64", "complex128"],
+    *["bfloat16", "float8_e4m3fn", "float8_e5m2", "int4", "uint4"],
+]
+
+
+def window(server, **query):
+    with server.get(API + "window", **query) as response:
+        assert response.status == 200, response.read()
+        return np.frombuffer(response.read(), response.headers["X-Dtype"])
+
+
+def extremes(array, down, across):
+    """The slow and obvious way to shrink blocks."""
+    blocks = (
+        array[y : y + down, x : x + across].ravel()
+        for y in range(0, array.shape[0], down)
+        for x in range(0, array.shape[1], across)
+    )
+    return np.array([block[np.abs(block).argmax()] for block in blocks])
+
+
+@pytest.mark.parametrize(
+    ("region", "block"),
+    [("", (16, 32)), ("0,1216:,512:2296", (8, 8)), ("0,1200:1301,560:576", (1, 4))],
+)
+@pytest.mark.parametrize("transposed", [False, True])
+def test_a_window_keeps_the_most_extreme_value_of_each_block(
+    server, log, region, block, transposed
+):
+    query = {**LARGE, "axes": "-1,1,0" if transposed else "-1,0,1", "region": region}
+    array = (log.large.T if transposed else log.large)[None]
+    expected = extremes(eval(f"array[{region or 0}]", {"array": array}), *block)
+    cells = window(server, **query, block=",".join(map(str, block)))
+    assert np.array_equal(cells, expected, equal_nan=True)
+
+
+def test_a_large_slice_has_exact_counts_and_downloads_whole(server, log):
+    facts = server.json(API + "slice", **LARGE)
+    assert (facts["nanCount"], facts["infCount"], facts["finite"]["max"]) == (1, 2, 1e9)
+    assert np.load(io.BytesIO(server.read(API + "npy", **LARGE))).tobytes() == log.large.tobytes()
+
+
+def test_random_bits_of_every_dtype_are_drawn_and_spelled_exactly(tmp_path):
+    random, arrays = np.random.default_rng(0), {}
+    for name in DTYPES:
+        dtype = np.dtype(getattr(ml_dtypes, name, name))
+        limit = {"bool": 2, "int4": 16, "uint4": 16}.get(name, 256)
+        arrays[name] = random.integers(0, limit, (4, 500 * dtype.itemsize), np.uint8).view(dtype)
+    arrays["extremes"] = np.array([[1, -1, 0.5, 0]] * 4) * np.finfo(np.float64).max
+    arrays["tiny"] = np.array([[5e-324, 0, 1e-323]] * 4)
+    arrays["all NaN"], arrays["zeros"] = np.full((4, 2), np.nan), np.zeros((4, 2))
+    with ss.Writer(tmp_path) as writer:
+        writer.write(0, arrays)
+
+    with tensorboard(tmp_path) as server, np.errstate(all="ignore"):
+        for tag, array in arrays.items():
+            query = {"run": ".", "tag": tag, "step": 0, "axes": "-1,0,1"}
+            strings = server.json(API + "values", **query)
+            parse = {"b": "True".__eq__, "c": complex}.get(array.dtype.kind, float)
+            back = np.array([(int if "int" in tag else parse)(s) for s in strings], array.dtype)
+            assert np.array_equal(back, array.ravel(), equal_nan=array.dtype.kind != "b"), tag
+            drawn = np.abs(array.astype(complex)) if "complex" in tag else array.astype(float)
+            cells = window(server, **query, block="1,1")
+            assert np.array_equal(cells, drawn.ravel(), equal_nan=True), tag
+            assert server.json(API + "slice", **query)["nanCount"] == np.isnan(drawn).sum()
+            server.json(API + "slice", **query, vs_run=".", vs_tag=tag, vs_step=0)
+        server.json(API + "health", run=".", tags=json.dumps(list(arrays)), columns=1)
+        assert "Warning" not in server.log.read_text()
+
+
+@pytest.mark.parametrize(
+    ("route", "query", "status", "why"),
+    [
+        ("nothing", {}, 404, "no route"),
+        ("tags", {}, 400, "'run' is required"),
+        ("tags", {"run": ".."}, 404, "no run"),
+        ("summary", {**WEIGHTS, "tag": "../b/weights"}, 404, "no tag"),
+        ("summary", {**WEIGHTS, "step": 31}, 404, "at step 31"),
+        ("summary", {**WEIGHTS, "step": "1e3"}, 400, "needs an integer"),
+        ("summary", {**WEIGHTS, "step": 2**63}, 400, "out of range"),
+        ("summary", {**WEIGHTS, "attempt": 1}, 400, "0 to 0"),
+        ("values", {**WEIGHTS, "index": "6"}, 400, "0 to 5"),
+        ("values", {**WEIGHTS, "index": "0,0,0"}, 400, "too many axes"),
+        ("values", {**WEIGHTS, "index": "0:6:2"}, 400, "needs an integer"),
+        ("values", {**WEIGHTS, "tag": "notes"}, 400, "holds text"),
+        ("values", LARGE, 413, "at most"),
+        ("peak", {**WEIGHTS, "index": "0:0"}, 400, "selects nothing"),
+        ("slice", {**WEIGHTS, "axes": "-1,0,0"}, 400, "different axes"),
+        ("slice", {**WEIGHTS, "axes": "-1,-1,0"}, 400, "pick one place"),
+        ("slice", {**LARGE, "axes": "0,1,-1"}, 413, "panels"),
+        ("window", {**LARGE, "block": "1,1"}, 413, "larger block"),
+        ("window", {**LARGE, "block": "3,4"}, 400, "powers of two"),
+        ("window", {**LARGE, "block": "4,4", "region": ":,1:9"}, 400, "multiple"),
+        ("health", {"run": "a", "tags": "weights", "columns": 5}, 400, "JSON list"),
+        ("health", {"run": "a", "tags": json.dumps(["ids"] * 65), "columns": 5}, 413, "at most"),
+        ("items", {"run": "a", "count": 10**6}, 400, "0 to 256"),
+        ("item", {**PHOTOS, "name": "dog"}, 404, "no item named"),
+        ("content", {**PHOTOS, "item": 300}, 400, "0 to 299"),
+        ("thumbnail", {**WEIGHTS, "side": 64}, 422, "no picture"),
+        ("hparams", WEIGHTS, 400, "not hparams"),
+    ],
+)
+def test_a_bad_or_oversized_request_is_refused_with_the_reason(server, route, query, status, why):
+    with server.get(API + route, **query) as response:
+        assert (response.status, response.headers.get_content_type()) == (status, "text/plain")
+        assert why in response.read().decode()
+
+
+def test_only_the_tabs_own_static_files_are_served(server):
+    for path in ("../plugin.py", "%2e%2e/plugin.py", "types.d.ts"):
+        assert server.get(f"data/plugin/summarystore/static/{path}").status == 404
+
+
+@pytest.mark.parametrize("tag", ["files/page", "files/drawing", "notes"])
+def test_stored_markup_is_only_ever_a_download(server, tag):
+    with server.get(API + "content", run="a", tag=tag, step=30) as response:
+        assert response.headers["Content-Type"] == "application/octet-stream"
+        assert response.headers["Content-Disposition"].startswith("attachment")
+        assert "sandbox" in response.headers["Content-Security-Policy"]
+
+
+def test_a_large_file_is_streamed_and_can_be_read_from_the_middle(tmp_path):
+    data = np.random.default_rng(0).bytes(33 * 2**20)
+    with ss.Writer(tmp_path) as writer:
+        writer.write(0, {"weights": ss.File(data, "weights.bin")})
+    with tensorboard(tmp_path) as server:
+        query = {"run": ".", "tag": "weights", "step": 0}
+        assert server.read(API + "content", **query) == data
+        with server.get(API + "content", {"Range": "bytes=5000000-5000009"}, **query) as response:
+            assert (response.status, response.read()) == (206, data[5_000_000:5_000_010])
+        assert server.json(API + "preview", **query)["hex"] == data[:1024].hex()
+
+
+def test_every_kind_of_tag_in_other_writers_logs_opens(tab):
+    corpus.logdir("any")
+    with tensorboard(corpus.ROOT, "--reload_interval=0") as server:
+        places = {}
+        for run in server.json(API + "runs")["runs"]:
+            tags = server.json(API + "tags", run=run["label"])
+            names = json.dumps([tag["name"] for tag in tags[:64]])
+            server.json(API + "health", run=run["label"], tags=names, columns=50)
+            for tag in tags:
+                case = "any" if tag["kind"] in ("scalar", "text") else run["label"].split("/")[1]
+                places[case, tag["kind"]] = run["label"], tag["name"]
+        assert {"image", "audio", "histogram", "graph", "hparams"} <= {kind for _, kind in places}
+        tab.open(server, alone=True)
+        for run, tag in places.values():
+            tab.change(run=run, tag=tag)
+            expect(tab.frame.get_by_role("heading", level=1)).to_have_text(tag)
+            tab.settle()
+            failures = tab.frame.locator(".failure:visible, .card + .bad, .sheet > .bad")
+            assert [t for t in failures.all_inner_texts() if "is empty" not in t] == [], (run, tag)
+        assert "summarystore route" not in server.log.read_text()
