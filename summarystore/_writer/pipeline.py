@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from summarystore._errors import warn
-from summarystore._format.records import Note, Scalar
+from summarystore._format.records import Scalar
 from summarystore._storage import Location
 from summarystore._writer import lifecycle
 from summarystore._writer.leaves import Leaf
@@ -94,7 +94,11 @@ class Pipeline:
             self._put(Job(values.copy, size_bytes), size_bytes, tags)
 
     def defer(
-        self, size_bytes: int, tags: Sequence[str], fetch: Callable[[], Iterable[Arrival]]
+        self,
+        size_bytes: int,
+        tags: Sequence[str],
+        fetch: Callable[[], Iterable[Arrival]],
+        step: int | None = None,
     ) -> None:
         """Takes a write whose arrays `fetch` brings to the host, on the background thread."""
         wall_time = time.time()
@@ -107,14 +111,8 @@ class Pipeline:
                 for leaf in leaves
             ]
 
-        if self._admit(size_bytes, None, tags):
+        if self._admit(size_bytes, step, tags):
             self._put(Job(values, size_bytes), size_bytes, tags)
-
-    def note(self, **fields: Any) -> None:
-        """Records in the log something that was knowingly not stored."""
-        if not self._is_started:
-            self._start()
-        self._queue.put(Note(time.time(), fields))
 
     def flush(self) -> None:
         """Waits until all that was taken is durable."""
@@ -168,9 +166,9 @@ class Pipeline:
             yield group, total
 
     def _admit(self, size_bytes: int, step: int | None, tags: Sequence[str]) -> bool:
-        if self._is_in_exit_handler() and self._closing.done.is_set():
+        if self._is_in_exit_handler():
             self._reset()
-        if not self._is_started:
+        elif not self._is_started:
             self._start()
         if self._queue.reserve(size_bytes, block=self._block):
             return True
@@ -187,7 +185,8 @@ class Pipeline:
             self._queue.cancel(size_bytes)
             warn(f"{tags[0]!r} may not be stored: the writer was closed during the write.")
         elif self._is_in_exit_handler():
-            self.request(close=True).wait()
+            self._queue.put_last(self._closing)
+            self.worker.run()  # On this thread, since Python 3.12 would start no other.
 
     def _is_in_exit_handler(self) -> bool:
         """Whether this is one that runs after ours. Each of its writes gets a log to itself."""

@@ -54,7 +54,7 @@ class _Running(NamedTuple):
 
 
 class Worker:
-    """The queue holds plain tuples in the layout of `Scalar`, jobs, notes and barriers."""
+    """The queue holds plain tuples in the layout of `Scalar`, jobs and barriers."""
 
     def __init__(self, log: Log, queue: ByteQueue, flush_secs: float) -> None:
         self.broken: SummaryStoreError | None = None
@@ -71,7 +71,7 @@ class Worker:
         self._window_bytes = 0
 
     def start(self) -> None:
-        threading.Thread(target=self._run, name="summarystore-write", daemon=True).start()
+        threading.Thread(target=self.run, name="summarystore-write", daemon=True).start()
 
     def fail(self, what: str, error: BaseException) -> None:
         """Reports a failure that cost one write, and leaves the log usable."""
@@ -80,7 +80,8 @@ class Worker:
         _logger.error("%s", failure)
         self.failure = self.failure or failure
 
-    def _run(self) -> None:
+    def run(self) -> None:
+        """Works until the log is closed."""
         items = self._queue.items
         if not self._log.is_open:
             self._guarded(self._log.open)
@@ -103,7 +104,7 @@ class Worker:
         self._guarded(functools.partial(self._add_scalars, batch))
         self._queue.release(len(batch) * ENTRY_BYTES)
 
-    def _take(self, item: Job | Note | Barrier) -> bool:
+    def _take(self, item: Job | Barrier) -> bool:
         """Handles one item, and says whether it was the last."""
         if isinstance(item, Job):
             self._guarded(functools.partial(self._start, item))
@@ -111,8 +112,6 @@ class Worker:
                 self._queue.release(item.size_bytes)
             else:
                 self._window.append(item.size_bytes)
-        elif isinstance(item, Note):
-            self._guarded(functools.partial(self._log.add, item))
         else:
             self._guarded(self._close if item.close else self._sync)
             if item.close:
