@@ -6,6 +6,7 @@ one that did, and otherwise the first keeps it. The other gets `~2`, `~3` and so
 """
 
 import contextlib
+import functools
 import hashlib
 import itertools
 import posixpath
@@ -25,6 +26,7 @@ _MAX_NAME_BYTES = 255
 # the 1,024 bytes that macOS and buckets allow.
 _MAX_FOLDER_BYTES = 512
 _FOLDED_BYTES = 64
+_RECENT_FOLDERS = 4096
 
 _UNSAFE = re.compile(r'[\x00-\x1f\x7f-\x9f<>:"/\\|?*\ud800-\udfff\ufffe\uffff]')
 # Windows devices, with any extension; and a log must not be able to plant a repository.
@@ -70,6 +72,7 @@ class RunNames:
     ) -> None:
         self._table = table
         self._owners = _Owners(table)
+        self._place = functools.lru_cache(_RECENT_FOLDERS)(self._owners.place)
         for name in (SCALARS,) if folder else (SCALARS, MANIFEST, JOURNAL):
             self._owners.reserve(folder + name)
         for other in other_folders:
@@ -100,11 +103,12 @@ class RunNames:
         folder, stem, extensions = self._parts(item)
         several = item.name is not None and self._table.get(_steps_key(item)) == _SEVERAL_STEPS
         step = f"~{item.step:08d}" if several else ""
-        for suffix in self._owners.suffixes(folder + _file_name(stem, step, extensions[0])):
-            paths = [folder + _file_name(stem, step + suffix, end) for end in extensions]
-            if self._owners.claim(paths, repr(identity)):
-                return paths
-        raise AssertionError("unreachable")
+        paths = [folder + _file_name(stem, step, end) for end in extensions]
+        suffixes = self._owners.suffixes(paths[0])
+        while not self._owners.claim(paths, repr(identity)):
+            suffix = step + next(suffixes)
+            paths = [folder + _file_name(stem, suffix, end) for end in extensions]
+        return paths
 
     def _parts(self, item: Item) -> tuple[str, str, tuple[str, ...]]:
         folder = self._tags[item.tag]
@@ -113,7 +117,7 @@ class RunNames:
             return folder, f"{item.step:08d}{position}", item.extensions
         parents, slash, stem = item.name.rpartition("/")
         if slash:
-            folder = self._owners.place("name", folder, parents)
+            folder = self._place("name", folder, parents)
         return folder, *_split_extension(stem, item.extensions)
 
 
@@ -129,15 +133,16 @@ class _Owners:
     def claim(self, paths: list[str], owner: str) -> bool:
         """Gives `owner` all the paths, or none if another has one of them."""
         keys = [_owner_key(path) for path in paths]
-        if any(self._table.get(key) not in (None, owner) for key in keys):
+        owners = set(map(self._table.get, keys))
+        if owners - {None, owner}:
             return False
-        for key in keys:
-            self._table.set(key, owner)
+        if None in owners:
+            for key in keys:
+                self._table.set(key, owner)
         return True
 
     def suffixes(self, path: str) -> Iterator[str]:
         """Yields the suffixes to try for `path`, skipping those that earlier rivals tried."""
-        yield ""
         key = "next " + _fold(path)
         for number in itertools.count(int(self._table.get(key) or 2)):
             self._table.set(key, str(number + 1))
@@ -158,10 +163,10 @@ class _Owners:
         if folder is None:
             if role == "run":
                 self.reserve(parent + SCALARS)
-            for suffix in self.suffixes(parent + _folder_name(part, "", limit) + "/"):
-                path = parent + _folder_name(part, suffix, limit)
-                if self._table.get(_owner_key(path)) not in (_FOLDER, _RESERVED_FILE):
-                    break
+            path = parent + _folder_name(part, "", limit)
+            suffixes = self.suffixes(path + "/")
+            while self._table.get(_owner_key(path)) in (_FOLDER, _RESERVED_FILE):
+                path = parent + _folder_name(part, next(suffixes), limit)
             self._table.set(_owner_key(path), _FOLDER)
             self._table.set(key, folder := path + "/")
         return folder
@@ -192,7 +197,10 @@ def _plain_first(texts: Iterable[str]) -> list[str]:
 
 def _split_extension(name: str, extensions: tuple[str, ...]) -> tuple[str, tuple[str, ...]]:
     """Takes off the name's own extension if it is one of the item's, and keeps its spelling."""
-    stem, own = posixpath.splitext(name)
+    dot = name.rfind(".")
+    if dot < 1:
+        return name, extensions
+    stem, own = name[:dot], name[dot:]
     for index, extension in enumerate(extensions):
         # An empty extension stands for whatever the name has. If that is odd, it stays in the
         # stem, where it is escaped and shortened.

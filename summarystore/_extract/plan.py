@@ -1,11 +1,13 @@
 """Lists the files that a selection of a log comes to, one at a time, reading no payloads."""
 
+import collections
 import contextlib
 import dataclasses
 import functools
 import hashlib
+import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from summarystore._errors import CorruptDataError
@@ -19,6 +21,7 @@ from summarystore._reader import Loss, Reader, Summary, TagInfo
 
 SHARD_BYTES = 128 << 20
 _MAX_SHARD_ITEMS = 10_000  # A shard's items wait in memory, as references, until it is written.
+_MAX_KEPT_ITEMS = 20_000
 _ITEMS_ALWAYS_ALLOWED = 1 << 16
 
 
@@ -96,18 +99,30 @@ class Plan:
             kind={kind for _, kind in known},
             latest=self._selection.latest,
         )
+        # Keeping the first summaries saves parsing their headers twice; all would not fit.
+        kept: list[Summary] = []
+        surveyed = 0
         for number, summary in enumerate(summaries):
-            for item in self._items(summary, known[summary.tag, summary.kind], only_named=True):
-                names.survey((number, item), self._describe(summary, item))
+            items = self._items(summary, known[summary.tag, summary.kind], only_named=True)
+            for item, described in self._describe(summary, items):
+                names.survey((number, item), described)
+            surveyed += len(items) or 1
+            if surveyed <= _MAX_KEPT_ITEMS:
+                kept.append(summary)
+        rest = map(summaries.__getitem__, range(len(kept), len(summaries)))
         selected = {(info.tag, info.kind): info for info in infos}
-        for number, summary in enumerate(summaries):
+        for number, summary in enumerate(itertools.chain(kept, rest)):
             series, at_step = (summary.tag, summary.kind), self._selection.has_step(summary.step)
             # An item without a name competes for its path only with those of its own step.
-            for item in self._items(summary, known[series], only_named=not at_step):
-                described = self._describe(summary, item)
-                paths = names.paths((number, item), described)
-                if at_step and series in selected:
-                    yield from _jobs_of_item(summary, item, described, paths, selected[series])
+            items = self._items(summary, known[series], only_named=not at_step)
+            placed = (
+                (item, described, names.paths((number, item), described))
+                for item, described in self._describe(summary, items)
+            )
+            if items and at_step and series in selected:
+                yield from _jobs_of(summary, placed, _share(selected[series], summary))
+            else:
+                collections.deque(placed, maxlen=0)  # They still take their paths.
 
     def _shard_jobs(
         self, folder: str, infos: list[TagInfo], note_oversized: Callable[[str], None]
@@ -153,43 +168,50 @@ class Plan:
             self.losses.add(error.loss or Loss(*where, str(error), summary.tag, summary.step))
             return ()
 
-    def _describe(self, summary: Summary, item: int) -> naming.Item:
-        extensions = summary._files(item)
-        if self._formats.safetensors and safetensors.dtype_for(summary.dtype) is not None:
-            extensions = tuple(safetensors.EXTENSION if e == ".npy" else e for e in extensions)
-        name = summary.names[item] if summary.names else None
-        position = item if summary.batch else None
-        return naming.Item(summary.tag, summary.step, name, position, extensions)
+    def _describe(
+        self, summary: Summary, items: Sequence[int]
+    ) -> Iterator[tuple[int, naming.Item]]:
+        if not items:
+            return
+        tag, step, names, batch = summary.tag, summary.step, summary.names, summary.batch
+        converts = self._formats.safetensors and safetensors.dtype_for(summary.dtype) is not None
+        for item in items:
+            extensions = summary._files(item)
+            if converts:
+                extensions = tuple(safetensors.EXTENSION if e == ".npy" else e for e in extensions)
+            name = names[item] if names else None
+            yield item, naming.Item(tag, step, name, item if batch else None, extensions)
 
 
-def _jobs_of_item(
-    summary: Summary, item: int, described: naming.Item, paths: list[str], info: TagInfo
+def _jobs_of(
+    summary: Summary, placed: Iterable[tuple[int, naming.Item, list[str]]], item_bytes: float
 ) -> Iterator[Job]:
-    for path, extension in zip(paths, described.extensions, strict=True):
-        line = _line(path, summary, (_identity(summary, item), extension))
-        line.update(
-            tag=summary.tag,
-            name=described.name,
-            step=summary.step,
-            item=described.position,
-            wall_time=summary.wall_time if math.isfinite(summary.wall_time) else None,
-            dtype=summary.dtype.name,
-            shape=summary.shape[summary.batch :],
-            attrs=summary.attrs,
-        )
-        yield Job(line, [(summary, item)], extension, _share(info, summary) / len(paths))
+    identity = _identity(summary)
+    shared = {
+        "tag": summary.tag,
+        "step": summary.step,
+        "wall_time": summary.wall_time if math.isfinite(summary.wall_time) else None,
+        "dtype": summary.dtype.name,
+        "shape": summary.shape[summary.batch :],
+        "attrs": summary.attrs,
+    }
+    for item, described, paths in placed:
+        for path, extension in zip(paths, described.extensions, strict=True):
+            line = _line(path, summary, f"{identity} {item} {extension}")
+            line.update(shared, name=described.name, item=described.position)
+            yield Job(line, [(summary, item)], extension, item_bytes / len(paths))
 
 
 def _shard_job(folder: str, number: int, items: list[tuple[Summary, int]], log_bytes: float) -> Job:
     # The name has no "of N", so that a log that grows leaves the earlier shards as they are.
     path = f"{folder}{number:05d}{tfrecord.EXTENSION}"
     first = items[0][0]
-    line = _line(path, first, [_identity(*item) for item in items])
+    line = _line(path, first, " ".join(f"{_identity(summary)} {item}" for summary, item in items))
     line.update(tag=first.tag, count=len(items))
     return Job(line, items, None, log_bytes)
 
 
-def _line(path: str, first: Summary, identity: object) -> Line:
+def _line(path: str, first: Summary, identity: str) -> Line:
     """Returns what every line has. A file of many summaries gives the source of the first."""
     return {
         "path": path,
@@ -201,14 +223,14 @@ def _line(path: str, first: Summary, identity: object) -> Line:
         "dtype": None,
         "shape": None,
         "source": first.source,
-        "id": hashlib.sha256(ascii(identity).encode()).hexdigest()[:24],
+        "id": hashlib.sha256(identity.encode()).hexdigest()[:24],
     }
 
 
-def _identity(summary: Summary, item: int) -> tuple[object, ...]:
-    """Tells an item from every other, and stays the same as its log grows."""
-    where = summary.source, summary._place, item
-    return *where, summary.tag, summary.step, summary.wall_time, summary.shape
+def _identity(summary: Summary) -> str:
+    """Tells a summary from every other, and stays the same as its log grows."""
+    where = summary.source, summary._place
+    return ascii((*where, summary.tag, summary.step, summary.wall_time, summary.shape))
 
 
 def _share(info: TagInfo, summary: Summary) -> float:

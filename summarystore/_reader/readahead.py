@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 # Downloading a gap of this size takes less time than another request.
 _MAX_GAP_BYTES = 256 << 10
 _MAX_WINDOW_BYTES = 4 << 20
+_MAX_LOCAL_BYTES = 16 << 10  # On a disk, copying more out of a window costs more than a read.
 _KEPT_WINDOWS = 2  # Items may alternate between files.
 
 
@@ -25,6 +26,16 @@ class _Window:
     end: int
     uses: int = 1
 
+    def reaches(self, file: EventFile, start: int, end: int) -> bool:
+        """Whether it pays to grow to this range, which starts no earlier than the window."""
+        if file.name != self.file.name:
+            return False
+        if end <= self.end:
+            return True
+        if file.location.local_path is not None and end - self.end > _MAX_LOCAL_BYTES:
+            return False
+        return start - self.end <= _MAX_GAP_BYTES and end - self.start <= _MAX_WINDOW_BYTES
+
 
 class _Plan:
     def __init__(self, spans: Iterable[tuple[EventFile, int, int]]) -> None:
@@ -33,12 +44,7 @@ class _Plan:
         window = None
         for file, offset, size in sorted(spans, key=lambda span: (span[0].name, span[1])):
             end = offset + size
-            if (
-                window is not None
-                and window.file.name == file.name
-                and offset - window.end <= _MAX_GAP_BYTES
-                and end <= max(window.end, window.start + _MAX_WINDOW_BYTES)
-            ):
+            if window is not None and window.reaches(file, offset, end):
                 window.end = max(window.end, end)
                 window.uses += 1
             else:
