@@ -17,6 +17,8 @@ _VALUE_HISTOGRAM = 5
 _BYTE_DTYPES = (b"\x04", b"\x06", b"\x07")  # uint8, int8 and string
 _MEDIA_MAGIC = (b"\x89PNG", b"\xff\xd8\xff", b"GIF8", b"RIFF")
 _MAX_FIELDS = 4096
+_TEXT_BYTES = 512
+_CONTROL = re.compile(rb"[\x00-\x08\x0e-\x1f]")
 _CLOCK_SLACK_SECONDS = 1.0
 _STAMP = re.compile(rb"\x09.{8}\x10([\x80-\xff]{0,9}[\x00-\x7f])(?=\x2a)", re.DOTALL)
 _CHUNK_TAG = re.compile(rb'"type":"chunk","tag":("(?:[^"\\]|\\.)*")')
@@ -122,7 +124,9 @@ def container_of(peek: Peek, start: int, offset: int) -> Container | None:
         start = field.start
         # A field that the offset only falls in the framing of holds nothing of a user's.
         leaf = len(path) == 4 and path[2] != _VALUE_HISTOGRAM and not numeric
-        found = Container(start, field.end, leaf and not peek(start, 4).startswith(_MEDIA_MAGIC))
+        head = peek(start, min(offset - start, _TEXT_BYTES))
+        is_text = len(head) == _TEXT_BYTES and not _CONTROL.search(head)
+        found = Container(start, field.end, leaf and not (is_text or head.startswith(_MEDIA_MAGIC)))
         if path[:2] != [_EVENT_SUMMARY, _SUMMARY_VALUE][: len(path)]:
             break
     return found
