@@ -10,7 +10,7 @@ from summarystore._reader import Reader, Summary
 Finding = dict[str, Any]
 
 _MAX_TAGS_SHOWN = 20
-_MAX_SITE_TAGS_SHOWN = 3
+_MAX_ON_A_LINE = 5
 
 
 def find(reader: Reader, run: str) -> Finding:
@@ -19,6 +19,7 @@ def find(reader: Reader, run: str) -> Finding:
         "run": run,
         "step": first[0].step if first else None,
         "first": list(map(_describe, first)),
+        "written_with": _written_with(reader, first[0]) if first else {},
         "nonfinite_summaries": sum(info.nonfinite for info in reader.describe(run)),
         "passed_over": _passed_over(reader._notes(run)),
     }
@@ -29,16 +30,30 @@ def _describe(summary: Summary) -> dict[str, Any]:
     assert stats is not None
     index = stats.first_nonfinite
     item = index[0] if summary.batch and index else 0
+    shape, dtype = summary.shape, summary.dtype.name
+    if "source_shape" in summary.attrs:  # A histogram's statistics are those of what it counted.
+        shape = (*shape[: summary.batch], *summary.attrs["source_shape"])
+        dtype = summary.attrs.get("source_dtype", dtype)
     return {
         "tag": summary.tag,
         "kind": summary.kind,
-        "dtype": summary.dtype.name,
-        "shape": summary.shape,
+        "dtype": dtype,
+        "shape": shape,
         "index": index,
         "name": summary.names[item] if summary.names else None,
         "nan_count": stats.nan_count,
         "inf_count": stats.inf_count,
     }
+
+
+def _written_with(reader: Reader, culprit: Summary) -> dict[str, Any]:
+    """Returns the finite scalars of the same call, such as the index of a scanned layer."""
+    if not culprit.order:
+        return {}
+    scalars = reader.summaries(culprit.run, steps=culprit.step, kind="scalar")
+    same_call = (s for s in scalars if (s.order, s.source) == (culprit.order, culprit.source))
+    values = {s.tag: s.read().item() for s in same_call if s.complete and s.dtype.itemsize <= 8}
+    return {tag: value for tag, value in values.items() if math.isfinite(value)}
 
 
 def _passed_over(notes: Iterable[Mapping[str, Any]]) -> list[dict[str, Any]]:
@@ -81,17 +96,21 @@ def _run_lines(finding: Finding) -> Iterator[str]:
         yield from (f"  {_value_line(value)}" for value in first[:_MAX_TAGS_SHOWN])
         if len(first) > _MAX_TAGS_SHOWN:
             yield f"  and {len(first) - _MAX_TAGS_SHOWN:,} more, which --json lists"
+    if beside := [f"{tag} = {value}" for tag, value in finding["written_with"].items()]:
+        yield f"  Written with it: {_some(beside)}"
     if later := finding["nonfinite_summaries"] - len(first):
         yield f"  NaN or Inf is also in {count(later, 'later summary', 'later summaries')}."
     for site in finding["passed_over"][:_MAX_TAGS_SHOWN]:
-        tags = ", ".join(site["tags"][:_MAX_SITE_TAGS_SHOWN])
-        more = ", ..." if len(site["tags"]) > _MAX_SITE_TAGS_SHOWN else ""
         yield (
             f"  Passed over, beyond max_nonfinite: {count(site['count'], 'non-finite step')} "
-            f"from {site['first_step']} to {site['last_step']} of {tags}{more}"
+            f"from {site['first_step']} to {site['last_step']} of {_some(site['tags'])}"
         )
     if (hidden := len(finding["passed_over"]) - _MAX_TAGS_SHOWN) > 0:
         yield f"  {count(hidden, 'more write')} passed over steps too, which --json lists."
+
+
+def _some(texts: Sequence[str]) -> str:
+    return ", ".join(texts[:_MAX_ON_A_LINE]) + (", ..." if len(texts) > _MAX_ON_A_LINE else "")
 
 
 def _value_line(value: Mapping[str, Any]) -> str:

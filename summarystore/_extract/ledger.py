@@ -58,7 +58,8 @@ class Ledger:
         listed = self._manifest.get(path)
         if listed is None:
             return Needed(True, None)
-        if listed["id"] != line["id"] or listed.get("incomplete") or found.size_bytes == 0:
+        was_emptied = found.size_bytes == 0 < listed["size_bytes"]
+        if listed["id"] != line["id"] or listed.get("incomplete") or was_emptied:
             return Needed(True, listed["sha256"] if listed["source"] in self._sources else None)
         if found.size_bytes != listed["size_bytes"] or found.modified_ns > self._manifest.saved_ns:
             return Needed(True, None)  # A worker will compare it with the log.

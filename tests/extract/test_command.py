@@ -273,11 +273,12 @@ def test_nans_says_when_there_are_none(run, log):
 def test_nans_names_the_first_in_order_of_execution(run, log):
     bad = WEIGHTS.copy()
     bad[1, 2], bad[2] = np.inf, np.nan
-    write(log / "train", (75, {"z": bad}), (75, {"a": bad}), (76, {"loss": np.nan}))
+    write(log / "train", (75, {"z": bad, "layer": 2}), (75, {"a": bad}), (76, {"loss": np.nan}))
 
     assert run("nans", log).out.splitlines() == [
         "Run 'train': first NaN or Inf at step 75",
         "  z at index [1, 2]: 4 NaN and 1 Inf among 12 values of float32[3, 4]",
+        "  Written with it: layer = 2",
         "  NaN or Inf is also in 2 later summaries.",
         "None in 1 other run.",
     ]
@@ -296,6 +297,14 @@ def test_nans_lists_tags_whose_order_is_not_known_and_names_the_photo(run, tmp_p
     assert heading.endswith("at step 3, in one of 2 tags whose order is not known")
     assert rows[0] == "  loss: Inf (float64)"
     assert rows[1].startswith("  out at index [1, 0, 3, 2] (item 'b'): 1 NaN and 0 Inf")
+
+
+def test_nans_places_a_histograms_nan_in_the_data_that_it_counted(run, tmp_path):
+    data = np.zeros((5, 7), np.float16)
+    data[4, 6] = np.nan
+    write(tmp_path, (0, {"h": ss.Histogram(data)}))
+    expected = "h at index [4, 6]: 1 NaN and 0 Inf among 35 values of float16[5, 7]"
+    assert expected in run("nans", tmp_path).out
 
 
 def test_nans_tells_how_many_steps_were_passed_over(run, tmp_path):

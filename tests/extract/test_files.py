@@ -60,6 +60,20 @@ def test_the_layout_is_as_documented(log, out):
     )
 
 
+def test_a_file_keeps_its_own_name_with_any_suffix_before_the_extension(log, out):
+    steps = [(step, {"f": ss.File(b"%d" % step, "conf/run.yaml")}) for step in (1, 2)]
+    write(log, *steps, (3, {"f": ss.File(b"", "LICENSE")}))
+
+    ss.extract(log, out)
+
+    assert tree(out / "f") == {
+        "LICENSE": b"",
+        "conf/run~00000001.yaml": b"1",
+        "conf/run~00000002.yaml": b"2",
+    }
+    assert ss.extract(log, out).written == 0
+
+
 def test_random_bits_of_every_dtype_load_with_plain_numpy(log, out):
     rng = np.random.default_rng(0)
     arrays = {dtype.name: random_bits(rng, dtype, (3, 50)) for dtype in DTYPES}
