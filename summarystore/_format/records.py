@@ -89,6 +89,11 @@ class Array:
             b',"attrs":' + to_json(self.attrs) if self.attrs else b"",
         )
 
+    def measured(self, size: Shape) -> Shape:
+        """The shape that a box's statistics cover: its own, or that of its items' sources."""
+        source = self.attrs.get("source_shape")
+        return size if source is None else (*size[: self.batch], *_shape(source))
+
     @functools.cached_property
     def group(self) -> int:
         """Tells this attempt at the tag and step from every other."""
@@ -170,7 +175,8 @@ class Box:
                     raise ValueError("the names do not match the items")
             if stats is not None:
                 stats = statistics.from_json(stats)
-                if stats.first_nonfinite is not None and len(stats.first_nonfinite) != len(size):
+                ndim = len(array.measured(size))
+                if stats.first_nonfinite is not None and len(stats.first_nonfinite) != ndim:
                     raise ValueError("the statistics do not match the shape")
             return cls(start, size, _typed(fields["codec"], str), names, stats)
         except (AttributeError, KeyError, TypeError, ValueError) as error:

@@ -4,25 +4,23 @@ from typing import Any
 
 import numpy as np
 
+from summarystore import _jax
 from summarystore._format import dtypes
 from summarystore._kinds import torch_tensors
 
 
 def as_array(value: Any, tag: str) -> Any:
     """`value` as a numpy array, or as it is if it is a tracer or lives on a device."""
-    if type(value) is not np.ndarray and not _stays_as_it_is(value):
+    if isinstance(value, _jax.Sharded):
+        return _jax.Sharded(as_array(value.data, tag), value.spec)
+    if type(value) is not np.ndarray and not _jax.is_array(value):
         value = _to_numpy(value, tag)
-    if dtypes.name_of(value.dtype) is None:
+    if not isinstance(value.dtype, np.dtype) or dtypes.name_of(value.dtype) is None:
         raise TypeError(
             f"{tag!r} has dtype {value.dtype}, which is not numeric. Convert it with astype(), "
             "or write text as a str."
         )
     return value
-
-
-def _stays_as_it_is(value: Any) -> bool:
-    package = type(value).__module__.partition(".")[0]
-    return package in ("jax", "jaxlib", "summarystore") and hasattr(value, "dtype")
 
 
 def _to_numpy(value: Any, tag: str) -> np.ndarray:

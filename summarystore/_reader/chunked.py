@@ -120,17 +120,14 @@ class ChunkedBody(Body):
 
     @functools.cached_property
     def stats(self) -> Stats | None:  # type: ignore[override]
-        parts = [(b.stats, b.start, self._measured(b)) for _, b in self._layout[1] if b.stats]
+        parts = [
+            (b.stats, b.start, math.prod(self._array.measured(b.size)))
+            for _, b in self._layout[1]
+            if b.stats
+        ]
         if len(parts) == 1 and not any(parts[0][1]):
             return parts[0][0]
         return stats.merge(parts) if parts else None
-
-    def _measured(self, box: Box) -> int:
-        """How many elements a box's statistics cover."""
-        source = self.attrs.get("source_shape")
-        if type(source) is not list or any(type(length) is not int for length in source):
-            return math.prod(box.size)
-        return math.prod(source) * (box.size[0] if self.batch else 1)
 
     def read(self, index: Any) -> Any:
         if self._is_text:

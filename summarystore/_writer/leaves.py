@@ -176,6 +176,8 @@ def _checked_content(tag: str, wrapper: str, content: Content) -> Content:
         x is not None for x in (content.item_ndim, content.ids, content.names)
     ):
         raise ValueError(f"{label} is reduced to one item. Leave out item_ndim, ids and names.")
+    if "source_shape" in attrs:
+        raise ValueError(f"{label} has the reserved attribute 'source_shape'. Rename it.")
     if content.stats:
         if not content.reduce:
             raise ValueError(f"{label} has stats but no reduce. Leave stats to the writer.")

@@ -126,11 +126,16 @@ def test_any_real_numpy_array_or_list_will_do(tmp_path, data):
     check(ss.Reader(tmp_path).get("h", 0), np.asarray(data))
 
 
-@pytest.mark.parametrize("count", [1, 31, 32, 100])
+@pytest.mark.parametrize("count", [1, 31, 32, 200])
 def test_the_number_of_buckets_can_be_chosen(tmp_path, count):
+    data = RNG.normal(size=(3, 70_000)).astype(np.float32)
+    data[1, -3:] = np.inf, np.nan, -np.inf
     with ss.Writer(tmp_path) as writer:
-        jax.jit(writer.write)(0, {"h": ss.Histogram(jnp.asarray(NORMAL), buckets=count)})
-    check(ss.Reader(tmp_path).get("h", 0), NORMAL, count)
+        writer.write(0, {"h": ss.Histogram(data, buckets=count)})
+        jax.jit(writer.write)(1, {"h": ss.Histogram(data, buckets=count)})
+    eager, compiled = ss.Reader(tmp_path).summaries()
+    check(eager, data, count)
+    check(compiled, data, count)
 
 
 def test_a_count_that_float32_would_round_is_exact(tmp_path):
