@@ -6,6 +6,7 @@ from argparse import Namespace
 from collections.abc import Callable, Iterator
 from concurrent.futures import Executor
 
+import summarystore
 from summarystore._cli import listing, nans, results, terminal
 from summarystore._cli.arguments import Exit
 from summarystore._errors import SummaryStoreError
@@ -149,13 +150,21 @@ def _cluster(address: str | None) -> Iterator[Executor | None]:
             "Pass the address that `dask scheduler` printed, such as tcp://10.0.0.1:8786."
         ) from None
     with client:
-        if not client.nthreads():
+        # A lambda travels by value, so it runs on a worker that lacks this package too.
+        versions = client.run(lambda: __import__("summarystore").__version__, on_error="return")
+        if not versions:
             terminal.complain(f"The scheduler at {address} has no workers yet; waiting for some.")
+        for worker, version in versions.items():
+            if version != summarystore.__version__:
+                raise SummaryStoreError(
+                    f"The worker at {worker} lacks summarystore {summarystore.__version__} "
+                    f"(found: {version}). Install it on the scheduler and on every worker."
+                )
         try:
             # A pure task would be answered from an earlier extraction's result, and write nothing.
             yield client.get_executor(pure=False)
         except distributed.KilledWorker as error:
             raise SummaryStoreError(
                 f"Workers died again and again on one task: {error} Check that they have memory "
-                "to spare and this version of summarystore, then run the same command to go on."
+                "to spare, then run the same command to go on."
             ) from None

@@ -17,7 +17,7 @@ from summarystore._extract.report import Report
 from summarystore._extract.selection import Patterns, Selection, Steps
 from summarystore._extract.source import open_log
 from summarystore._extract.table import Table
-from summarystore._extract.tasks import Tasks
+from summarystore._extract.tasks import Limits, Tasks
 from summarystore._extract.worker import Done, TaskResult
 from summarystore._reader import Loss
 from summarystore._storage import Location
@@ -96,12 +96,13 @@ def extract(
             destination, manifest, Inventory(destination, table()), table(), reader._files
         )
         run = _Run(destination, manifest, ledger, _Meter(plan, progress))
+        uploads_from_here = executor is None and root.local_path is None
         if executor is None:
             is_local = root.local_path and Location(source, storage_options).local_path
             jobs = jobs or max(min(_cores(), _MAX_DEFAULT_JOBS), 1 if is_local else _BUCKET_JOBS)
             executor = stack.enter_context(concurrent.futures.ThreadPoolExecutor(jobs))
         try:
-            run.write(plan, executor, max_pending=2 * (jobs or _OUTSIDE_JOBS))
+            run.write(plan, executor, Limits(2 * (jobs or _OUTSIDE_JOBS), uploads_from_here))
             ledger.remove_superseded(table())
         except BaseException:
             with contextlib.suppress(SummaryStoreError):  # The first failure is the one to report.
@@ -146,10 +147,8 @@ class _Run:
         self._ledger, self._meter = ledger, meter
         self.losses: set[Loss] = set()
 
-    def write(self, plan: Plan, executor: concurrent.futures.Executor, max_pending: int) -> None:
-        tasks = Tasks(
-            executor, self._destination.root, max_pending, self._take, self._meter.advance
-        )
+    def write(self, plan: Plan, executor: concurrent.futures.Executor, limits: Limits) -> None:
+        tasks = Tasks(executor, self._destination.root, limits, self._take, self._meter.advance)
         self._meter.advance(0)
         try:
             for job in plan:

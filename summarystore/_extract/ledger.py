@@ -5,6 +5,7 @@ listed there, and it came from an event file of this log, which can give it agai
 """
 
 import collections
+import itertools
 import posixpath
 from collections.abc import Container, Iterable
 from typing import NamedTuple
@@ -14,9 +15,10 @@ from summarystore._extract.manifest import Line, Manifest
 from summarystore._extract.report import BlockedError, Report
 from summarystore._extract.table import Table
 from summarystore._extract.worker import Done
-from summarystore._reader import Loss
+from summarystore._reader import Loss, discovery
 
 _MAX_SHOWN = 5
+_REMOVALS_AT_ONCE = 1024
 
 
 class Needed(NamedTuple):
@@ -70,7 +72,7 @@ class Ledger:
         """Removes a file of ours whose name a folder has since taken."""
         obstacle = self._destination.obstacle(path)
         if obstacle and (listed := self._manifest.get(obstacle)):
-            self._remove(listed)
+            self._remove([listed])
 
     def record(self, files: Iterable[Done]) -> None:
         for line, outcome in files:
@@ -110,10 +112,11 @@ class Ledger:
         for line in self._manifest:
             if self._is_superseded(line):
                 scratch.set(line["path"], line["path"])
-        for path in scratch.values():
-            if listed := self._manifest.get(path):
-                self._remove(listed)
-                self._destination.prune(posixpath.dirname(path))
+        superseded = filter(None, map(self._manifest.get, scratch.values()))
+        while lines := list(itertools.islice(superseded, _REMOVALS_AT_ONCE)):
+            self._remove(lines)
+            for folder in {posixpath.dirname(line["path"]) for line in lines}:
+                self._destination.prune(folder)
 
     def _is_superseded(self, line: Line) -> bool:
         if self._planned.get(f"path {line['path']}") is not None:
@@ -128,10 +131,14 @@ class Ledger:
         listed = None if path is None else self._manifest.get(path)
         return listed is not None and listed["id"] == self._planned.get(f"path {path}")
 
-    def _remove(self, listed: Line) -> None:
-        if listed["source"] in self._sources:
-            self._totals["removed"] += self._destination.remove(listed["path"], listed["sha256"])
-            self._manifest.forget(listed["path"])
+    def _remove(self, lines: Iterable[Line]) -> None:
+        def remove(line: Line) -> bool:
+            return self._destination.remove(line["path"], line["sha256"])
+
+        ours = [line for line in lines if line["source"] in self._sources]
+        self._totals["removed"] += sum(discovery.each(self._destination.root, remove, ours))
+        for line in ours:
+            self._manifest.forget(line["path"])
 
     def report(self, losses: Iterable[Loss]) -> Report:
         """Returns the totals, or raises BlockedError with them."""

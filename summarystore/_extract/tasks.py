@@ -3,6 +3,7 @@
 import concurrent.futures
 import contextlib
 from collections.abc import Callable
+from typing import NamedTuple
 
 from summarystore._errors import SummaryStoreError
 from summarystore._extract.worker import Job, TaskResult, run_task
@@ -12,6 +13,20 @@ from summarystore._storage import Location
 _TASK_FILES = 64
 _TASK_BYTES = 16 << 20
 _MAX_PENDING_ITEMS = 50_000  # Each is a few KiB here, and a shard has thousands.
+_MAX_HELD_BYTES = 64 << 20  # An upload holds its file in memory, so only two large ones overlap.
+
+
+class Limits(NamedTuple):
+    """How much may be under way at once."""
+
+    tasks: int
+    uploads_from_here: bool
+
+
+class _Load(NamedTuple):
+    log_bytes: float
+    items: int
+    largest_file_bytes: float
 
 
 class Tasks:
@@ -21,14 +36,13 @@ class Tasks:
         self,
         executor: concurrent.futures.Executor,
         root: Location,
-        max_pending: int,
+        limits: Limits,
         on_result: Callable[[TaskResult], None],
         on_progress: Callable[[float], None],
     ) -> None:
-        self._executor, self._root = executor, root
-        self._max_pending = max_pending
+        self._executor, self._root, self._limits = executor, root, limits
         self._on_result, self._on_progress = on_result, on_progress
-        self._pending: dict[concurrent.futures.Future[TaskResult], tuple[float, int]] = {}
+        self._pending: dict[concurrent.futures.Future[TaskResult], _Load] = {}
         self._batch: list[Job] = []
         self._batch_bytes = 0.0
 
@@ -61,12 +75,21 @@ class Tasks:
         while self._is_busy():
             self._collect()
         future = self._executor.submit(run_task, self._root, self._batch)
-        self._pending[future] = self._batch_bytes, sum(len(job.items) for job in self._batch)
+        self._pending[future] = _Load(
+            self._batch_bytes,
+            sum(len(job.items) for job in self._batch),
+            max(job.log_bytes for job in self._batch),
+        )
         self._batch, self._batch_bytes = [], 0.0
 
     def _is_busy(self) -> bool:
-        items = sum(count for _, count in self._pending.values())
-        return len(self._pending) >= self._max_pending or items >= _MAX_PENDING_ITEMS
+        loads = self._pending.values()
+        held_bytes = sum(load.largest_file_bytes for load in loads)
+        return (
+            len(loads) >= self._limits.tasks
+            or sum(load.items for load in loads) >= _MAX_PENDING_ITEMS
+            or (self._limits.uploads_from_here and len(loads) > 1 and held_bytes >= _MAX_HELD_BYTES)
+        )
 
     def _collect(self) -> None:
         done, _ = concurrent.futures.wait(self._pending, return_when="FIRST_COMPLETED")
@@ -74,7 +97,7 @@ class Tasks:
             self._on_progress(self._take(future))
 
     def _take(self, future: concurrent.futures.Future[TaskResult]) -> float:
-        log_bytes, _ = self._pending.pop(future)
+        load = self._pending.pop(future)
         try:
             result = future.result()
         except (concurrent.futures.BrokenExecutor, concurrent.futures.CancelledError) as error:
@@ -82,4 +105,4 @@ class Tasks:
                 f"The workers stopped ({error!r}). What was written is kept: run it again to go on."
             ) from error
         self._on_result(result)
-        return log_bytes
+        return load.log_bytes

@@ -125,6 +125,12 @@ def test_workers_that_write_to_disks_of_their_own_are_noticed(log, out, tmp_path
         ss.extract(log, out, executor=executor)
 
 
+def test_workers_with_another_version_are_refused(log, out, capsys, monkeypatch, client):
+    monkeypatch.setattr(ss, "__version__", "0.0.1")
+    assert main(["extract", str(log), str(out), "--scheduler", client.scheduler.address]) == 1
+    assert "lacks summarystore 0.0.1" in capsys.readouterr().err
+
+
 def test_a_scheduler_that_is_not_there_is_named(log, out, capsys, monkeypatch, client):
     monkeypatch.setattr("summarystore._cli.commands._CONNECT_SECS", 0.5)
     address = f"tcp://127.0.0.1:{free_port()}"
