@@ -58,8 +58,8 @@ class Arrival:
     ) -> np.ndarray:
         """Takes the values that are not sharded. Its ticket ties the shards to them."""
         site, receiver = self.site, self.site.receiver
-        slots = [site.slots[position] for position in positions]
-        values = list(zip(positions, group(arrays, slots), strict=True))
+        groups = group(arrays, [site.slots[position] for position in positions])
+        values = list(zip(positions, groups, strict=True))
         if "due" not in signals and "device" not in signals:
             # One lane on one device, as nearly always: worth sparing the tables.
             step = int(signals["step"]) if "step" in signals else site.fixed["step"]

@@ -5,6 +5,7 @@ arrays, and deadlocks on one core.
 """
 
 import contextlib
+import os
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -18,6 +19,7 @@ from summarystore._jax.private import internals
 
 # Every transformation admits this effect, and `jax.effects_barrier` waits for it.
 (_UNORDERED,) = jax.make_jaxpr(lambda: jax.debug.callback(lambda: None))().effects
+_PROCESS = os.getpid()
 
 
 def effect(ordered: bool) -> Any:
@@ -26,6 +28,8 @@ def effect(ordered: bool) -> Any:
 
 def wait() -> None:
     """Waits for the ordered calls that any thread has dispatched, and this thread's others."""
+    if os.getpid() != _PROCESS:
+        return  # A forked child has none of the threads that would finish them.
     if internals:
         internals.wait()
     # It raises, again and again, for any step that has failed. So do that step's results.

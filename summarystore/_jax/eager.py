@@ -43,6 +43,8 @@ class Snapshot:
     def __init__(self, values: Sequence[Value], *, check: bool) -> None:
         originals = [array for value in values for array in value.arrays]
         self._was_ready = all(array.is_ready() for array in originals)
+        #: Of the processes that make this write together, true in one.
+        self.is_lead = all(map(_is_first_holder, originals))
         self._flags = _nonfinite_flags([value.arrays[0] for value in values]) if check else []
         parts = [
             part
@@ -81,6 +83,12 @@ class Snapshot:
             )
             for part, arrays in zip(self._parts, self._copies, strict=True)
         ]
+
+
+def _is_first_holder(array: Any) -> bool:
+    if array.is_fully_addressable:
+        return True
+    return min(device.process_index for device in array.sharding.device_set) == jax.process_index()
 
 
 def _reduced(value: Value) -> Value:

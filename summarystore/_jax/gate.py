@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from summarystore._jax import job, layout, reduction, transfer
+from summarystore._jax import job, layout, packing, reduction, transfer
 from summarystore._jax.arrays import is_tracer
 from summarystore._jax.arrival import NO_TICKET, Arrival
 from summarystore._jax.site import Site, Slot
@@ -71,14 +71,26 @@ def run(site: Site, program: transfer.Program, *operands: Any) -> list[Any]:
     if lanes:
         signals["due"] = jnp.broadcast_to(due, lanes)
 
+    bare = [i for i in range(len(values)) if i not in sharded]
+    packs = program.is_on_one_device and packing.pays([a for i in bare for a in values[i]])
+
     def deliver() -> None:
-        bare = [i for i in range(len(values)) if i not in sharded]
-        take = arrival.guarded(functools.partial(arrival.bare, bare), list(signals), NO_TICKET)
-        arrays = [*signals.values(), *[a for i in bare for a in _to_send(site.slots[i], values[i])]]
-        ticket = program.call(site, take, arrays, jnp.asarray(NO_TICKET) if sharded else None)
+        arrays = [array for i in bare for array in _to_send(site.slots[i], values[i])]
+        arrays, unpack = packing.pack(arrays) if packs else (arrays, list)
+        take = arrival.guarded(
+            lambda signals, sent: arrival.bare(bare, signals, unpack(sent)),
+            list(signals),
+            NO_TICKET,
+        )
+        like = jnp.asarray(NO_TICKET) if sharded else None
+        ticket = program.call(site, take, [*signals.values(), *arrays], like)
         if sharded:
             program.send_shards(arrival, signals, ticket, {i: values[i] for i in sharded})
 
+    if packs and due is True:
+        # Outside a branch, XLA fuses the packing with a second computation of the values, which
+        # may round differently from the one that the program goes on with.
+        due = lax.optimization_barrier(jnp.asarray(True))
     if math.prod(lanes):
         _if(due, deliver, None)
     return []

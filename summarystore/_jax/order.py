@@ -2,6 +2,7 @@
 
 import collections
 import itertools
+import os
 import threading
 from collections.abc import Callable
 
@@ -78,3 +79,7 @@ _lock = threading.RLock()
 _pending: collections.deque[Pending] = collections.deque()
 _tie: tuple[int, int] | None = None
 _occurrences: dict[tuple[str, int], tuple[int, int]] = {}
+
+if hasattr(os, "register_at_fork"):
+    # A child has no device to ask, and so never needs the lock that another thread may have held.
+    os.register_at_fork(after_in_child=_pending.clear)

@@ -41,6 +41,7 @@ class Program:
         elif isinstance(axes, mlir.ShardingContext):
             self._size, self.devices = axes.num_devices, axes.device_assignment or ()
         self.is_parallel = self._size > 1 or bool(self.manual_axes)
+        self.is_on_one_device = not self._eager and not self.is_parallel
         # A TPU cannot call the host on shards that the compiler chose.
         self._can_follow_compiler = (
             bool(internals and self.devices and not self.manual_axes)

@@ -1,6 +1,7 @@
 """Takes the JAX arrays out of a write's leaves, and puts them back once they are on the host."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -89,9 +90,18 @@ class Rest:
     #: The numbers of the leaves that had no JAX array.
     on_host: list[int]
 
-    @property
+    @functools.cached_property
     def tags(self) -> list[str]:
         return [leaf.tag for leaf in self.leaves]
+
+    @functools.cached_property
+    def has_names(self) -> bool:
+        return any(leaf.content.names is not None for leaf in self.leaves)
+
+    def tags_of(self, pieces: Sequence[Piece], *, with_host: bool) -> list[str]:
+        """The tags of the leaves that `restore` would give."""
+        numbers = [self.owners[piece.position] for piece in pieces] + self.on_host * with_host
+        return [self.tags[number] for number in numbers]
 
     @property
     def host_bytes(self) -> int:

@@ -92,9 +92,11 @@ def _defer(outlet: Outlet, schedule: Schedule, found: Sequence[Leaf]) -> None:
         if known.is_never_due():
             return
         if known.is_scheduled() or (
-            (nonfinite or snapshot.holds_nonfinite()) and outlet.admit(site, known.step)
+            (nonfinite or snapshot.holds_nonfinite())
+            and outlet.admit(site, known.step, count=snapshot.is_lead)
         ):
             pieces = snapshot.fetch(known.step)
             yield known.step, (place.order(),), rest.restore(pieces, with_host=True)
 
-    outlet.pipeline.defer(snapshot.size_bytes + rest.host_bytes, rest.tags, fetch)
+    step = schedule.step if isinstance(schedule.step, int) else None
+    outlet.pipeline.defer(snapshot.size_bytes + rest.host_bytes, rest.tags, fetch, step)

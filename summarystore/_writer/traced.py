@@ -63,10 +63,19 @@ class _Receiver:
         self, handle: int | None, step: int, order: int, pieces: list[Piece], lead: bool
     ) -> None:
         target = self._outlet(handle)
-        if target is not None:
-            target.pipeline.submit(
-                step, (order,), self.rest.restore(pieces, with_host=lead), copy=False
-            )
+        if target is None:
+            return
+        rest = self.rest
+        if rest.has_names:  # They are looked up now, before the caller can change them.
+            target.pipeline.submit(step, (order,), rest.restore(pieces, with_host=lead), copy=False)
+            return
+        # The step waits for this call, so all work on single leaves is left to the background.
+        target.pipeline.defer(
+            sum([piece.arrays[0].nbytes for piece in pieces]),
+            rest.tags_of(pieces, with_host=lead),
+            lambda: [(step, (order,), rest.restore(pieces, with_host=lead))],
+            step,
+        )
 
     def fail(self, handle: int | None, error: BaseException) -> None:
         target = self._outlet(handle)

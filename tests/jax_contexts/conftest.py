@@ -39,7 +39,7 @@ def mesh():
 
 
 class Hold:
-    """Keeps two devices busy until it is released. On one CPU device, dispatch itself would wait."""
+    """Keeps two devices busy until released. On one CPU device, dispatch itself would wait."""
 
     def __init__(self):
         self.mesh = Mesh(np.array(jax.devices()[:2]), ("data",))

@@ -28,10 +28,12 @@ _PRELUDE = """
     mesh = jax.sharding.Mesh(np.array(jax.devices()).reshape(2, 2), ("hosts", "local"))
 
     def place(array, spec):
-        return jax.make_array_from_callback(array.shape, jax.NamedSharding(mesh, spec), array.__getitem__)
+        sharding = jax.NamedSharding(mesh, spec)
+        return jax.make_array_from_callback(array.shape, sharding, array.__getitem__)
 
-    def opened(run, **options):
-        return ss.Writer(f"{logdir}/{run}", **options)
+    def opened(run):
+        # A folder for each host shows which files are whose. `merged` makes one run of them.
+        return ss.Writer(f"{logdir}/{run}/host{rank}")
 
     X = np.arange(512 * 512, dtype=np.float32).reshape(512, 512)
     x = place(X, P("hosts", "local"))
@@ -56,31 +58,36 @@ _JOB = """
     with opened("eager") as writer:
         writer.write(0, {"x": x})
 
-    with opened("once") as writer:
+    with ss.Writer(f"{logdir}/once") as writer:
         replicated = place(X[0], P())
         writer.write(0, {"eager": replicated})
         f = jax.jit(lambda w, x, r: w.write(0, {"gathered": x, "jit": r, "marked": ss.Sharded(r)}))
         f(writer, x, replicated)
         jax.grad(lambda x: writer.tap(0, "unjitted", ss.Sharded(x)).sum())(x)
-        jax.pmap(lambda v: writer.write(0, {"pmap": v}))(np.array([2 * rank, 2 * rank + 1]))
+        jax.pmap(lambda v: writer.tap(0, "pmap", v))(np.array([2 * rank, 2 * rank + 1]))
         local = jax.sharding.Mesh(jax.local_devices(), "d")
         body = lambda v: writer.write(0, {"local": v[0]})
         jax.jit(jax.shard_map(body, mesh=local, in_specs=P("d"), out_specs=None))(np.full(2, rank))
 
-    with opened("images") as writer:
-        pixels = place(np.arange(4 * 2 * 2 * 3, dtype=np.uint8).reshape(4, 2, 2, 3), P("hosts", "local"))
+    with ss.Writer(f"{logdir}/images") as writer:
+        pixels = place(np.arange(48, dtype=np.uint8).reshape(4, 2, 2, 3), P("hosts", "local"))
         ids = place(np.array([3, -1, 1, 0]), P("hosts"))
         jax.jit(writer.write)(0, {"x": ss.Sharded(ss.Image(pixels, names=list("abcd"), ids=ids))})
         writer.write(1, {"x": ss.Image(pixels, names=list("abcd"), ids=ids)})
         writer.write(2, {"x": ss.Image(pixels, names=list("abcd"))})
 
-    with opened("nan", max_nonfinite=1) as writer:
+    with ss.Writer(f"{logdir}/histogram") as writer:
+        jax.jit(writer.write)(0, {"x": ss.Histogram(x, buckets=4)})
+        writer.write(1, {"x": ss.Histogram(x, buckets=4)})
+
+    with ss.Writer(f"{logdir}/nan", max_nonfinite=1) as writer:
         watch = {"every": 100, "on_nonfinite": True}
 
         @jax.jit
         def f(step, x):
             x = writer.tap(step, "clean", ss.Sharded(x), **watch)
-            x = writer.tap(step, "z", ss.Sharded(jnp.where((step >= 3) & (x == X[400, 7]), jnp.nan, x)), **watch)
+            x = jnp.where((step >= 3) & (x == X[400, 7]), jnp.nan, x)
+            x = writer.tap(step, "z", ss.Sharded(x), **watch)
             writer.write(step, {"loss": x.sum()}, **watch)
             return x
 
@@ -102,7 +109,7 @@ X = np.arange(512 * 512, dtype=np.float32).reshape(512, 512)
 
 
 def run_job(script, logdir):
-    """Runs `script` in both processes, and gives their process ids."""
+    """Runs `script` in both processes."""
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         address = f"127.0.0.1:{probe.getsockname()[1]}"
@@ -113,34 +120,38 @@ def run_job(script, logdir):
         ]
         for process in processes:
             scripts.finish(process)
-    return [process.pid for process in processes]
 
 
-def files_of(folder, pid):
-    return [path for path in folder.iterdir() if str(pid) in path.name.split(".")]
+def merged(target, *folders):
+    """A Reader of one run that holds the files below all the folders."""
+    target.mkdir(exist_ok=True)
+    for folder in folders:
+        for path in folder.rglob("*tfevents*"):
+            shutil.copy(path, target)
+    return ss.Reader(target)
 
 
 @pytest.fixture(scope="module")
 def job(tmp_path_factory):
     logdir = tmp_path_factory.mktemp("hosts")
-    return logdir, run_job(_JOB + _ATTEMPT, logdir)
+    run_job(_JOB + _ATTEMPT, logdir)
+    return logdir
 
 
 @pytest.mark.parametrize("run", ["inferred", "spec", "shard_map", "eager"])
-def test_each_host_writes_half_of_a_sharded_array(job, run):
-    logdir, pids = job
-    reader = ss.Reader(logdir / run)
+def test_each_host_writes_half_of_a_sharded_array(job, tmp_path, run):
+    reader = merged(tmp_path, job / run)
 
     (summary,) = reader.summaries()
     np.testing.assert_array_equal(summary.read(), X)
     assert reader.losses == []
-    for pid in pids:
-        size = sum(path.stat().st_size for path in files_of(logdir / run, pid))
+    for host in ("host0", "host1"):
+        size = sum(path.stat().st_size for path in (job / run / host).iterdir())
         assert 0.5 <= size / X.nbytes < 0.52
 
 
 def test_global_values_are_stored_once_and_local_ones_by_each_host(job):
-    reader = ss.Reader(job[0] / "once")
+    reader = ss.Reader(job / "once")
     found = {tag: [s.read().tolist() for s in reader.summaries(tag=tag)] for tag in reader.tags()}
 
     assert found["eager"] == found["jit"] == found["marked"] == [X[0].tolist()]
@@ -151,7 +162,7 @@ def test_global_values_are_stored_once_and_local_ones_by_each_host(job):
 
 
 def test_images_keep_their_names_across_hosts(job):
-    summaries = ss.Reader(job[0] / "images").summaries()
+    summaries = ss.Reader(job / "images").summaries()
     pixels = np.arange(48, dtype=np.uint8).reshape(4, 2, 2, 3)
 
     assert ["".join(summary.names) for summary in summaries] == ["dba", "dba", "abcd"]
@@ -160,7 +171,7 @@ def test_images_keep_their_names_across_hosts(job):
 
 
 def test_a_nan_on_one_host_is_recorded_by_both(job):
-    reader = ss.Reader(job[0] / "nan")
+    reader = ss.Reader(job / "nan")
 
     (first,) = reader.first_nonfinite()
     assert (first.tag, first.step, first.stats.first_nonfinite) == ("z", 3, (400, 7))
@@ -170,21 +181,22 @@ def test_a_nan_on_one_host_is_recorded_by_both(job):
 
 @pytest.mark.parametrize("other_attempt", ["none", "same job", "restarted job"])
 def test_a_missing_host_is_a_loss_that_no_other_attempt_fills(job, tmp_path, other_attempt):
-    logdir, pids = job
-    kept = files_of(logdir / "retried" / "0", pids[0])
+    kept = [job / "retried" / "0" / "host0"]
     if other_attempt == "same job":
-        kept += files_of(logdir / "retried" / "1", pids[1])
+        kept.append(job / "retried" / "1" / "host1")
     elif other_attempt == "restarted job":
-        pids = run_job(_ATTEMPT, tmp_path)
-        kept += files_of(tmp_path / "retried" / "0", pids[1])
-    (tmp_path / "kept").mkdir()
-    for path in kept:
-        shutil.copy(path, tmp_path / "kept")
+        run_job(_ATTEMPT, tmp_path)
+        kept.append(tmp_path / "retried" / "0" / "host1")
 
-    reader = ss.Reader(tmp_path / "kept")
+    reader = merged(tmp_path / "kept", *kept)
     assert {(loss.tag, loss.step) for loss in reader.losses} == {("jit", 0), ("eager", 0)}
     assert len(reader.summaries()) == 2 * len(kept)
     for summary in reader.summaries():
         assert not summary.complete
         with pytest.raises(ss.CorruptDataError):
             summary.read()
+
+
+def test_a_histogram_counts_the_shards_of_both_hosts_once(job):
+    summaries = ss.Reader(job / "histogram").summaries()
+    assert [summary.read()[:, 2].tolist() for summary in summaries] == [[X.size / 4] * 4] * 2

@@ -200,14 +200,17 @@ DTYPES = [
 ]  # fmt: skip
 
 
-def test_random_bits_of_every_dtype_cross_unchanged(writer, read):
+@pytest.mark.parametrize("copies", [1, 3], ids=["few leaves", "many leaves"])
+def test_random_bits_of_every_dtype_cross_unchanged(writer, read, copies):
     rng = np.random.default_rng(0)
     arrays = {}
     for name in DTYPES:
         dtype = jnp.dtype(name)
         limit = 2 if name == "bool" else 16 if name[-1] == "4" and dtype.itemsize == 1 else 256
         limit = 16 if name.startswith("float4") else limit
-        arrays[name] = rng.integers(0, limit, (5, 16 * dtype.itemsize), np.uint8).view(dtype)
+        for i in range(copies):
+            bits = rng.integers(0, limit, (5 + i, 64 * dtype.itemsize), np.uint8)
+            arrays[f"{name}/{i}"] = bits.view(dtype)
     arrays["empty"] = np.zeros((0, 3), np.float32)
 
     with jax.enable_x64(True):
@@ -229,6 +232,23 @@ def test_prng_keys_can_be_rebuilt(writer, read, outer, impl):
     summary = read().get("keys", 0)
     back = jax.random.wrap_key_data(summary.read(), impl=summary.attrs["prng_impl"])
     assert (back == keys).all()
+
+
+def test_many_small_leaves_are_stored_as_the_program_returns_them(writer, read):
+    def f(xs):
+        products = [a * b for a, b, _ in xs]
+        results = [
+            jnp.exp(product) * product + x[2] for product, x in zip(products, xs, strict=True)
+        ]
+        writer.write(0, {"y": results, "scalars": [y[0] for y in results]})
+        return results
+
+    results = jax.jit(f)(np.random.default_rng(0).normal(size=(12, 3, 999)).astype(np.float32))
+
+    reader = read()
+    for i, result in enumerate(results):
+        assert reader.get(f"y/{i}", 0).read().tobytes() == np.asarray(result).tobytes()
+        assert reader.get(f"scalars/{i}", 0).kind == "scalar"
 
 
 def test_a_write_keeps_the_result_of_a_training_step(writer):
