@@ -99,10 +99,10 @@ def _array_cells(run: Run, tag: Tag, columns: Columns) -> list[dict[str, Any] | 
         return [{"step": str(each[0]), "flags": each[1]} if each else None for each in chosen]
     wanted = [choice[0] for choice in chosen if choice]
     summaries = {s.step: s for s in run.reader.summaries(run.name, tag.name, wanted, latest=True)}
-    return [_cell(summaries[choice[0]], choice[1]) if choice else None for choice in chosen]
+    return [cell_of(summaries[choice[0]], choice[1]) if choice else None for choice in chosen]
 
 
-def _cell(summary: ss.Summary, flags: int) -> dict[str, Any]:
+def cell_of(summary: ss.Summary, flags: int = 0) -> dict[str, Any]:
     cell: dict[str, Any] = {"step": str(summary.step), "flags": flags | flags_of(summary)}
     stats = summary.stats
     if stats is not None:

@@ -69,12 +69,20 @@ def serve_health(library: Library, query: Query) -> Any:
     if "to" in query:
         steps = steps[steps <= query.integer("to")]
     columns = history.Columns.over(steps, query.integer("columns", range(1, _MAX_COLUMNS + 1)))
-    rows = []
-    for tag in tags:
-        latest = run.reader.get(tag.name, tag.last_step, run.name)
-        cells = history.cells(run, tag, columns)
-        rows.append({"shape": latest.shape, "dtype": _dtype_name(latest), "cells": cells})
+    rows = [history.cells(run, tag, columns) for tag in tags]
     return {"first": _strings(columns.first), "last": _strings(columns.last), "rows": rows}
+
+
+def serve_latest(library: Library, query: Query) -> Any:
+    """Each tag's shape, dtype and statistics as of a step. Before its first, no statistics."""
+    run, step = library.run(query.text("run")), query.integer("step")
+    rows = []
+    for tag in map(run.tag, query.strings("tags", _MAX_HEALTH_ROWS)):
+        so_far = run.reader.summaries(run.name, tag.name, slice(max(step, tag.first_step) + 1))
+        summary = so_far[-1]
+        cell = history.cell_of(summary) if summary.step <= step else None
+        rows.append({"shape": summary.shape, "dtype": _dtype_name(summary), "cell": cell})
+    return rows
 
 
 def serve_summary(library: Library, query: Query) -> Any:
@@ -93,9 +101,11 @@ def _steps(run: Run, query: Query) -> np.ndarray:
         return run.reader.steps(run.tag(query.text("tag")).name, run.name)
     if "gallery" in query:
         return gallery.steps_with_pictures(run)
+    # A step of which nothing is left still needs its column, to show the damage in.
+    lost = np.array([loss.step for loss in run.losses if loss.step is not None], np.int64)
     return run.indexes.get(
         (run.label, "steps"),
-        lambda: run.reader.steps(run=run.name),
+        lambda: np.union1d(run.reader.steps(run=run.name), lost),
         lambda steps: steps.nbytes,
         run.version,
     )

@@ -20,6 +20,7 @@ _ROUTES: dict[str, Callable[[Library, Query], Any]] = {
     "tags": overview.serve_tags,
     "steps": overview.serve_steps,
     "health": overview.serve_health,
+    "latest": overview.serve_latest,
     "summary": overview.serve_summary,
     "item": overview.serve_item,
     "slice": tensors.serve_slice,

@@ -20,7 +20,7 @@ def test_the_banner_names_the_first_nan_in_execution_order_and_leads_to_it(tab, 
 
 
 def test_the_grid_lists_tags_in_execution_order_with_type_shape_and_magnitude(tab, server):
-    tab.open(server, alone=True, run="diverged", step=600)
+    tab.open(server, alone=True, run="diverged", step=702)
     rows = tab.frame.get_by_role("row").all_inner_texts()
     assert [row.split("\n") for row in rows[:4]] == [
         ["m/first", "float64[3]", "2"],
@@ -28,6 +28,8 @@ def test_the_grid_lists_tags_in_execution_order_with_type_shape_and_magnitude(ta
         ["a/last", "float64[3]", "1"],
         ["loss", "float64", "1"],
     ]
+    rows = tab.press("ArrowRight").frame.get_by_role("row").all_inner_texts()
+    assert [row.split()[-1] for row in rows[:4]] == ["2", "NaN", "Inf", "1"]
 
 
 def test_one_bad_step_shows_in_a_column_of_many_and_a_click_goes_to_it(tab, server):
@@ -128,7 +130,7 @@ def test_damage_is_shown_and_the_rest_stays_readable(tab, tmp_path):
         health = server.json(
             "data/plugin/summarystore/api/health", run="hurt", tags=json.dumps(["x"]), columns=9
         )
-        assert [cell["flags"] for cell in health["rows"][0]["cells"]] == [0, 8, 0]
+        assert [cell["flags"] for cell in health["rows"][0]] == [0, 8, 0]
         tab.open(server, alone=True, run="hurt", tag="x", cell=5)
         expect(tab.labelled("Marked cell")).to_have_text("[5] = 66")
         assert server.json("data/plugins_listing")["summarystore"]["enabled"]

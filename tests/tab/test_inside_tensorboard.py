@@ -65,7 +65,7 @@ def test_a_link_and_the_back_button_restore_the_view(tab, server, log):
 
 
 def test_the_view_survives_a_visit_to_another_dashboard(tab, server):
-    tab.open(server, run="a").click("treeitem", "notes").press("Home")
+    tab.open(server, run="a").click("treeitem", "notes").fill("Go to step", 0)
     tab.page.get_by_role("tab", name="scalars").click()
     tab.page.wait_for_url(lambda url: "#scalars" in url)
     tab.page.get_by_role("tab", name="summarystore").click()

@@ -103,10 +103,12 @@ interface Cell {
   mean?: number;
 }
 
-interface HealthRow {
+type HealthRow = (Cell | null)[];
+
+interface Latest {
   shape: number[];
   dtype: string;
-  cells: (Cell | null)[];
+  cell: Cell | null;
 }
 
 interface Health {

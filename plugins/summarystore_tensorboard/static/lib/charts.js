@@ -105,7 +105,7 @@ export class HistoryChart extends Chart {
     };
     /** @type {Health} */
     const health = await get("health", params, tag?.stamp);
-    const cells = (this.cells = health.rows[0].cells);
+    const cells = (this.cells = health.rows[0]);
     const values = cells
       .flatMap((cell) => [cell?.min, cell?.max])
       .filter((value) => value !== undefined);

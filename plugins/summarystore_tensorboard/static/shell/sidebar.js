@@ -176,6 +176,7 @@ export class Sidebar {
    * @param {KeyboardEvent} event
    */
   onTreeKey(event) {
+    if (event.shiftKey) return;
     const move = { ArrowUp: -1, ArrowDown: 1, Home: -Infinity, End: Infinity }[event.key];
     const row = this.rows[this.cursor];
     if (move !== undefined) {

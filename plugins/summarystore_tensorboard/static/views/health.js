@@ -19,13 +19,13 @@ import {
 import { icon } from "../lib/icons.js";
 import { Scroller } from "../lib/scroller.js";
 import { extractCommand, literal, readerLine } from "../lib/snippets.js";
-import { change, go, setStep } from "../lib/state.js";
+import { change, current, go, setStep } from "../lib/state.js";
 import { columnOf } from "../lib/steps.js";
 import { hideTooltip, showTooltip } from "../lib/tooltip.js";
 
 const ROW_HEIGHT = 26;
 const ROWS_A_REQUEST = 16;
-const MIN_COLUMN_PIXELS = 4;
+const MIN_COLUMN_PIXELS = 6;
 const MAX_COLUMN_PIXELS = 48;
 const DECADES = 4;
 
@@ -119,28 +119,32 @@ export class HealthView {
     const [from, to] = this.span(scene).map((index) => scene.steps.at(index));
     const columns = clamp(Math.floor(this.ruler.clientWidth / MIN_COLUMN_PIXELS), 1, 256);
     const firstPage = first - (first % ROWS_A_REQUEST);
-    /** @type {Promise<Health>[]} */
+    /** @type {Promise<[Health, Latest[]]>[]} */
     const requests = [];
     for (let start = firstPage; start < last; start += ROWS_A_REQUEST) {
-      const names = JSON.stringify(
-        tags.slice(start, start + ROWS_A_REQUEST).map((tag) => tag.name),
-      );
+      const names = tags.slice(start, start + ROWS_A_REQUEST).map((tag) => tag.name);
+      const params = { run: scene.run.label, tags: JSON.stringify(names) };
       requests.push(
-        get("health", { run: scene.run.label, tags: names, from, to, columns }, scene.run.version),
+        Promise.all([
+          get("health", { ...params, from, to, columns }, scene.run.version),
+          get("latest", { ...params, step: scene.step }, scene.run.version),
+        ]),
       );
     }
     const pages = await Promise.all(requests);
     if (!pages.length) return replace(this.scroller.rows);
-    const [width, here] = [this.columnWidth(pages[0]), columnOf(pages[0], scene.step)];
+    const [[health]] = pages;
+    const [width, here] = [this.columnWidth(health), columnOf(health, scene.step)];
     const palette = ["faint", "text", "warning"].map(themed);
     const style = [width, palette].join();
     if (style !== this.stripStyle) [this.strips, this.stripStyle] = [new Map(), style];
     const rows = tags.slice(first, last).map((tag, n) => {
-      const page = pages[Math.floor((first + n - firstPage) / ROWS_A_REQUEST)];
-      const row = page.rows[(first + n) % ROWS_A_REQUEST];
-      const strip = this.strips.get(row) ?? this.strip(row.cells, width, palette);
-      this.strips.set(row, strip);
-      return this.row(scene, tag, page, row, strip, width);
+      const [page, latest] = pages[Math.floor((first + n - firstPage) / ROWS_A_REQUEST)];
+      const cells = page.rows[(first + n) % ROWS_A_REQUEST];
+      const strip = this.strips.get(cells) ?? this.strip(cells, width, palette);
+      this.strips.set(cells, strip);
+      pointAt(strip, tag, page, cells, width);
+      return rowOf(tag, latest[(first + n) % ROWS_A_REQUEST], strip);
     });
     // Strips that are out of sight are let go, or scrolling would keep a canvas for every tag.
     this.strips = new Map(
@@ -150,7 +154,7 @@ export class HealthView {
       "--cursor",
       `${here * width - 1}px 0 / ${here < 0 ? 0 : width + 1}px`,
     );
-    this.drawRuler(scene, pages[0]);
+    this.drawRuler(scene, health);
     replace(this.scroller.rows, ...rows);
   }
 
@@ -188,62 +192,9 @@ export class HealthView {
   }
 
   /**
-   * @private
-   * @param {Scene} scene
-   * @param {Tag} tag
-   * @param {Health} health
-   * @param {HealthRow} row
-   * @param {HTMLCanvasElement} strip
-   * @param {number} width
-   */
-  row(scene, tag, health, { shape, dtype, cells }, strip, width) {
-    const here = columnOf(health, scene.step);
-    strip.onpointerleave = hideTooltip;
-    strip.onpointermove = (event) => {
-      const n = Math.floor(event.offsetX / width);
-      const [cell, first, last] = [cells[n], health.first[n], health.last[n]];
-      if (!cell) return hideTooltip();
-      const steps = first === last ? `step ${first}` : `step ${cell.step}, for ${first} to ${last}`;
-      showTooltip(event, tag.name, steps, ...describeCell(cell));
-    };
-    strip.onclick = (event) =>
-      go({
-        tag: tag.name,
-        step: cells[Math.floor(event.offsetX / width)]?.step ?? scene.state.step,
-      });
-    const cell = cells.slice(0, here + 1).findLast(Boolean);
-    const bad = cell && (cell.flags & NAN ? "NaN" : cell.flags & INF ? "Inf" : "");
-    const magnitude = cell ? magnitudeOf(cell) : undefined;
-    const type = dtype === "text" ? tag.kind : `${dtype}${shape.length ? bracketed(shape) : ""}`;
-    const open = h(
-      "button",
-      {
-        class: "name",
-        "data-key": tag.name,
-        title: tag.name,
-        onclick: () => go({ tag: tag.name }),
-      },
-      icon(tag.kind),
-      h("span", {}, h("bdi", {}, tag.name)),
-    );
-    return h(
-      "div",
-      { class: "health-row", role: "row" },
-      h("span", { role: "rowheader" }, open),
-      h("span", { role: "cell", class: "mono quiet", title: type }, type),
-      h(
-        "span",
-        { role: "cell", class: bad ? "mono bad" : "mono" },
-        bad || (magnitude !== undefined && short(magnitude)),
-      ),
-      strip,
-    );
-  }
-
-  /**
    * Height shows a magnitude against the rest of its row, and colour against every other row.
    * @private
-   * @param {(Cell | null)[]} cells
+   * @param {HealthRow} cells
    * @param {number} width
    * @param {string[]} palette
    */
@@ -312,4 +263,62 @@ export class HealthView {
 /** @param {Cell} cell */
 function magnitudeOf({ min, max }) {
   return min === undefined || max === undefined ? undefined : Math.max(-min, max);
+}
+
+/**
+ * Makes a strip answer the pointer.
+ * @param {HTMLCanvasElement} strip
+ * @param {Tag} tag
+ * @param {Health} health
+ * @param {HealthRow} cells
+ * @param {number} width
+ */
+function pointAt(strip, tag, health, cells, width) {
+  strip.onpointerleave = hideTooltip;
+  strip.onpointermove = (event) => {
+    const n = Math.floor(event.offsetX / width);
+    const [cell, first, last] = [cells[n], health.first[n], health.last[n]];
+    if (!cell) return hideTooltip();
+    const steps = first === last ? `step ${first}` : `step ${cell.step}, for ${first} to ${last}`;
+    showTooltip(event, tag.name, steps, ...describeCell(cell));
+  };
+  strip.onclick = (event) =>
+    go({
+      tag: tag.name,
+      step: cells[Math.floor(event.offsetX / width)]?.step ?? current().step,
+    });
+}
+
+/**
+ * @param {Tag} tag
+ * @param {Latest} latest
+ * @param {HTMLCanvasElement} strip
+ */
+function rowOf(tag, { shape, dtype, cell }, strip) {
+  const bad = cell && (cell.flags & NAN ? "NaN" : cell.flags & INF ? "Inf" : "");
+  const magnitude = cell ? magnitudeOf(cell) : undefined;
+  const type = dtype === "text" ? tag.kind : `${dtype}${shape.length ? bracketed(shape) : ""}`;
+  const open = h(
+    "button",
+    {
+      class: "name",
+      "data-key": tag.name,
+      title: tag.name,
+      onclick: () => go({ tag: tag.name }),
+    },
+    icon(tag.kind),
+    h("span", {}, h("bdi", {}, tag.name)),
+  );
+  return h(
+    "div",
+    { class: "health-row", role: "row" },
+    h("span", { role: "rowheader" }, open),
+    h("span", { role: "cell", class: "mono quiet", title: type }, type),
+    h(
+      "span",
+      { role: "cell", class: bad ? "mono bad" : "mono" },
+      bad || (magnitude !== undefined && short(magnitude)),
+    ),
+    strip,
+  );
 }
