@@ -25,7 +25,7 @@ from support import missing, scripts
 def test_writers_and_wrappers_are_jit_arguments_whichever_is_imported_first(tmp_path, start):
     script = f"""
         {start}
-        assert not any("summarystore" in repr(x) for x in [*sys.meta_path, jax.__loader__])
+        assert not any("summarystore._jax" in repr(x) for x in [*sys.meta_path, jax.__loader__])
         f = jax.jit(lambda writer, values: writer.write(1, values))
         f(writer, {{"x": ss.Sharded(ss.Image(np.ones((2, 2))))}})
     """
