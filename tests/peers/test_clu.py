@@ -10,6 +10,7 @@ import ml_collections
 import numpy as np
 import optax
 import pytest
+import tensorflow as tf
 from clu import metric_writers, periodic_actions, values
 from etils import epath
 from flax.training import train_state
@@ -131,7 +132,11 @@ def test_just_logging_stores_nothing_and_logs_the_same_lines(tmp_path, caplog):
         writer.write_texts(5, {"note": "a"})
         writer.write_hparams({"lr": 0.1})
         writer.close()
-    assert len(caplog.messages) == 6 and caplog.messages[:3] == caplog.messages[3:]
+    theirs, ours = (
+        [record.getMessage() for record in caplog.records if record.name == name]
+        for name in ("absl", "summarystore")
+    )
+    assert len(ours) == 3 and ours == theirs
     assert not list(tmp_path.iterdir())
 
 
@@ -145,3 +150,11 @@ def test_it_shares_a_writer_and_works_under_jit(tmp_path, caplog):
         with pytest.raises(ValueError, match=r"'loss' has shape \(16, 4\)"):
             writer.write_scalars(4, {"loss": X})
     assert ss.Reader(tmp_path).get("loss", 4).read() == X[0, 0]
+
+
+def test_eager_tensorflow_tensors_are_values_too(tmp_path):
+    with ss.MetricWriter(tmp_path) as writer:
+        writer.write_scalars(tf.constant(2), {"loss": tf.Variable(0.5)})
+        writer.write_images(2, {"image": tf.constant(X, tf.bfloat16)[..., None]})
+    loss, image = ss.Reader(tmp_path).summaries(steps=2)
+    assert (loss.read(), image.dtype.name, image.shape) == (0.5, "bfloat16", (16, 4, 1))
