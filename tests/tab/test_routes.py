@@ -125,7 +125,7 @@ def test_a_bad_or_oversized_request_is_refused_with_the_reason(server, route, qu
 
 
 def test_only_the_tabs_own_static_files_are_served(server):
-    for path in ("../plugin.py", "%2e%2e/plugin.py", "types.d.ts"):
+    for path in ("../plugin.py", "%2e%2e/plugin.py", "../types.d.ts"):
         assert server.get(f"data/plugin/summarystore/static/{path}").status == 404
 
 

@@ -166,7 +166,7 @@ interface Scene {
   run: Run;
   tags: Tag[];
   tag?: Tag;
-  steps: import("./lib/steps.js").Steps;
+  steps: import("./static/lib/steps.js").Steps;
   /** The one of `steps` that is shown. */
   step: string;
   /** The summary at `step`, if one tag or item is open. */
