@@ -19,7 +19,10 @@ from summarystore._extract.table import Table
 
 Line = dict[str, Any]
 
-_REQUIRED = {"path": str, "sha256": str, "size_bytes": int, "id": str, "source": str}
+_REQUIRED = {
+    "size_bytes": int,
+    **dict.fromkeys(["path", "run", "kind", "sha256", "id", "source"], str),
+}
 _JOURNAL_SECS = 2.0
 _LINES_PER_BLOCK = 2048
 _dumps = json.JSONEncoder(ensure_ascii=False).encode

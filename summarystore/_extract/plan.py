@@ -49,7 +49,7 @@ class Plan:
         self._selected = selection.resolve(reader)
         self._folders = naming.run_folders(reader.runs())
         self.losses: set[Loss] = set()
-        """The summaries whose headers made no sense."""
+        """The damage that planning ran into."""
 
     def log_bytes(self) -> int:
         """Returns what the jobs' `log_bytes` add up to."""
@@ -60,15 +60,22 @@ class Plan:
             if arrays := [info for info in infos if info.kind != "scalar"]:
                 yield from self._array_jobs(run, arrays)
             if scalars := [info for info in infos if info.kind == "scalar"]:
-                yield self._scalars_job(run, scalars)
+                yield from self._scalars_job(run, scalars)
 
-    def _scalars_job(self, run: str, infos: list[TagInfo]) -> ScalarsJob:
+    def _scalars_job(self, run: str, infos: list[TagInfo]) -> Iterator[ScalarsJob]:
         tags, steps, latest = [i.tag for i in infos], self._selection.steps, self._selection.latest
         csv = ScalarsCsv(functools.partial(self._reader._scalar_blocks, run, tags, steps, latest))
-        points = self._reader.summaries(run, tags, steps, kind="scalar", latest=latest)
-        line = _line(self._folders[run] + naming.SCALARS, points[0], csv.fingerprint())
-        line["count"] = len(points)
-        return ScalarsJob(line, csv, sum(info.size_bytes for info in infos))
+        try:
+            fingerprint = csv.fingerprint()
+        except CorruptDataError as error:
+            # A scalar too wide for the index has a record to read. A full check leaves it out.
+            self.losses.add(error.loss)
+            self._reader._check(payloads=True)
+            fingerprint = csv.fingerprint()
+        if points := self._reader.summaries(run, tags, steps, kind="scalar", latest=latest):
+            line = _line(self._folders[run] + naming.SCALARS, points[0], fingerprint)
+            line["count"] = len(points)
+            yield ScalarsJob(line, csv, sum(info.size_bytes for info in infos))
 
     def _array_jobs(self, run: str, infos: list[TagInfo]) -> Iterator[Job]:
         # Paths follow from the whole run, so that different filters can share one DEST.

@@ -13,7 +13,7 @@ from summarystore._storage import Location
 _TASK_FILES = 64
 _TASK_BYTES = 16 << 20
 _MAX_PENDING_ITEMS = 50_000  # Each is a few KiB here, and a shard has thousands.
-_MAX_HELD_BYTES = 64 << 20  # An upload holds its file in memory, so only two large ones overlap.
+_MAX_HELD_BYTES = 64 << 20  # An upload holds its file in memory, or large parts of it.
 
 
 class Limits(NamedTuple):
@@ -88,7 +88,7 @@ class Tasks:
         return (
             len(loads) >= self._limits.tasks
             or sum(load.items for load in loads) >= _MAX_PENDING_ITEMS
-            or (self._limits.uploads_from_here and len(loads) > 1 and held_bytes >= _MAX_HELD_BYTES)
+            or (self._limits.uploads_from_here and held_bytes >= _MAX_HELD_BYTES)
         )
 
     def _collect(self) -> None:

@@ -117,6 +117,17 @@ def test_damage_to_a_record_that_no_file_comes_from_is_still_reported(log, out):
     assert_same_bits(np.load(out / "big/00000005.npy"), BIG)
 
 
+def test_a_damaged_scalar_that_is_stored_as_an_array_costs_only_its_row(log, out):
+    wide = np.longdouble(1) / 3
+    write(log, (7, {"wide": wide}))
+    flip_a_bit(log, wide.tobytes()[:8])
+
+    report = ss.extract(log, out, kinds="scalar")
+
+    assert report.scalars == 1
+    assert [(loss.tag, loss.step) for loss in report.losses] == [("wide", 7)]
+
+
 def test_damage_outside_the_selection_is_no_loss(tmp_path, out):
     small = np.arange(100.0)
     log = write(tmp_path / "small", (0, {"a": small, "b": np.ones(2)}), (1, {"a": np.ones(2)}))
