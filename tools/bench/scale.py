@@ -71,9 +71,10 @@ def damage(log: Path, megabytes: int) -> None:
 
 
 def run(*arguments: object) -> None:
-    with contextlib.redirect_stdout(io.StringIO()):
+    said = io.StringIO()
+    with contextlib.redirect_stdout(said), contextlib.redirect_stderr(said):
         status = command(list(map(str, arguments)))
-    assert status in (0, 3), status
+    assert status in (0, 3), said.getvalue()
 
 
 def extract(log: Path, out: Path) -> Work:
