@@ -13,6 +13,7 @@ import jax
 import jax.experimental
 import numpy as np
 from jax.extend.core import Primitive
+from jax.extend.mlir.dialects import sdy
 from jax.interpreters import mlir
 
 from summarystore._jax.private import internals
@@ -92,9 +93,19 @@ def _lower(
         partitioned=partitioned,
         sharding=None if partitioned else internals.callback_sharding(context, ctx.avals_out),
     )
+    is_old = jax.__version_info__ < (0, 10) and "tpu" not in ctx.module_context.platforms
+    if is_old and ordered and results and isinstance(context, mlir.ShardingContext):
+        _place_token_with_result(token.owner)
     if ordered:
         ctx.set_tokens_out(ctx.tokens_in.update_tokens(mlir.TokenSet({effect(True): token})))
     return outputs
+
+
+def _place_token_with_result(operation: Any) -> None:
+    """Before jax 0.10, a token beside a result is marked replicated, which XLA refuses."""
+    if "sdy.sharding" in operation.attributes:
+        _, placed = sdy.TensorShardingPerValueAttr(operation.attributes["sdy.sharding"]).shardings
+        operation.attributes["sdy.sharding"] = sdy.TensorShardingPerValueAttr.get([placed] * 2)
 
 
 _call_p = Primitive("summarystore_call")

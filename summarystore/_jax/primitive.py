@@ -111,8 +111,16 @@ def _perform(*operands: Any, site: Site) -> list[Any]:
 
 
 def _lower(ctx: Any, *operands: Any, site: Site) -> Any:
+    axes = ctx.module_context.axis_context
+    if isinstance(axes, mlir.SPMDAxisContext):
+        # In a nested shard_map, jax before 0.10 lists the innermost manual axes alone.
+        manual = frozenset(jax.sharding.get_abstract_mesh().manual_axes)
+        axes = mlir.SPMDAxisContext(axes.mesh, manual)
     program = Program(ctx.module_context)
-    return mlir.lower_fun(functools.partial(gate.run, site, program))(ctx, *operands)
+    inner = ctx.replace(module_context=ctx.module_context.replace(axis_context=axes))
+    mlir.lower_fun(functools.partial(gate.run, site, program))(inner, *operands)
+    ctx.set_tokens_out(inner.tokens_out)
+    return []
 
 
 write_p = Primitive("summarystore_write")

@@ -54,7 +54,7 @@ def _load() -> Internals:
     def callback_sharding(context: Any, results: Any) -> Any:
         if isinstance(context, mlir.SPMDAxisContext):
             # Host calls are only made where every axis is manual, but in a nested shard_map
-            # jax 0.8 lists the innermost axes alone.
+            # jax before 0.10 lists the innermost axes alone.
             context = mlir.SPMDAxisContext(context.mesh, frozenset(context.mesh.axis_names))
         return _callback_op_sharding(context, None, results)
 

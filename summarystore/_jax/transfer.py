@@ -58,10 +58,10 @@ class Program:
         if not (self.manual_axes and free):
             return callback.call(function, operands, like=like, ordered=site.ordered)
 
-        def on_each_device(*operands: Any) -> Any:
+        def on_each_device(at: Mapping[str, Any], *operands: Any) -> Any:
             nothing = None if like is None else jnp.zeros(like.shape, like.dtype)
             result = lax.cond(
-                lax.axis_index(free) == 0,
+                layout.row_major(at, free, self._mesh) == 0,
                 lambda: callback.call(function, operands, like=nothing),
                 lambda: nothing,
             )
@@ -117,9 +117,8 @@ class Program:
             operands += values[position]
             in_specs += [layout.partition_spec(inner[: array.ndim]) for array in values[position]]
 
-        def on_each_device(*operands: Any) -> None:
-            at = dict(zip(self.manual_axes, operands, strict=False))
-            at |= {name: lax.axis_index(name) for name in free}
+        def on_each_device(at: dict[str, Any], *operands: Any) -> None:
+            at = at | dict(zip(self.manual_axes, operands, strict=False))
             device = layout.row_major(at, mesh.axis_names, mesh)
             arrays = [*operands[len(outer) : len(small)], device, *operands[len(small) :]]
             first = layout.row_major(at, replicated, mesh) == 0
@@ -128,7 +127,7 @@ class Program:
         if free:
             _manually(on_each_device, mesh, operands, in_specs)
         else:
-            on_each_device(*operands)
+            on_each_device({}, *operands)
 
     def _send_as_compiled(
         self,
@@ -162,7 +161,19 @@ def _free_axes(mesh: Any) -> tuple[str, ...]:
 def _manually(
     function: Callable[..., Any], mesh: Any, operands: Sequence[Any], specs: Sequence[Any]
 ) -> Any:
-    """Runs `function` on each device, with the mesh axes that are still free made manual."""
+    """Runs `function` on each device, with the mesh axes that are still free made manual.
+
+    Its first argument is the device's index along each of them.
+    """
+    free = _free_axes(mesh)
+    # Before jax 0.10, lax.axis_index does not compile in a nested shard_map.
+    operands = [*[jnp.arange(mesh.shape[name]) for name in free], *operands]
+    specs = [*map(PartitionSpec, free), *specs]
+
+    def located(*operands: Any) -> Any:
+        at = {name: index[0] for name, index in zip(free, operands, strict=False)}
+        return function(at, *operands[len(free) :])
+
     if mesh.explicit_axes:
         # shard_map reshards along automatic axes only.
         operands = [
@@ -170,11 +181,11 @@ def _manually(
             for operand, spec in zip(operands, specs, strict=True)
         ]
     return jax.shard_map(
-        function,
+        located,
         mesh=mesh,
         in_specs=tuple(specs),
         out_specs=PartitionSpec(),
-        axis_names=set(_free_axes(mesh)),
+        axis_names=set(free),
         check_vma=False,
     )(*operands)
 
