@@ -13,6 +13,7 @@ from summarystore._writer.leaves import Leaf, describe
 from summarystore._writer.outlet import Outlet
 from summarystore._writer.pipeline import Arrival
 from summarystore._writer.schedule import Schedule, call_site
+from summarystore._writer.worker import ENTRY_BYTES
 
 
 def write(outlet: Outlet, schedule: Schedule, found: Sequence[Leaf]) -> None:
@@ -98,5 +99,16 @@ def _defer(outlet: Outlet, schedule: Schedule, found: Sequence[Leaf]) -> None:
             pieces = snapshot.fetch(known.step)
             yield known.step, (place.order(),), rest.restore(pieces, with_host=True)
 
-    step = schedule.step if isinstance(schedule.step, int) else None
-    outlet.pipeline.defer(snapshot.size_bytes + rest.host_bytes, rest.tags, fetch, step)
+    def fetch_and_submit() -> None:
+        try:
+            for step, order, leaves in fetch():
+                outlet.pipeline.submit(step, order, leaves, copy=False)
+        except Exception as error:
+            outlet.pipeline.worker.fail(f"A write of {describe(rest.tags)}", error)
+
+    size_bytes = snapshot.size_bytes + rest.host_bytes
+    if outlet.is_exposed and outlet.waiting_room:
+        outlet.waiting_room.enter(size_bytes + ENTRY_BYTES * len(found), fetch_and_submit)
+    else:
+        step = schedule.step if isinstance(schedule.step, int) else None
+        outlet.pipeline.defer(size_bytes, rest.tags, fetch, step)
