@@ -43,7 +43,9 @@ def answer(library: Library, name: str, request: Request) -> Response:
             raise Refusal(404, f"There is no route {name!r}; there are {', '.join(_ROUTES)}.")
         result = _ROUTES[name](library, Query(request.args))
         if not isinstance(result, Response):
-            return web.respond_json(result, may_gzip="gzip" in request.accept_encodings)
+            # A gallery's page is mostly pictures, which are compressed already.
+            may_gzip = name != "items" and "gzip" in request.accept_encodings
+            return web.respond_json(result, may_gzip=may_gzip)
         # A browser can seek in audio and video only if it may ask for ranges.
         return result.make_conditional(
             request, accept_ranges=True, complete_length=result.content_length

@@ -37,9 +37,9 @@ export class HealthView {
     /** @type {Tag[]} */
     this.tags = [];
     this.magnitudes = new Scale(-DECADES, DECADES, false);
-    /** @type {Map<HealthRow, HTMLCanvasElement>} */
-    this.strips = new Map();
-    this.stripStyle = "";
+    /** @type {Map<HealthRow, HTMLElement>} Those in sight. A change of step redraws none. */
+    this.rows = new Map();
+    this.rowStyle = "";
     this.ruler = h("div", { class: "ruler" });
     this.fill = serially(() => this.fillRows());
     this.scroller = new Scroller({ role: "table", "aria-label": "Health of each tag" }, () =>
@@ -137,25 +137,26 @@ export class HealthView {
     const [width, here] = [this.columnWidth(health), columnOf(health, scene.step)];
     const palette = ["faint", "text", "warning"].map(themed);
     const style = [width, palette].join();
-    if (style !== this.stripStyle) [this.strips, this.stripStyle] = [new Map(), style];
+    if (style !== this.rowStyle) [this.rows, this.rowStyle] = [new Map(), style];
     const rows = tags.slice(first, last).map((tag, n) => {
       const [page, latest] = pages[Math.floor((first + n - firstPage) / ROWS_A_REQUEST)];
       const cells = page.rows[(first + n) % ROWS_A_REQUEST];
-      const strip = this.strips.get(cells) ?? this.strip(cells, width, palette);
-      this.strips.set(cells, strip);
-      pointAt(strip, tag, page, cells, width);
-      return rowOf(tag, latest[(first + n) % ROWS_A_REQUEST], strip);
+      const row =
+        this.rows.get(cells) ??
+        rowOf(tag, pointAt(this.strip(cells, width, palette), tag, page, cells, width));
+      showLatest(row, tag, latest[(first + n) % ROWS_A_REQUEST]);
+      return /** @type {const} */ ([cells, row]);
     });
-    // Strips that are out of sight are let go, or scrolling would keep a canvas for every tag.
-    this.strips = new Map(
-      [...this.strips].filter(([, strip]) => rows.some((row) => row.contains(strip))),
-    );
+    this.rows = new Map(rows);
     this.scroller.rows.style.setProperty(
       "--cursor",
       `${here * width - 1}px 0 / ${here < 0 ? 0 : width + 1}px`,
     );
     this.drawRuler(scene, health);
-    replace(this.scroller.rows, ...rows);
+    const { children } = this.scroller.rows;
+    if (rows.length !== children.length || rows.some(([, row], n) => row !== children[n])) {
+      replace(this.scroller.rows, ...this.rows.values());
+    }
   }
 
   /**
@@ -287,25 +288,17 @@ function pointAt(strip, tag, health, cells, width) {
       tag: tag.name,
       step: cells[Math.floor(event.offsetX / width)]?.step ?? current().step,
     });
+  return strip;
 }
 
 /**
  * @param {Tag} tag
- * @param {Latest} latest
  * @param {HTMLCanvasElement} strip
  */
-function rowOf(tag, { shape, dtype, cell }, strip) {
-  const bad = cell && (cell.flags & NAN ? "NaN" : cell.flags & INF ? "Inf" : "");
-  const magnitude = cell ? magnitudeOf(cell) : undefined;
-  const type = dtype === "text" ? tag.kind : `${dtype}${shape.length ? bracketed(shape) : ""}`;
+function rowOf(tag, strip) {
   const open = h(
     "button",
-    {
-      class: "name",
-      "data-key": tag.name,
-      title: tag.name,
-      onclick: () => go({ tag: tag.name }),
-    },
+    { class: "name", "data-key": tag.name, title: tag.name, onclick: () => go({ tag: tag.name }) },
     icon(tag.kind),
     h("span", {}, h("bdi", {}, tag.name)),
   );
@@ -313,12 +306,24 @@ function rowOf(tag, { shape, dtype, cell }, strip) {
     "div",
     { class: "health-row", role: "row" },
     h("span", { role: "rowheader" }, open),
-    h("span", { role: "cell", class: "mono quiet", title: type }, type),
-    h(
-      "span",
-      { role: "cell", class: bad ? "mono bad" : "mono" },
-      bad || (magnitude !== undefined && short(magnitude)),
-    ),
+    h("span", { role: "cell", class: "mono quiet" }),
+    h("span", { role: "cell", class: "mono" }),
     strip,
   );
+}
+
+/**
+ * @param {HTMLElement} row
+ * @param {Tag} tag
+ * @param {Latest} latest
+ */
+function showLatest(row, tag, { shape, dtype, cell }) {
+  const [, typeCell, magnitudeCell] = row.children;
+  const type = dtype === "text" ? tag.kind : `${dtype}${shape.length ? bracketed(shape) : ""}`;
+  const bad = cell && (cell.flags & NAN ? "NaN" : cell.flags & INF ? "Inf" : "");
+  const magnitude = cell ? magnitudeOf(cell) : undefined;
+  typeCell.setAttribute("title", type);
+  replace(typeCell, type);
+  replace(magnitudeCell, bad || (magnitude !== undefined && short(magnitude)));
+  magnitudeCell.classList.toggle("bad", Boolean(bad));
 }
