@@ -25,7 +25,7 @@ class Piece(NamedTuple):
     wall_time: float
     order: tuple[int, ...]
     leaf: Leaf
-    """Without its arrays."""
+    """Its own arrays are not to be used."""
     data: np.ndarray
     batch: bool
     names: tuple[str | None, ...] | None
@@ -62,9 +62,10 @@ def settle(
         names = tuple(name for name in names if name is not None)
     if copy and np.may_share_memory(data, given):
         data = copies.copy(data)
-    bare = leaf._replace(content=dataclasses.replace(content, data=None, ids=None))
+    if data is not given:  # The queue must not keep the caller's array alive beside ours.
+        leaf = leaf._replace(content=dataclasses.replace(content, data=None, ids=None))
     return Piece(
-        step, wall_time, order, bare, data, bool(batch_ndim) or is_padded, names, placement
+        step, wall_time, order, leaf, data, bool(batch_ndim) or is_padded, names, placement
     )
 
 

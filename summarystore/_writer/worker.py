@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 from summarystore._errors import SummaryStoreError
 from summarystore._format.records import Note, Scalar
-from summarystore._writer import chunking, pool
+from summarystore._writer import chunking, copies, pool
 from summarystore._writer.drops import Drops
 from summarystore._writer.log import Log
 from summarystore._writer.passed_over import PassedOver
@@ -116,6 +116,7 @@ class Worker:
             self._guarded(self._close if item.close else self._sync)
             if item.close:
                 self._pool.close()
+                copies.forget()
             item.done.set()
             return item.close
         return False
