@@ -52,10 +52,13 @@ def call(
     runs on every device, on the shards that the compiler put there.
     """
     if internals is None:
-        result = None if like is None else jax.ShapeDtypeStruct(like.shape, like.dtype)
-        return jax.experimental.io_callback(
-            lambda *arrays: function(*map(np.array, arrays)), result, *operands
-        )
+
+        def run(*arrays: jax.Array) -> Any:
+            result = function(*map(np.array, arrays))
+            return None if like is None else result
+
+        shape = None if like is None else jax.ShapeDtypeStruct(like.shape, like.dtype)
+        return jax.experimental.io_callback(run, shape, *operands)
     results = _call_p.bind(
         *operands,
         function=function,

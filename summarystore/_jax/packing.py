@@ -22,7 +22,7 @@ def pays(arrays: Sequence[Any]) -> bool:
 
 def pack(arrays: Sequence[Any]) -> tuple[list[Any], Callable[[Sequence[Any]], list[Any]]]:
     """Arrays to send, and a host function that turns them back into `arrays`, bit for bit."""
-    sent = []
+    sent: list[Any] = []
     # For each array: which one that is sent holds it, and if it shares that, where and as what.
     places: list[Any] = [None] * len(arrays)
     for width, group in _groups(arrays).items():
