@@ -183,7 +183,7 @@ def main() -> None:
     logs = arguments.output.resolve() / "logs"
     logs.mkdir(parents=True, exist_ok=True)
     logdir = Path(tempfile.mkdtemp(prefix=time.strftime("%Y%m%d-%H%M%S-"), dir=logs))
-    produced = {}
+    produced: dict[str, bytes] = {}
     with ss.Writer(logdir) as writer:
         print(f"Training on {len(photos)} photos for {arguments.steps} steps ...", flush=True)
         params = init(jax.random.key(0))

@@ -21,7 +21,9 @@ DTYPES = [np.dtype(name) for name in NUMPY_DTYPES] + [
 def random_bits(rng, dtype, shape):
     """Any bit pattern, so NaNs with payloads and subnormals too."""
     dtype = np.dtype(dtype)
-    bits = rng.integers(0, 2 if dtype.kind == "b" else 256, math.prod(shape) * dtype.itemsize, np.uint8)
+    bits = rng.integers(
+        0, 2 if dtype.kind == "b" else 256, math.prod(shape) * dtype.itemsize, np.uint8
+    )
     return bits.view(dtype).reshape(shape)
 
 
