@@ -5,6 +5,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import jax
 import pytest
 
 import summarystore as ss
@@ -94,6 +95,8 @@ def test_the_public_route_stores_the_same_data(tmp_path):
         sys.exit(pytest.main(["-q", "-x", "-p", "no:cacheprovider", "--basetemp", *sys.argv[1:]]))
     """
     here = Path(__file__).parent
+    # Older jax, which never takes this route, refuses io_callback in a nested shard_map.
+    nests = jax.__version_info__ >= (0, 10)
     _, errors = scripts.run(
         script,
         tmp_path / "inner",
@@ -103,7 +106,7 @@ def test_the_public_route_stores_the_same_data(tmp_path):
         here / "test_schedule.py::test_a_nonfinite_leaf_makes_the_whole_write_due",
         here / "test_shards.py::test_an_array_reads_back_whole_and_is_stored_once",
         here / "test_shards.py::test_pmap_stacks_by_device",
-        here / "test_order.py::test_writes_tie_where_their_order_cannot_be_known",
+        *[here / "test_order.py::test_writes_tie_where_their_order_cannot_be_known"] * nests,
     )
 
     assert "go through jax.experimental.io_callback" in errors
