@@ -107,8 +107,8 @@ def _defer(outlet: Outlet, schedule: Schedule, found: Sequence[Leaf]) -> None:
             outlet.pipeline.worker.fail(f"A write of {describe(rest.tags)}", error)
 
     size_bytes = snapshot.size_bytes + rest.host_bytes
-    if outlet.is_exposed and outlet.waiting_room:
-        outlet.waiting_room.enter(size_bytes + ENTRY_BYTES * len(found), fetch_and_submit)
+    if outlet.is_exposed and outlet.pipeline.blocks:
+        outlet.pipeline.waiting_room.enter(size_bytes + ENTRY_BYTES * len(found), fetch_and_submit)
     else:
         step = schedule.step if isinstance(schedule.step, int) else None
         outlet.pipeline.defer(size_bytes, rest.tags, fetch, step)

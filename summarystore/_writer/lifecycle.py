@@ -11,9 +11,12 @@ from typing import Protocol
 
 from summarystore import _jax
 from summarystore._writer.sigterm import SigtermGuard
+from summarystore._writer.waiting_room import WaitingRoom
 
 
 class Drainable(Protocol):
+    waiting_room: WaitingRoom
+
     def request(self, *, close: bool) -> threading.Event:
         """Asks for a flush or a close, and returns what is set once it is over. Takes no lock."""
 
@@ -59,7 +62,11 @@ def _drain(logs: list[Drainable], close: bool, timeout_secs: float | None = None
 
 
 def _drain_for_signal(close: bool, timeout_secs: float) -> bool:
-    return _drain([log for log, wanted in _open.copy().items() if wanted], close, timeout_secs)
+    logs = [log for log, wanted in _open.copy().items() if wanted]
+    start = time.monotonic()
+    for log in logs:  # Only half of the time, since the device may never finish.
+        log.waiting_room.drain(start + timeout_secs / 2 - time.monotonic())
+    return _drain(logs, close, max(0, start + timeout_secs - time.monotonic()))
 
 
 def _drain_at_exit(close: bool) -> None:

@@ -8,23 +8,13 @@ from typing import Any
 from summarystore._errors import warn
 from summarystore._writer.passed_over import CallSite
 from summarystore._writer.pipeline import Pipeline
-from summarystore._writer.waiting_room import WaitingRoom
 
 
 class Outlet:
-    def __init__(
-        self,
-        owner: Any,
-        pipeline: Pipeline,
-        folder: str,
-        max_nonfinite: int,
-        waiting_room: WaitingRoom | None,
-    ) -> None:
+    def __init__(self, owner: Any, pipeline: Pipeline, folder: str, max_nonfinite: int) -> None:
         self.owner = owner
         self.pipeline = pipeline
         self.folder = folder
-        self.waiting_room = waiting_room
-        """None if no write ever waits for the queue."""
         self.closed = False
         self.handle = next(_handles)
         """Stands for the writer where only a number can go, as in a jit argument."""

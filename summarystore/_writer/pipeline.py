@@ -14,6 +14,7 @@ from summarystore._writer.leaves import Leaf
 from summarystore._writer.log import Log
 from summarystore._writer.pieces import Piece, settle
 from summarystore._writer.queue import ByteQueue
+from summarystore._writer.waiting_room import WaitingRoom
 from summarystore._writer.worker import ENTRY_BYTES, Barrier, Job, Worker
 
 Arrival = tuple[int, tuple[int, ...], Sequence[Leaf]]
@@ -35,7 +36,7 @@ class Pipeline:
         handle_signals: bool,
     ) -> None:
         self._folder, self._max_queue_bytes, self._flush_secs = folder, max_queue_bytes, flush_secs
-        self._block, self._handle_signals = on_full == "block", handle_signals
+        self.blocks, self._handle_signals = on_full == "block", handle_signals
         self._is_closed = self._is_past_exit = False
         self._reset().open()
         self._start()
@@ -45,6 +46,7 @@ class Pipeline:
         self._is_started = False
         self._starting = threading.RLock()
         self._queue = ByteQueue(self._max_queue_bytes)
+        self.waiting_room = WaitingRoom(self._max_queue_bytes)
         self._closing = Barrier(close=True)
         self._reported_drops = 0
         self.worker = Worker(log, self._queue, self._flush_secs)
@@ -170,7 +172,7 @@ class Pipeline:
             self._reset()
         elif not self._is_started:
             self._start()
-        if self._queue.reserve(size_bytes, block=self._block):
+        if self._queue.reserve(size_bytes, block=self.blocks):
             return True
         if not self.dropped:
             warn(

@@ -5,17 +5,19 @@ write, for that thread to make room in the queue.
 """
 
 import collections
-import contextlib
-import os
+import math
 import threading
+import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
+
+_POLL_SECS = 0.002
 
 
 class WaitingRoom:
     def __init__(self, max_bytes: int) -> None:
         self._max_bytes = max_bytes
-        self._process = os.getpid()
+        self._entered = self._left = 0
         # Its thread starts on first use, and is joined before exit handlers run.
         self._executor = ThreadPoolExecutor(1, "summarystore-wait")
         self._waiting: collections.deque[tuple[Future[None], int]] = collections.deque()
@@ -32,12 +34,21 @@ class WaitingRoom:
                 waiting[0][0].result()
                 self._size_bytes -= waiting.popleft()[1]
             try:
-                waiting.append((self._executor.submit(action), size_bytes))
-                self._size_bytes += size_bytes
+                future = self._executor.submit(self._serve, self._entered + 1, action)
             except RuntimeError:  # The interpreter is shutting down.
-                action()
+                return action()
+            waiting.append((future, size_bytes))
+            self._size_bytes += size_bytes
+            self._entered += 1
 
-    def drain(self) -> None:
-        if os.getpid() == self._process:  # A forked child has neither the thread nor its work.
-            with contextlib.suppress(IndexError):
-                self._waiting[-1][0].result()
+    def drain(self, timeout_secs: float = math.inf) -> None:
+        """Waits for what has entered so far. Takes no lock, so a signal handler can call it."""
+        deadline, last = time.monotonic() + timeout_secs, self._entered
+        while self._left < last and time.monotonic() < deadline:
+            time.sleep(_POLL_SECS)
+
+    def _serve(self, number: int, action: Callable[[], None]) -> None:
+        try:
+            action()
+        finally:
+            self._left = number

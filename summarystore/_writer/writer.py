@@ -15,7 +15,6 @@ from summarystore._errors import SummaryStoreError
 from summarystore._storage import Location
 from summarystore._writer import device, leaves, outlet, schedule
 from summarystore._writer.pipeline import Pipeline
-from summarystore._writer.waiting_room import WaitingRoom
 
 _pack_float = struct.Struct("<d").pack
 
@@ -66,8 +65,7 @@ class Writer:
         )
         # A writer that is collected unclosed gives back its thread and its file.
         weakref.finalize(self, self._pipeline.request, close=True).atexit = False
-        room = WaitingRoom(max_queue_bytes) if on_full == "block" else None
-        self._outlet = outlet.Outlet(self, self._pipeline, str(self._folder), max_nonfinite, room)
+        self._outlet = outlet.Outlet(self, self._pipeline, str(self._folder), max_nonfinite)
 
     def write(
         self,
@@ -186,8 +184,7 @@ class Writer:
         try:
             if self._outlet.is_exposed:
                 _jax.barrier()
-                if self._outlet.waiting_room:
-                    self._outlet.waiting_room.drain()
+                self._pipeline.waiting_room.drain()
         finally:
             if close:
                 self._outlet.close()

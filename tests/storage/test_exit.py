@@ -50,6 +50,28 @@ def test_the_queue_is_drained_and_the_exit_status_kept(logdir, ending, status):
     assert_all_stored(logdir)
 
 
+EAGER_BESIDE_COMPILED = """
+import jax, jax.numpy as jnp
+writer = ss.Writer(logdir, flush_secs=1e9)
+jax.jit(lambda: writer.write(0, {"compiled": 1.0}))()
+slow = jax.jit(lambda x: jax.lax.fori_loop(0, 20, lambda _, y: jnp.tanh(y @ y), x))
+x = jnp.eye(512)
+for step in range(5):
+    x = slow(x)
+    writer.write(step, {"eager": x})
+"""
+
+
+@pytest.mark.parametrize(
+    ("ending", "status"),
+    [("pass", 0), ("os.kill(os.getpid(), signal.SIGTERM); time.sleep(99)", -signal.SIGTERM)],
+    ids=["return", "sigterm"],
+)
+def test_eager_writes_that_still_wait_for_the_device_are_drained(tmp_path, ending, status):
+    scripts.run(EAGER_BESIDE_COMPILED + ending, tmp_path, status=status)
+    assert ss.Reader(tmp_path).steps("eager").tolist() == list(range(5))
+
+
 def test_threads_and_exit_handlers_can_write_after_the_main_thread_ends(logdir):
     script = f"""
 import atexit
