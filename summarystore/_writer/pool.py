@@ -35,7 +35,7 @@ class Pool:
         if self._started:
             self._work.put((future, function))
         else:
-            run(future, function)
+            _run(future, function)
         return future
 
     def close(self) -> None:
@@ -44,11 +44,11 @@ class Pool:
 
     def _serve(self) -> None:
         while work := self._work.get():
-            run(*work)
+            _run(*work)
             del work  # It holds an array.
 
 
-def run(future: Future[T], function: Callable[[], T]) -> None:
+def _run(future: Future[T], function: Callable[[], T]) -> None:
     try:
         future.set_result(function())
     except BaseException as error:

@@ -8,7 +8,6 @@ import logging
 import threading
 import time
 from collections.abc import Callable, Iterable
-from concurrent.futures import Future
 from typing import Any, NamedTuple
 
 from summarystore._errors import SummaryStoreError
@@ -27,6 +26,7 @@ _SCALAR_BATCH = 2048
 _POOL_BYTES = 64 << 10  # A smaller task costs less than handing it over.
 _WINDOW_BYTES = 64 << 20
 _CHECK_SECS = 0.25
+_TURN_SECS = 0.0007
 
 _logger = logging.getLogger("summarystore")
 
@@ -47,7 +47,7 @@ class Barrier:
 
 
 class _Running(NamedTuple):
-    records: Future[chunking.Records]
+    records: Callable[[], chunking.Records]
     size_bytes: int
     tag: str
     step: int
@@ -69,6 +69,7 @@ class Worker:
         # Tasks in the order of their records, and between them queue bytes to release.
         self._window: collections.deque[_Running | int] = collections.deque()
         self._window_bytes = 0
+        self._turn_ends = 0.0
 
     def start(self) -> None:
         threading.Thread(target=self.run, name="summarystore-write", daemon=True).start()
@@ -164,8 +165,15 @@ class Worker:
             if isinstance(batch[0], Piece):
                 for piece in batch:
                     self._start_piece(piece)
+                    self._share_the_gil()
             else:
                 self._add_scalars(batch)
+
+    def _share_the_gil(self) -> None:
+        """A compiled step needs the GIL for its write, and Python would make it wait 5 ms."""
+        if time.monotonic() > self._turn_ends:
+            time.sleep(1e-6)  # Zero would take the GIL back before the other thread has woken.
+            self._turn_ends = time.monotonic() + _TURN_SECS
 
     def _start_piece(self, piece: Piece) -> None:
         tag, step = piece.leaf.tag, piece.step
@@ -175,10 +183,8 @@ class Worker:
             self._lose(f"{tag!r} at step {step}", error, tag, step)
             return
         for task in tasks:
-            if task.size_bytes >= _POOL_BYTES:
-                records = self._pool.submit(task.run)
-            else:
-                pool.run(records := Future(), task.run)
+            pooled = task.size_bytes >= _POOL_BYTES
+            records = self._pool.submit(task.run).result if pooled else task.run
             self._window.append(_Running(records, task.size_bytes, tag, step))
             self._window_bytes += task.size_bytes
             while len(self._window) > 4 * self._pool.size or self._window_bytes > _WINDOW_BYTES:
@@ -190,10 +196,12 @@ class Worker:
             self._queue.release(entry)
             return
         self._window_bytes -= entry.size_bytes
-        if error := entry.records.exception():
+        try:
+            records = entry.records()
+        except Exception as error:
             self._lose(f"{entry.tag!r} at step {entry.step}", error, entry.tag, entry.step)
             return
-        for record in entry.records.result():
+        for record in records:
             self._log.add(record)
 
     def _lose(self, what: str, error: BaseException, tag: str | None, step: int | None) -> None:

@@ -25,6 +25,7 @@ WORKS = {
     "raw_images": "eager",
     "scalars": "eager",
     "pytree": "jitted",
+    "pytree_stored": "jitted",
     "flax": "jitted",
     "csv": "reading",
     "extract_tensors": "reading",

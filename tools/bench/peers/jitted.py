@@ -103,6 +103,16 @@ def pytree(scale: float) -> Work:
     return Work(title, "ms", round(100 * scale), 1, sides, lower_is_better=True)
 
 
+def pytree_stored(scale: float) -> Work:
+    def whole(side: Side, folder: Path, count: int, clock: Clock) -> None:
+        side.run(folder, count, clock)
+        clock.figure = None
+
+    held = pytree(scale)
+    sides = [Side(side.name, functools.partial(whole, side)) for side in held.sides]
+    return Work("The same until all is stored", "leaves/s", held.count, 200, sides)
+
+
 def _flax_steps(folder: Path, count: int, clock: Clock) -> None:
     """The figure is the median, over pairs of ten-step blocks, of how much longer ours takes."""
     import flax.linen as nn
