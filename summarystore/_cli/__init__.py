@@ -16,9 +16,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # Not every terminal can show every tag.
     try:
-        from summarystore._cli import commands
+        from summarystore._cli.commands import BY_NAME
 
-        status = commands.BY_NAME[options.command](options)
+        status = BY_NAME[options.command](options)
         sys.stdout.flush()
     except SummaryStoreError as error:
         terminal.complain(str(error))

@@ -22,15 +22,16 @@ def _our_tensors(folder: Path, count: int, clock: Clock) -> None:
 
     @functools.partial(jax.jit, donate_argnums=1)
     def step(number: Any, x: Any) -> Any:
-        writer.write(number, {"x": x})
-        return -x
+        result = -x
+        writer.write(number, {"x": result})
+        return result
 
     x = jnp.array(activations())
     compiled = step.lower(0, x).compile()
     with clock, writer:
         for number in range(count):
             x = compiled(number, x)
-    expect(our_values(folder), (activations() * (-1) ** number for number in range(count)))
+    expect(our_values(folder), (-activations() * (-1) ** number for number in range(count)))
 
 
 def jit_tensors(scale: float) -> Work:
