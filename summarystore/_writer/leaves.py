@@ -76,7 +76,7 @@ def flatten(values: Any) -> list[Leaf]:
 
 
 def _collect(tag: str, node: Any, leaves: dict[str, Leaf], depth: int) -> None:
-    if node is None or (isinstance(node, _jax.Sharded) and node.data is None):
+    if _is_nothing(node.data if isinstance(node, _jax.Sharded) else node):
         return
     children = _children(node)
     if children is None:
@@ -93,6 +93,11 @@ def _collect(tag: str, node: Any, leaves: dict[str, Leaf], depth: int) -> None:
         # A wrapper with one unnamed child, such as a flax variable, adds nothing to the path.
         path = tag if key is None else f"{tag}/{_checked_key(key, tag)}"
         _collect(path, child, leaves, depth + 1)
+
+
+def _is_nothing(node: Any) -> bool:
+    """None, or JAX's gradient of an integer, which has a shape and no values."""
+    return node is None or getattr(getattr(node, "dtype", None), "names", None) == ("float0",)
 
 
 def _children(node: Any) -> Iterable[tuple[Any, Any]] | None:

@@ -81,3 +81,13 @@ def test_an_escaped_tracer_raises(writer):
 def test_a_shape_without_data_raises(writer, outer):
     with pytest.raises(TypeError, match="'x'"):
         outer(lambda: writer.write(0, {"x": jax.ShapeDtypeStruct((2,), np.float32)}))()
+
+
+@pytest.mark.parametrize("transform", [lambda f: f, jax.jit], ids=["eager", "jit"])
+def test_the_gradient_of_an_integer_is_nothing(tmp_path, transform):
+    def step(params):
+        writer.write(0, {"grad": jax.grad(lambda p: p["w"].sum(), allow_int=True)(params)})
+
+    with ss.Writer(tmp_path) as writer:
+        transform(step)({"w": jnp.ones(2), "count": jnp.ones(2, int)})
+    assert ss.Reader(tmp_path).tags() == ["grad/w"]
