@@ -1,6 +1,8 @@
 """Our records as `Event` messages: each encoder stands beside its decoder."""
 
+import binascii
 import functools
+import itertools
 import math
 import struct
 from collections.abc import Iterable, Sequence
@@ -163,23 +165,25 @@ def scalars(
     """One framed record for each scalar, numbered from `first_seq`. `orders` are in JSON."""
     start = header(writer, 0, "scalar", b',"dtype":"%b","order":%b').replace(b":0,", b":%d,")
     plain, exact = start, start[:-1] + b',"bits":"%b"}'
-    framed = []
-    for seq, (step, wall_time, _, tag, dtype, bits, value) in enumerate(batch, first_seq):
-        order = orders[seq - first_seq]
+    frame_headers, payloads = [], []
+    for seq, order, (step, wall_time, _, tag, dtype, bits, value) in zip(
+        itertools.count(first_seq), orders, batch, strict=False
+    ):
         # Protobuf libraries pass a float32 through a double, which can change a NaN's bits.
         if dtype == "float32" and value == value:
             content, rounded = plain % (seq, b"float32", order), bits
         else:
-            content = exact % (seq, dtype.encode(), order, bits.hex().encode())
+            content = exact % (seq, dtype.encode(), order, binascii.hexlify(bits))
             try:
                 rounded = _FLOAT32.pack(value)
             except OverflowError:
                 rounded = _FLOAT32.pack(math.copysign(math.inf, value))
         stamp = _stamp(wall_time, step)
         frame_header, before, after = _scalar_layout(tag, len(content), len(stamp))
-        payload = b"".join((stamp, before, rounded, after, content))
-        framed.append(frame_header + payload + framing.frame_footer(payload))
-    return framed
+        frame_headers.append(frame_header)
+        payloads.append(b"".join((stamp, before, rounded, after, content)))
+    footers = framing.frame_footers(payloads)
+    return list(map(b"".join, zip(frame_headers, payloads, footers, strict=True)))
 
 
 def parse_header(content: Buffer) -> dict[str, Any]:

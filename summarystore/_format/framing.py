@@ -1,7 +1,9 @@
 """The frame around every record: a length, a payload, and a checksum of each."""
 
 import struct
+from collections.abc import Sequence
 
+import numpy as np
 from crc32c import crc32c
 
 from summarystore._errors import CorruptDataError
@@ -31,6 +33,13 @@ def frame_header(payload_bytes: int) -> bytes:
 
 def frame_footer(payload: Buffer) -> bytes:
     return _CRC.pack(_mask(crc32c(payload)))
+
+
+def frame_footers(payloads: Sequence[bytes]) -> list[bytes]:
+    """The footer of each of many short payloads, masked all at once."""
+    crcs = np.fromiter(map(crc32c, payloads), np.uint32, len(payloads))
+    masked = (crcs >> 15 | crcs << 17) + np.uint32(0xA282EAD8)
+    return masked.astype("<u4").view("V4").tolist()
 
 
 def frame(*parts: Buffer) -> list[Buffer]:

@@ -14,6 +14,7 @@ _IOV_MAX = 1024  # On Linux, macOS and the BSDs.
 _MAX_CALL_BYTES = 1 << 30  # macOS refuses, and Linux shortens, a call for 2 GiB or more.
 _BATCH_BYTES = 1 << 20
 _WRITE_BACK_BYTES = 4 << 20
+_REUSE_BYTES = 64 << 20
 CREATE_FLAGS = os.O_WRONLY | os.O_CREAT | os.O_EXCL | getattr(os, "O_BINARY", 0)
 _UNNAMED_FILES = hasattr(os, "O_TMPFILE") and os.path.isdir("/proc/self/fd")
 _UNSUPPORTED = {errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP}
@@ -95,8 +96,10 @@ class Appender:
             self._write_all(buffers[start : start + _IOV_MAX])
         if self._size - self._advised >= _WRITE_BACK_BYTES and hasattr(os, "posix_fadvise"):
             # The disk then works while we do, which doubles the rate up to the last fsync.
+            # Reaching back frees the pages that it has finished with, so that they are used again.
+            start = max(0, self._advised - _REUSE_BYTES)
             with contextlib.suppress(OSError):
-                os.posix_fadvise(self.descriptor, self._advised, 0, os.POSIX_FADV_DONTNEED)
+                os.posix_fadvise(self.descriptor, start, 0, os.POSIX_FADV_DONTNEED)
             self._advised = self._size
 
     def _write_all(self, buffers: Sequence[Buffer]) -> None:
