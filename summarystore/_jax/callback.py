@@ -13,7 +13,7 @@ import jax
 import jax.experimental
 import numpy as np
 from jax.extend.core import Primitive
-from jax.extend.mlir.dialects import sdy
+from jax.extend.mlir.dialects import sdy, stablehlo
 from jax.interpreters import mlir
 
 from summarystore._jax.private import internals
@@ -96,9 +96,12 @@ def _lower(
         partitioned=partitioned,
         sharding=None if partitioned else internals.callback_sharding(context, ctx.avals_out),
     )
-    is_old = jax.__version_info__ < (0, 10) and "tpu" not in ctx.module_context.platforms
-    if is_old and ordered and results and isinstance(context, mlir.ShardingContext):
-        _place_token_with_result(token.owner)
+    if ordered and results and isinstance(context, mlir.ShardingContext):
+        if jax.__version_info__ >= (0, 11):
+            # A shard_map that took the token directly would have this call replicated.
+            token = stablehlo.after_all([token])
+        elif jax.__version_info__ < (0, 10) and "tpu" not in ctx.module_context.platforms:
+            _place_token_with_result(token.owner)
     if ordered:
         ctx.set_tokens_out(ctx.tokens_in.update_tokens(mlir.TokenSet({effect(True): token})))
     return outputs

@@ -10,22 +10,29 @@ from jax.sharding import PartitionSpec as P
 import summarystore as ss
 
 
-def test_a_write_returns_while_the_device_is_still_busy(writer, stored, hold):
+def test_a_write_returns_while_the_device_is_still_busy(writer, stored, tmp_path_factory):
     @jax.jit
-    def held(x):
-        x = hold.add_one(x)
+    def busy(rounds, x):
+        square = jnp.full((512, 512), x[1])
+        square = jax.lax.fori_loop(0, rounds, lambda _, y: jnp.cos(y @ y / 512), square)
+        x = jnp.where(square[0, 0] > 2, 0, x + 1)
         return x[1].astype(int), x[1] > 0, x, x / 0
 
     donate = jax.jit(lambda *arrays: arrays, donate_argnums=(0, 1))
-    step, when, x, inf = held(hold.place(np.arange(8, dtype=np.float32)))
+    halves = jax.NamedSharding(jax.sharding.Mesh(jax.devices()[:2], "data"), jax.P("data"))
 
-    writer.write(step, {"x": x}, every=2, when=when)
-    writer.write(step, {"not due": x}, every=3, on_nonfinite=True)
-    writer.write(step, {"inf": inf}, every=3, on_nonfinite=True)
-    donate(step, x)
-    hold.released.set()
+    def is_ready_after_writes(writer, rounds):
+        step, when, x, inf = busy(rounds, jax.device_put(np.arange(8, dtype=np.float32), halves))
+        writer.write(step, {"x": x}, every=2, when=when)
+        writer.write(step, {"not due": x}, every=3, on_nonfinite=True)
+        writer.write(step, {"inf": inf}, every=3, on_nonfinite=True)
+        donate(step, x)
+        assert x.is_deleted()
+        return inf.is_ready()
 
-    assert x.is_deleted()
+    with ss.Writer(tmp_path_factory.mktemp("compiling")) as first:
+        is_ready_after_writes(first, 100)
+    assert not is_ready_after_writes(writer, 1000)
     assert stored("x") == [(2, list(range(1, 9)))]
     assert stored("not due") == []
     assert stored("inf") == [(2, [np.inf] * 8)]

@@ -47,6 +47,7 @@ class Model(nn.Module):
                 variable_axes={"params": 0},
                 split_rngs={"params": True},
                 in_axes=(0, nn.broadcast),
+                check_constancy_invariants=False,
             )
             return blocks(self.writer, name="blocks")(x, jnp.arange(LAYERS), step)[0]
         for layer in range(LAYERS):

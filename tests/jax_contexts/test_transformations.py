@@ -254,12 +254,13 @@ def test_many_small_leaves_are_stored_as_the_program_returns_them(writer, read):
 def test_a_write_keeps_the_result_of_a_training_step(writer):
     def step(w, x, record):
         def loss(w):
-            hidden = jnp.tanh(x @ w)
+            hidden = jax.nn.relu(x @ w)
             return jnp.sum((writer.tap(0, "h", hidden, grad=True) if record else hidden) ** 2)
 
-        return w - 0.1 * jax.grad(loss)(w)
+        return w - 0.125 * jax.grad(loss)(w)
 
-    w, x = np.random.default_rng(0).normal(size=(2, 8, 8)).astype(np.float32)
+    # Small integers leave nothing to round, however XLA fuses the step.
+    w, x = np.random.default_rng(0).integers(-4, 5, (2, 8, 8)).astype(np.float32)
     step = jax.jit(step, static_argnums=2)
 
     np.testing.assert_array_equal(step(w, x, True), step(w, x, False))

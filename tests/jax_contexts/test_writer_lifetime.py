@@ -134,6 +134,9 @@ def test_a_failure_on_the_host_is_logged_and_raised_later_and_spares_the_step(
     writer.flush()
 
 
+@pytest.mark.skipif(
+    jax.__version_info__ >= (0, 11), reason="the CPU backend runs any callback within its dispatch"
+)
 def test_a_step_is_dispatched_while_the_one_before_is_still_running(writer, stored, hold):
     f = jax.jit(lambda step, x: writer.tap(step, "x", ss.Sharded(hold.add_one(x))))
     x = hold.place(np.zeros(2, np.float32))
