@@ -40,9 +40,7 @@ def main() -> None:
     parser.add_argument("works", nargs="*", help=f"any of {', '.join(WORKS)} (default: all)")
     parser.add_argument("--scale", type=float, default=1.0, help="multiplies every size")
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument(
-        "--no-growth", action="store_true", help="skip the run at ten times the size"
-    )
+    parser.add_argument("--only", choices=["ratios", "growth"], help="one of the two tables")
     parser.add_argument("--child", choices=["compare", "alone"], help=argparse.SUPPRESS)
     args = parser.parse_args()
     if unknown := set(args.works) - set(WORKS):
@@ -57,16 +55,24 @@ def main() -> None:
     versions = ", ".join(f"{name} {importlib.metadata.version(name)}" for name in PACKAGES)
     print(f"{os.cpu_count()} cores, Python {platform.python_version()}, {versions}\n")
     names = args.works or list(WORKS)
+    if args.only != "growth":
+        print_ratios(names, args.scale, args.rounds)
+    if args.only != "ratios":
+        print_growth(names, args.scale)
+
+
+def print_ratios(names: list[str], scale: float, rounds: int) -> None:
     print("| Work | summarystore | Beside | Ratio | Goal | Met |\n|---|---|---|---|---|---|")
     for name in names:
-        for row in child("compare", name, args.scale, args.rounds):
+        for row in child("compare", name, scale, rounds):
             print(f"| {' | '.join(row)} |", flush=True)
-    if args.no_growth:
-        return
+
+
+def print_growth(names: list[str], scale: float) -> None:
     print("\n| Work | Seconds | At ten times the size | Peak MiB | At ten times the size |")
     print("|---|---|---|---|---|")
     for name in names:
-        small, large = (child("alone", name, args.scale * times, 1) for times in (1, 10))
+        small, large = (child("alone", name, scale * times, 1) for times in (1, 10))
         seconds = f"{small['seconds']:.2f} | {large['seconds']:.2f}"
         print(f"| {small['title']} | {seconds} | {small['peak']} | {large['peak']} |", flush=True)
 
