@@ -146,21 +146,31 @@ class Destination:
 
 
 class Inventory:
-    """Says what is in DEST: on a bucket from one listing, rather than a request for each file."""
+    """Says what is in DEST: from one listing if it is a bucket or empty, else file by file."""
 
     def __init__(self, destination: Destination, table: Table) -> None:
         self._destination = destination
         self._sizes = table
-        if destination.root.local_path is None:
+        folder = destination.root.local_path
+        self._is_listed = folder is None or _is_empty(folder)
+        if folder is None:
             for entry in destination.root.walk():
                 table.set(entry.relative, str(entry.size_bytes))
 
     def find(self, path: str) -> Found | None:
-        if self._destination.root.local_path is None:
+        if self._is_listed:
             size = self._sizes.get(path)
             return None if size is None else Found(int(size))
         status = self._destination.lstat(path)
         return status and Found(status.st_size, status.st_mtime_ns)
+
+
+def _is_empty(folder: str) -> bool:
+    try:
+        with os.scandir(folder) as children:
+            return next(children, None) is None
+    except OSError as error:
+        return isinstance(error, FileNotFoundError)
 
 
 class _Meter:

@@ -14,7 +14,7 @@ from summarystore._errors import CorruptDataError, SummaryStoreError
 from summarystore._format import codecs, dtypes, framing, records
 from summarystore._format.framing import Buffer
 from summarystore._format.records import Array, Box, Chunk, Content, Note, Scalar, StockCopy
-from summarystore._format.wire import field, submessages, varint
+from summarystore._format.wire import field, submessage, varint
 
 # Field numbers of Event, Summary, Summary.Value, SummaryMetadata, PluginData and TensorProto.
 _FILE_VERSION, _SUMMARY = 3, 5
@@ -117,12 +117,12 @@ def chunk(writer: str, seq: int, record: Chunk) -> list[Buffer]:
 
 def carried(payload: Buffer) -> tuple[memoryview, memoryview]:
     """The header and the data of a carrier, as views into its payload."""
-    try:
-        value = submessages(submessages(submessages(payload)[_SUMMARY])[_VALUE])
-        content = submessages(submessages(value[_METADATA])[_PLUGIN_DATA])[_CONTENT]
-        return content, submessages(value[_TENSOR]).get(_TENSOR_CONTENT, memoryview(b""))
-    except KeyError:
-        raise CorruptDataError("the record is not one of summarystore's") from None
+    value = submessage(payload, _SUMMARY, _VALUE) or b""
+    content = submessage(value, _METADATA, _PLUGIN_DATA, _CONTENT)
+    tensor = submessage(value, _TENSOR)
+    if content is None or tensor is None:
+        raise CorruptDataError("the record is not one of summarystore's")
+    return content, submessage(tensor, _TENSOR_CONTENT) or memoryview(b"")
 
 
 def stock_value(tag: str, plugin: str, content: bytes, tensor: np.ndarray) -> bytes:

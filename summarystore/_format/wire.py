@@ -25,30 +25,34 @@ def field(number: int, content: bytes, following_bytes: int = 0) -> bytes:
     return bytes((number << 3 | 2,)) + varint(len(content) + following_bytes) + content
 
 
-def submessages(message: Buffer) -> dict[int, memoryview]:
-    """The first length-delimited field of each number, as views into `message`."""
+def submessage(message: Buffer, *numbers: int) -> memoryview | None:
+    """Follows the first length-delimited field of each number, and gives the last as a view."""
     view = memoryview(message)
-    found: dict[int, memoryview] = {}
-    position = 0
-    while position < len(view):
-        key, position = _read_varint(view, position)
-        wire_type = key & 7
-        if wire_type == 0:
-            _, position = _read_varint(view, position)
-        elif wire_type == 2:
-            length, position = _read_varint(view, position)
-            found.setdefault(key >> 3, view[position : position + length])
-            position += length
-        elif wire_type in _FIXED_BYTES:
-            position += _FIXED_BYTES[wire_type]
-        else:
-            raise CorruptDataError("the record is not a protobuf message")
-    if position > len(view):
-        raise CorruptDataError("a field runs past the end of the record")
-    return found
+    position, end = 0, len(view)
+    for number in numbers:
+        key = None
+        while key != number << 3 | 2:
+            if position == end:
+                return None
+            key, start = _read_varint(view, position)
+            if key & 7 == 2:
+                length, start = _read_varint(view, start)
+                position = start + length
+            elif key & 7 == 0:
+                _, position = _read_varint(view, start)
+            elif key & 7 in _FIXED_BYTES:
+                position = start + _FIXED_BYTES[key & 7]
+            else:
+                raise CorruptDataError("the record is not a protobuf message")
+            if position > end:
+                raise CorruptDataError("a field runs past the end of the record")
+        position, end = start, position
+    return view[position:end]
 
 
 def _read_varint(view: memoryview, position: int) -> tuple[int, int]:
+    if position < len(view) and view[position] < 0x80:
+        return view[position], position + 1
     value = shift = 0
     for byte in view[position : position + 10]:
         position += 1

@@ -14,7 +14,7 @@ import numpy as np
 
 from summarystore import _kinds
 from summarystore._errors import CorruptDataError
-from summarystore._format import boxes, codecs, dtypes, events, framing, npy, records, stats
+from summarystore._format import boxes, codecs, dtypes, events, npy, records, stats
 from summarystore._format.framing import Buffer
 from summarystore._format.records import Array, Box
 from summarystore._format.stats import Stats
@@ -188,7 +188,7 @@ class ChunkedBody(Body):
     def _fetch(self, ref: ChunkRef) -> Buffer:
         """A chunk's data, once its checksum holds and it is the chunk that the index promised."""
         try:
-            content, data = events.carried(framing.payload_of(ref.file.read(ref.offset, ref.size)))
+            content, data = events.carried(ref.file.payload(ref.offset, ref.size))
             if not self._is_header_of(bytes(content), ref):
                 raise CorruptDataError("the file has changed, and another record is there now")
         except CorruptDataError as error:

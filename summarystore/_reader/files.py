@@ -5,6 +5,7 @@ import functools
 import os
 
 from summarystore._errors import CorruptDataError
+from summarystore._format import framing
 from summarystore._format.gzipped import Gzipped
 from summarystore._reader import readahead
 from summarystore._reader.loss import Loss
@@ -25,12 +26,13 @@ class EventFile:
     noticed: set[Loss] = dataclasses.field(default_factory=set, compare=False, repr=False)
     """The damage that reading summaries has run into."""
 
+    def payload(self, offset: int, size: int) -> memoryview:
+        """The payload of the record in this range, once its checksum holds."""
+        pooled = readahead.lookup(self, offset, size)
+        return framing.payload_of(self.read(offset, size) if pooled is None else pooled)
+
     def read(self, offset: int, size: int) -> bytes:
         """Every byte that a reader or a summary fetches passes through here."""
-        pooled = readahead.lookup(self, offset, size)
-        return self.read_now(offset, size) if pooled is None else pooled
-
-    def read_now(self, offset: int, size: int) -> bytes:
         if size <= 0:
             return b""
         if self.gzip_bytes:

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from summarystore._errors import CorruptDataError
-from summarystore._format import dtypes, foreign, framing, records
+from summarystore._format import dtypes, foreign, records
 from summarystore._format.foreign import Dialect, Loaded, Number, Refused, ScalarSieve, Value
 from summarystore._format.framing import Buffer
 from summarystore._format.index import SCALAR_ROW, TableBuilder
@@ -167,7 +167,7 @@ class _Recent:
         key, event = self._event
         if key != ref[:3]:
             self._event = key, event = None, None
-            event = foreign.parse(framing.payload_of(ref.file.read(ref.offset, ref.size)))
+            event = foreign.parse(ref.file.payload(ref.offset, ref.size))
             self._event = ref[:3], event
         if event.step != step:
             raise CorruptDataError("the file has changed, and another record is there now")

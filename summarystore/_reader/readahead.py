@@ -15,7 +15,9 @@ if TYPE_CHECKING:
 # Downloading a gap of this size takes less time than another request.
 _MAX_GAP_BYTES = 256 << 10
 _MAX_WINDOW_BYTES = 4 << 20
-_MAX_LOCAL_BYTES = 16 << 10  # On a disk, copying more out of a window costs more than a read.
+# On a disk a gap is soon dearer than a read, and a window should stay in the processor's cache.
+_MAX_LOCAL_GAP_BYTES = 16 << 10
+_MAX_LOCAL_WINDOW_BYTES = 1 << 20
 _KEPT_WINDOWS = 2  # Items may alternate between files.
 
 
@@ -32,9 +34,10 @@ class _Window:
             return False
         if end <= self.end:
             return True
-        if file.location.local_path is not None and end - self.end > _MAX_LOCAL_BYTES:
-            return False
-        return start - self.end <= _MAX_GAP_BYTES and end - self.start <= _MAX_WINDOW_BYTES
+        gap, size = start - self.end, end - self.start
+        if file.location.local_path is not None:
+            return gap <= _MAX_LOCAL_GAP_BYTES and size <= _MAX_LOCAL_WINDOW_BYTES
+        return gap <= _MAX_GAP_BYTES and size <= _MAX_WINDOW_BYTES
 
 
 class _Plan:
@@ -52,8 +55,8 @@ class _Plan:
             self.windows[file.name, offset, size] = window
 
 
-def _load(window: _Window) -> bytes:
-    return window.file.read_now(window.start, window.end - window.start)
+def _load(window: _Window) -> memoryview:
+    return memoryview(window.file.read(window.start, window.end - window.start))
 
 
 _current: contextvars.ContextVar[_Plan | None] = contextvars.ContextVar("plan", default=None)
@@ -69,7 +72,7 @@ def expecting(spans: Iterable[tuple[EventFile, int, int]]) -> Iterator[None]:
         _current.reset(token)
 
 
-def lookup(file: EventFile, offset: int, size: int) -> bytes | None:
+def lookup(file: EventFile, offset: int, size: int) -> memoryview | None:
     """Returns the range, if it was expected together with others."""
     plan = _current.get()
     if plan is None:

@@ -117,8 +117,6 @@ class Appender:
 
 def write(path: str, buffers: Iterable[Buffer], *, overwrite: bool, durable: bool) -> None:
     """Writes a file that appears whole or not at all."""
-    if not overwrite and os.path.lexists(path):
-        raise FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST), path)
     folder = os.path.dirname(path)
     try:
         descriptor, temporary = _open_temporary(folder)
