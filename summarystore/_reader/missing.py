@@ -26,14 +26,16 @@ def missing_records(
         pairs = list(group)
         if live and not any(stretch.closed for stretch, _ in pairs):
             continue  # Segments are uploaded side by side, so a gap may yet be filled.
-        expected, before = 0, None
+        expected, is_torn = 0, False
         for stretch, file in pairs:
-            explained = any(f and (f.losses or f.cut_off) for f in (before, file))
-            if stretch.first > expected and not explained and (whole or before):
+            is_damaged = bool(file.losses or file.cut_off)
+            explained = is_torn or (is_damaged and not stretch.from_marker)
+            if stretch.first > expected and not explained and (whole or expected):
                 count = stretch.first - expected
                 reason = f"{count} record(s) that were written before these are missing"
                 yield Loss(run, file.file.name, None, None, reason)
-            expected, before = max(expected, stretch.last + 1), file
+            expected = max(expected, stretch.last + 1)
+            is_torn = is_damaged and not stretch.to_index
 
 
 def dropped_writes(run: str, files: Sequence[FileIndex]) -> Iterator[Loss]:

@@ -31,6 +31,9 @@ class Stretch:
     last: int
     closed: bool = False
     """Whether the writer's very last record is among them."""
+    from_marker: bool = True
+    to_index: bool = True
+    """Whether they begin, and end, as a finished file does."""
 
 
 class Scanner:
@@ -43,6 +46,8 @@ class Scanner:
         self._tables = TableBuilder()
         self._foreign = ForeignRows(self._tables, self.dialect, file_name)
         self._stretches: list[Stretch] = []
+        self._highest_seq: dict[str, int] = {}
+        self._end_of_ours = 0
         self._wounds = Wounds()
         self._scalars: list[tuple[int, Scalar]] = []
         self._position = 0
@@ -107,9 +112,8 @@ class Scanner:
         if self._scalars and not (follows and isinstance(content, Scalar)):
             self._flush_scalars()
         if last is None or not follows:
-            self._stretches.append(last := Stretch(writer, seq, seq))
-            self._wounds.close(Mark(writer, seq))
-        last.last = seq
+            last = self._start_stretch(offset, Mark(writer, seq), record_type == "marker")
+        last.last, last.to_index, self._end_of_ours = seq, record_type == "index", offset + size
         if isinstance(content, Scalar):
             self._scalars.append((offset, content))
         elif isinstance(content, Chunk):
@@ -120,6 +124,17 @@ class Scanner:
             found = index.decode(payload)
             last.closed = found.closed
             self._wounds.name_from(found)
+
+    def _start_stretch(self, offset: int, mark: Mark, is_marker: bool) -> Stretch:
+        highest, before = self._highest_seq, self._last_mark()
+        if before:
+            highest[before.writer] = max(before.seq, highest.get(before.writer, 0))
+        skips = not is_marker and mark.seq > highest.get(mark.writer, -1) + 1
+        if skips and not self._wounds.reach_past(self._end_of_ours):
+            self._wounds.add(Damage(offset, offset, "whole records are missing here"), before)
+        self._wounds.close(mark)
+        self._stretches.append(Stretch(mark.writer, mark.seq, mark.seq, from_marker=is_marker))
+        return self._stretches[-1]
 
     def _add_chunk(self, offset: int, size: int, seq: int, chunk: Chunk) -> None:
         array, box, _ = chunk

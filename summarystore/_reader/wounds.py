@@ -61,6 +61,9 @@ class Wounds:
         names = [] if tag is None else [(tag, step)]
         self._wounds.append(_Wound(Damage(start, end, reason), names=names))
 
+    def reach_past(self, offset: int) -> bool:
+        return bool(self._wounds) and self._wounds[-1].damage.end > offset
+
     def close(self, after: Mark) -> None:
         """Says which record ends a gap in the numbering. The latest damage made that gap."""
         last = self._wounds[-1] if self._wounds else None

@@ -175,6 +175,27 @@ def test_our_losses_name_every_tag_and_step(tmp_path, originals, kind):
         assert named - {(None, None)} == {identity[:2] for identity in original.everything - found}
 
 
+def test_whole_records_that_are_cut_out_of_our_file_are_named(tmp_path, originals):
+    original = originals["ours"]
+    starts = [start for start, _ in original.spans[2:]]
+    cuts = [(0, end) for end in starts] + list(zip(starts, starts[3:], strict=False))
+    for start, end in cuts:
+        reader = check(tmp_path, original, [Edit(start, end, b"")])
+        found = collections.Counter(identity for _, _, identity in logs.items(reader))
+        named = {(loss.tag, loss.step) for loss in reader.losses} - {(None, None)}
+        assert named == {identity[:2] for identity in original.everything - found}
+        assert {(loss.start, loss.end) for loss in reader.losses} == {(start, start)}
+
+
+def test_records_that_are_there_twice_are_no_loss(tmp_path, originals):
+    original = originals["ours"]
+    start, end, later = (original.spans[number][0] for number in (5, 9, 20))
+    data = damage.apply(original.data, [Edit(later, later, original.data[start:end])])
+    path = logs.saved(tmp_path, data)
+    assert logs.contents(path) == original.everything
+    assert ss.Reader(path).losses == []
+
+
 @pytest.mark.parametrize("tag", ["loss", "weights"])
 def test_a_file_without_an_index_still_names_its_loss(tmp_path, originals, tag):
     original = originals["ours"]

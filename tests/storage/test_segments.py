@@ -5,6 +5,7 @@ import os
 import stat
 import sys
 
+import fsspec
 import numpy as np
 import pytest
 from tensorboard.backend.event_processing.event_file_loader import EventFileLoader
@@ -135,3 +136,22 @@ def test_gcs_works_without_the_variable_that_picks_the_client(gcs, monkeypatch):
     say(ss.Reader(logdir).tags())
     """
     assert scripts.run(script, gcs.url) == ("['loss']\n", "")
+
+
+@pytest.mark.parametrize("damaged", [None, 0, 2])
+def test_a_missing_segment_is_a_loss_also_beside_a_damaged_one(tmp_path, damaged):
+    url = f"memory://{tmp_path.name}"
+    with ss.Writer(url) as writer:
+        for step in range(3):
+            writer.write(step, {"x": np.full(100, step + 1, np.uint8)})
+            writer.flush()
+    files = sorted(fsspec.filesystem("memory").cat(f"{url}/events*").items())
+    for number, (name, data) in enumerate(files):
+        if number == damaged:
+            data = data.replace(bytes([number + 1]) * 100, bytes(100))
+        if number != 1:
+            (tmp_path / os.path.basename(name)).write_bytes(data)
+
+    *damage, gap = ss.Reader(tmp_path).losses
+    assert [loss.step for loss in damage] == ([] if damaged is None else [damaged])
+    assert "3 record(s)" in gap.reason
