@@ -146,10 +146,10 @@ def test_a_missing_segment_is_a_loss_also_beside_a_damaged_one(tmp_path, damaged
             writer.write(step, {"x": np.full(100, step + 1, np.uint8)})
             writer.flush()
     files = sorted(fsspec.filesystem("memory").cat(f"{url}/events*").items())
-    for number, (name, data) in enumerate(files):
-        if number == damaged:
-            data = data.replace(bytes([number + 1]) * 100, bytes(100))
-        if number != 1:
+    for step, (name, data) in enumerate(files, -1):  # The first segment holds no step.
+        if step == damaged:
+            data = data.replace(bytes([step + 1]) * 100, bytes(100))
+        if step != 1:
             (tmp_path / os.path.basename(name)).write_bytes(data)
 
     *damage, gap = ss.Reader(tmp_path).losses
