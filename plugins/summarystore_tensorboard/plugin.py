@@ -81,7 +81,11 @@ class Plugin(base_plugin.TBPlugin):
         if names and all(map(_OUR_FILE_NAME.fullmatch, names)):
             from summarystore_tensorboard import routes
 
-            routes.answer(self._open(), "runs", Request.from_values())
+            library = self._open()
+            routes.answer(library, "runs", Request.from_values())
+            for run in itertools.islice(library.runs(), 1):
+                for route in ("tags", "steps"):
+                    routes.answer(library, route, Request.from_values(query_string={"run": run}))
 
 
 def _serve_file(path: Path, request: Request) -> Response:
