@@ -15,31 +15,37 @@ FOOTER_BYTES = 4
 
 _LENGTH = struct.Struct("<Q")
 _CRC = struct.Struct("<I")
+_MASK_DELTA = 0xA282EAD8
 
 
-def _mask(crc: int) -> int:
-    return (((crc >> 15) | (crc << 17)) + 0xA282EAD8) & 0xFFFFFFFF
+def mask(crc: int) -> int:
+    """A checksum as event files store it."""
+    return ((crc >> 15 | crc << 17) + _MASK_DELTA) & 0xFFFFFFFF
 
 
-def masked_crc(data: Buffer) -> int:
-    """The checksum as event files store it."""
-    return _mask(crc32c(data))
+def masks(crcs: np.ndarray) -> np.ndarray:
+    """`mask` for an array of uint32."""
+    return (crcs >> 15 | crcs << 17) + np.uint32(_MASK_DELTA)
+
+
+def unmask(masked: int) -> int:
+    rotated = (masked - _MASK_DELTA) & 0xFFFFFFFF
+    return (rotated << 15 | rotated >> 17) & 0xFFFFFFFF
 
 
 def frame_header(payload_bytes: int) -> bytes:
     length = _LENGTH.pack(payload_bytes)
-    return length + _CRC.pack(masked_crc(length))
+    return length + _CRC.pack(mask(crc32c(length)))
 
 
 def frame_footer(payload: Buffer) -> bytes:
-    return _CRC.pack(_mask(crc32c(payload)))
+    return _CRC.pack(mask(crc32c(payload)))
 
 
 def frame_footers(payloads: Sequence[bytes]) -> list[bytes]:
     """The footer of each of many short payloads, masked all at once."""
     crcs = np.fromiter(map(crc32c, payloads), np.uint32, len(payloads))
-    masked = (crcs >> 15 | crcs << 17) + np.uint32(0xA282EAD8)
-    return masked.astype("<u4").view("V4").tolist()
+    return masks(crcs).astype("<u4").view("V4").tolist()
 
 
 def frame(*parts: Buffer) -> list[Buffer]:
@@ -47,18 +53,15 @@ def frame(*parts: Buffer) -> list[Buffer]:
     crc = 0
     for part in parts:
         crc = crc32c(part, crc)
-    return [frame_header(sum(map(len, parts))), *parts, _CRC.pack(_mask(crc))]
+    return [frame_header(sum(map(len, parts))), *parts, _CRC.pack(mask(crc))]
 
 
 def unframe(record: Buffer) -> memoryview:
     """The payload of exactly one framed record, once both checksums hold."""
     view = memoryview(record)
-    payload = view[HEADER_BYTES:-FOOTER_BYTES]
-    if view[:HEADER_BYTES] != frame_header(len(payload)):
+    if view[:HEADER_BYTES] != frame_header(len(view[HEADER_BYTES:-FOOTER_BYTES])):
         raise CorruptDataError("the record's length is damaged, or the record is cut short")
-    if view[-FOOTER_BYTES:] != frame_footer(payload):
-        raise CorruptDataError("the record fails its checksum")
-    return payload
+    return payload_of(view)
 
 
 def payload_of(record: Buffer) -> memoryview:

@@ -8,6 +8,8 @@ from collections.abc import Callable, Iterator
 import numpy as np
 from crc32c import crc32c
 
+from summarystore._format.framing import mask, masks, unmask
+
 HEADER_BYTES = 12
 FRAME_BYTES = 16
 MAX_RECORD_BYTES = 2**31 - 1  # Protocol buffers cannot be longer.
@@ -18,13 +20,8 @@ _SEARCH_BYTES = 256 << 10
 _TRUSTED_BYTES = 64 << 20
 _LOOP_RECORDS = 512
 _SHORT_BYTES = 128
-_MASK_DELTA = 0xA282EAD8
 _HEADER = struct.Struct("<QI")
 _U32 = struct.Struct("<I")
-
-
-def _mask(crc: int) -> int:
-    return ((crc >> 15 | crc << 17) + _MASK_DELTA) & 0xFFFFFFFF
 
 
 def header_length(header: bytes) -> int | None:
@@ -32,7 +29,7 @@ def header_length(header: bytes) -> int | None:
     if len(header) < HEADER_BYTES:
         return None
     length, checksum = _HEADER.unpack_from(header)
-    return length if length <= MAX_RECORD_BYTES and _mask(crc32c(header[:8])) == checksum else None
+    return length if length <= MAX_RECORD_BYTES and mask(crc32c(header[:8])) == checksum else None
 
 
 def _bit_checksums() -> tuple[int, list[int]]:
@@ -67,8 +64,7 @@ def _inverse_terms() -> tuple[int, list[int]]:
 def length_with_checksum(masked: int) -> int:
     """The one 32-bit length whose header carries this checksum."""
     zero, terms = _inverse_terms()
-    rotated = (masked - _MASK_DELTA) & 0xFFFFFFFF
-    crc = ((rotated << 15 | rotated >> 17) & 0xFFFFFFFF) ^ zero
+    crc = unmask(masked) ^ zero
     length = 0
     for bit, term in enumerate(terms):
         if crc >> bit & 1:
@@ -90,7 +86,7 @@ def _find_headers(data: bytes) -> tuple[np.ndarray, np.ndarray]:
     lengths = words[starts]
     low, high = _length_tables()
     crc = low[lengths & 0xFFFF] ^ high[lengths >> 16]
-    valid = _masks(crc) == words[starts + 8]
+    valid = masks(crc) == words[starts + 8]
     valid &= lengths <= MAX_RECORD_BYTES
     return starts[valid], lengths[valid].astype(np.int64)
 
@@ -125,17 +121,13 @@ def _check_short_frames(data: bytes, bounds: list[int]) -> bool:
         payloads = np.ndarray(len(window) - length + 1, f"V{length}", window, strides=(1,))
         crc[rows] = list(map(crc32c, payloads[starts[rows]].tolist()))
     words = np.ndarray(len(window) - 3, "<u4", window, strides=(1,))
-    sound = _leading(_masks(crc) == words[ends - 4])
+    sound = _leading(masks(crc) == words[ends - 4])
     bounds += (ends[:sound] + bounds[-1]).tolist()
     return sound * _SHORT_BYTES > size and int(ends[sound - 1]) > size // 2
 
 
 def _leading(flags: np.ndarray) -> int:
     return len(flags) if flags.all() else int(flags.argmin())
-
-
-def _masks(crc: np.ndarray) -> np.ndarray:
-    return (crc >> 15 | crc << 17) + np.uint32(_MASK_DELTA)
 
 
 class Frames:
@@ -199,7 +191,7 @@ class Frames:
         for base, data in self._blocks:
             if base <= position and end + 4 - base <= len(data) and length < _SEARCH_BYTES:
                 crc = crc32c(data[position - base : end - base])
-                return _mask(crc) == _U32.unpack_from(data, end - base)[0]
+                return mask(crc) == _U32.unpack_from(data, end - base)[0]
         crc = 0
         while position < end:
             base, data = self._block(position, 1)
@@ -208,7 +200,7 @@ class Frames:
                 return False
             crc = crc32c(piece, crc)
             position += len(piece)
-        return _U32.pack(_mask(crc)) == self.peek(end, 4)
+        return _U32.pack(mask(crc)) == self.peek(end, 4)
 
     def intact_from(self, offset: int) -> tuple[int, bytes, list[int]]:
         """A block's offset, its bytes, and the bounds in it of the intact frames from `offset` on.
@@ -245,7 +237,7 @@ class Frames:
             position = start + length + 4
             if position > len(data):
                 return False
-            if _mask(crc32c(view[start : position - 4])) != _U32.unpack_from(data, position - 4)[0]:
+            if mask(crc32c(view[start : position - 4])) != _U32.unpack_from(data, position - 4)[0]:
                 return False
             bounds.append(position)
         return True
