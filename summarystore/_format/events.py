@@ -2,7 +2,6 @@
 
 import binascii
 import functools
-import itertools
 import math
 import struct
 from collections.abc import Iterable, Sequence
@@ -166,9 +165,8 @@ def scalars(
     start = header(writer, 0, "scalar", b',"dtype":"%b","order":%b').replace(b":0,", b":%d,")
     plain, exact = start, start[:-1] + b',"bits":"%b"}'
     frame_headers, payloads = [], []
-    for seq, order, (step, wall_time, _, tag, dtype, bits, value) in zip(
-        itertools.count(first_seq), orders, batch, strict=False
-    ):
+    for seq, (scalar, order) in enumerate(zip(batch, orders, strict=True), first_seq):
+        step, wall_time, _, tag, dtype, bits, value = scalar
         # Protobuf libraries pass a float32 through a double, which can change a NaN's bits.
         if dtype == "float32" and value == value:
             content, rounded = plain % (seq, b"float32", order), bits
