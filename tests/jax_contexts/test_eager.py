@@ -10,7 +10,7 @@ from jax.sharding import PartitionSpec as P
 import summarystore as ss
 
 
-def test_a_write_returns_while_the_device_is_still_busy(writer, stored, tmp_path_factory):
+def test_a_write_returns_while_the_device_is_still_busy(writer, stored, hold, tmp_path_factory):
     @jax.jit
     def busy(rounds, x):
         square = jnp.full((512, 512), x[1])
@@ -19,10 +19,9 @@ def test_a_write_returns_while_the_device_is_still_busy(writer, stored, tmp_path
         return x[1].astype(int), x[1] > 0, x, x / 0
 
     donate = jax.jit(lambda *arrays: arrays, donate_argnums=(0, 1))
-    halves = jax.NamedSharding(jax.sharding.Mesh(jax.devices()[:2], "data"), jax.P("data"))
 
     def is_ready_after_writes(writer, rounds):
-        step, when, x, inf = busy(rounds, jax.device_put(np.arange(8, dtype=np.float32), halves))
+        step, when, x, inf = busy(rounds, hold.place(np.arange(8, dtype=np.float32)))
         writer.write(step, {"x": x}, every=2, when=when)
         writer.write(step, {"not due": x}, every=3, on_nonfinite=True)
         writer.write(step, {"inf": inf}, every=3, on_nonfinite=True)
