@@ -46,11 +46,22 @@ def where(pixels, colour):
     return np.argwhere((pixels == colour).all(axis=-1))
 
 
+def chromium_command():
+    path = shutil.which("chromium") or shutil.which("chromium-browser") or missing("chromium")
+    return [path, *_FLAGS]
+
+
 @contextlib.contextmanager
 def chromium():
-    path = shutil.which("chromium") or shutil.which("chromium-browser") or missing("chromium")
+    path, *flags = chromium_command()
     with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=path, args=_FLAGS)
+        yield playwright.chromium.launch(executable_path=path, args=flags)
+
+
+def link_to(server, *, alone=False, **state):
+    """A link to `state`. `alone` leaves out TensorBoard's page, which is slow to load."""
+    page = "data/plugin_entry.html?name=summarystore" if alone else ""
+    return f"{server.url}{page}{_fragment(state)}"
 
 
 class Tab:
@@ -71,10 +82,8 @@ class Tab:
         self.page.on("pageerror", lambda error: self.errors.append(error.stack or str(error)))
         self.page.on("request", lambda request: self.requests.append(request.url))
 
-    def open(self, server, *, alone=False, **state):
-        """Opens a link to `state`. `alone` leaves out TensorBoard's page, which is slow to load."""
-        page = "data/plugin_entry.html?name=summarystore" if alone else ""
-        return self.follow(f"{server.url}{page}{_fragment(state)}")
+    def open(self, server, **state):
+        return self.follow(link_to(server, **state))
 
     def change(self, **state):
         """Edits the address to `state`, which loads no new page."""

@@ -6,25 +6,32 @@ beyond that of a TensorBoard without it.
 """
 
 import argparse
+import contextlib
+import json
 import statistics
 import sys
 import tempfile
 import time
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
 import psutil
+from untraced import Page, open_page
 
 import summarystore as ss
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[2] / "tests"))
-from support.browser import Tab, chromium
+from support.browser import chromium_command, link_to
 from support.tensorboard import TensorBoard, tensorboard
 
 MIB = 2**20
 STEPS = 1000
 LARGE_STEPS = 6
 LOOK_SECS = 1.0
+STARTS = 7
+SCREEN = (1400, 900)
+SETTLED = "document.querySelector('main[aria-busy=false]:not(:has([aria-busy=true]))')"
 
 # Runs in the tab's frame: does something, and gives the milliseconds until the result is drawn.
 TIME_ACTION = """async ([key, slider]) => {
@@ -85,54 +92,77 @@ def write_run(logdir: Path, scale: float) -> None:
                 writer.write(step, {"large": large})
 
 
-def median_ms(tab: Tab, keys: list[str], slider: str = "", pause_secs: float = 0.0) -> str:
+def median_ms(page: Page, keys: list[str], slider: str = "", pause_secs: float = 0.0) -> str:
     times = []
     for key in keys:
         time.sleep(pause_secs)
-        times.append(tab.frame.evaluate(TIME_ACTION, [key, slider]))
+        times.append(page.evaluate(f"({TIME_ACTION})({json.dumps([key, slider])})"))
     return f"{statistics.median(times):.0f} ms"
 
 
-def measure(server: TensorBoard, tab: Tab, answered_at: float) -> list[tuple[str, str]]:
-    tab.page.add_init_script(TIME_FIRST_SCREEN)
-    tab.page.goto(f"{server.url}#summarystore", wait_until="commit")
-    tab.page.wait_for_function("window.drawnAt", polling=200)
-    framed_at, drawn_at = tab.page.evaluate("[framedAt / 1000, drawnAt / 1000]")
-    rows = [
-        ("First screen, from TensorBoard answering", f"{drawn_at - answered_at:.2f} s"),
-        ("... of which TensorBoard's own page", f"{framed_at - answered_at:.2f} s"),
-        ("... of which the tab", f"{drawn_at - framed_at:.2f} s"),
+@contextlib.contextmanager
+def started(logdir: str) -> Iterator[tuple[TensorBoard, Page, tuple[float, float]]]:
+    """A new server and browser on the first screen, with the seconds for the page and the tab."""
+    with open_page(chromium_command(), SCREEN) as page, tensorboard(logdir) as server:
+        server.read("data/logdir")
+        answered_at = time.time()
+        page.call("Page.addScriptToEvaluateOnNewDocument", source=TIME_FIRST_SCREEN)
+        page.load(link_to(server))
+        page.wait_for("window.drawnAt", every_secs=0.2)
+        framed_at, drawn_at = page.evaluate("[framedAt / 1000, drawnAt / 1000]")
+        yield server, page, (framed_at - answered_at, drawn_at - framed_at)
+
+
+def measure_first_screen(logdir: str) -> list[tuple[str, str]]:
+    starts = np.empty((STARTS, 2))
+    for number in range(STARTS):
+        with started(logdir) as (_, _, secs):
+            starts[number] = secs
+    totals = starts.sum(axis=1)
+    spread = f"{totals.min():.2f} to {totals.max():.2f}"
+    return [
+        ("First screen, from TensorBoard answering", f"{np.median(totals):.2f} s ({spread})"),
+        ("... of which TensorBoard's own page", f"{np.median(starts[:, 0]):.2f} s"),
+        ("... of which the tab", f"{np.median(starts[:, 1]):.2f} s"),
     ]
 
-    def opened(**state: object) -> str:
-        started = time.perf_counter()
-        tab.open(server, alone=True, **state)
-        return f"{time.perf_counter() - started:.2f} s"
 
+def measure_views(server: TensorBoard, page: Page) -> list[tuple[str, str]]:
+    def opened(**state: object) -> str:
+        began = time.perf_counter()
+        page.load(link_to(server, alone=True, **state))
+        page.wait_for(SETTLED, every_secs=0.02)
+        return f"{time.perf_counter() - began:.2f} s"
+
+    rows = []
     forward = ["ArrowRight"] * 15
     opened(step=0)
-    rows.append(("Step, overview", median_ms(tab, forward)))
+    rows.append(("Step, overview", median_ms(page, forward)))
     opened(tag="layers/1/kernel", step=0)
-    rows.append(("Step, 128 x 256 tensor", median_ms(tab, forward)))
+    rows.append(("Step, 128 x 256 tensor", median_ms(page, forward)))
     opened(tag="activations", step=0)
-    rows.append(("Slice, 16 x 64 x 64 x 64 tensor as 64 panels", median_ms(tab, forward, "axis 0")))
-    rows.append(("Step, the same", median_ms(tab, forward)))
+    rows.append(
+        ("Slice, 16 x 64 x 64 x 64 tensor as 64 panels", median_ms(page, forward, "axis 0"))
+    )
+    rows.append(("Step, the same", median_ms(page, forward)))
     rows.append(("Opening the gallery", opened(tag="photos", step=0)))
-    rows.append(("Step, gallery", median_ms(tab, forward)))
+    rows.append(("Step, gallery", median_ms(page, forward)))
     opened(tag="photos", open="photos", step=100)
-    rows.append(("Step, lightbox", median_ms(tab, forward)))
+    rows.append(("Step, lightbox", median_ms(page, forward)))
     rows.append(("Opening the large tensor", opened(tag="large", step=0)))
-    rows.append(("Zoom, large tensor", median_ms(tab, ["+"] * 10 + ["-"] * 10)))
+    rows.append(("Zoom, large tensor", median_ms(page, ["+"] * 10 + ["-"] * 10)))
     unseen = ["ArrowRight"] * (LARGE_STEPS - 1)
     rows.append(
         (
             f"Step, large tensor, after a {LOOK_SECS:g} s look",
-            median_ms(tab, unseen, pause_secs=LOOK_SECS),
+            median_ms(page, unseen, pause_secs=LOOK_SECS),
         )
     )
-    rows.append(("Step, large tensor, to and fro", median_ms(tab, ["ArrowLeft", "ArrowRight"] * 4)))
+    rows.append(
+        ("Step, large tensor, to and fro", median_ms(page, ["ArrowLeft", "ArrowRight"] * 4))
+    )
     opened(tag="large", step=0, axes="-1,1,0")
-    rows.append(("Step, large tensor, never seen and with no pause", median_ms(tab, unseen)))
+    rows.append(("Step, large tensor, never seen and with no pause", median_ms(page, unseen)))
     return rows
 
 
@@ -147,17 +177,15 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--scale", type=float, default=1.0, help="of the run's size")
     scale = parser.parse_args().scale
-    with tempfile.TemporaryDirectory() as scratch, chromium() as browser:
+    with tempfile.TemporaryDirectory() as scratch:
         write_run(Path(scratch), scale)
         size_bytes = sum(path.stat().st_size for path in Path(scratch).rglob("*tfevents*"))
-        tab = Tab(browser)
         with tensorboard(scratch, plugin=False) as server:
             server.read("data/plugins_listing")
             stock_bytes = peak_bytes(server.pid)
-        with tensorboard(scratch) as server:
-            server.read("data/logdir")
-            answered_at = time.time()
-            rows = measure(server, tab, answered_at)
+        rows = measure_first_screen(scratch)
+        with started(scratch) as (server, page, _):
+            rows += measure_views(server, page)
             gained_mib = (peak_bytes(server.pid) - stock_bytes) / MIB
         rows.append(("Peak server memory for the plugin", f"{gained_mib:.0f} MiB"))
     print(f"| The tab, on a run of {size_bytes / 2**30:.1f} GiB | Time (median) or memory |")
