@@ -4,7 +4,7 @@ import collections
 import dataclasses
 import math
 import os
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, TypeVar
 
@@ -16,6 +16,8 @@ T = TypeVar("T")
 
 _MAX_OVERVIEW_CELLS = 2**21
 _MAX_SAMPLE = 2**18
+# numpy reduces long rows in one fast pass, and short ones ten times slower than by halving.
+_MIN_REDUCED_ROW = 256
 _BINS = 64
 _OUTLIER_PERCENT = 0.5
 _WORKERS = min(4, os.cpu_count() or 1)
@@ -64,7 +66,7 @@ class Slice:
             for part, size in zip(region[1:], base, strict=True)
         )
         cells = self.overview().cells[region[0], rows, columns]
-        return pool(cells, (block[0] // base[0], block[1] // base[1]))
+        return _peaks(*_extremes(cells, (1, block[0] // base[0], block[1] // base[1])))
 
     def _arranged(self, per_axis: Any, absent: int) -> tuple[int, ...]:
         return tuple(per_axis[axis] if axis >= 0 else absent for axis in self.axes)
@@ -89,7 +91,7 @@ class Slice:
         self,
         region: Box,
         block: tuple[int, int],
-        visit: Callable[[np.ndarray], None] | None = None,
+        visit: Callable[[np.ndarray, float, float], None] | None = None,
     ) -> np.ndarray:
         box, multiples, sizes = list(self.box), [1] * len(self.box), (1, *block)
         for axis, part, size in zip(self.axes, region, sizes, strict=True):
@@ -102,9 +104,12 @@ class Slice:
 
         def shrink(piece: Box) -> tuple[Box, np.ndarray]:
             floats = self.values.floats(piece)
-            if visit:
-                visit(floats)
-            pooled = pool(floats.transpose(order).reshape(self._arranged(floats.shape, 1)), block)
+            # Shrunk before it is arranged, because memory is fastest in the order of storage.
+            lows, highs = _extremes(floats, multiples)
+            if visit and floats.size:
+                visit(floats, lows.min(), highs.max())
+            pooled = _peaks(lows, highs)
+            pooled = pooled.transpose(order).reshape(self._arranged(pooled.shape, 1))
             offsets = [mine.start - whole.start for mine, whole in zip(piece, box, strict=True)]
             places = zip(self._arranged(offsets, 0), sizes, pooled.shape, strict=True)
             return tuple(slice(at // size, at // size + n) for at, size, n in places), pooled
@@ -129,19 +134,24 @@ def _on_workers(work: Callable[[Box], T], boxes: Iterable[Box]) -> Iterator[T]:
         yield running.popleft().result()
 
 
-def pool(cells: np.ndarray, block: tuple[int, int]) -> np.ndarray:
-    """Keeps of each block a NaN, or else its value of largest magnitude. Sides are powers of 2."""
-    if block == (1, 1):
-        return cells
-    # Both functions pass NaN on, which is all it takes to keep the marks.
-    high, low = (
-        _fold(_fold(cells, pick, 1, block[0]), pick, 2, block[1])
-        for pick in (np.maximum, np.minimum)
-    )
-    return np.where(-low > high, low, high)
+def _extremes(cells: np.ndarray, block: Sequence[int]) -> tuple[np.ndarray, np.ndarray]:
+    """Each block's least and greatest value, or NaN if it has one. Sides are powers of 2."""
+    lows = highs = cells
+    for axis, size in enumerate(block):
+        if size > 1:
+            lows, highs = _fold(lows, np.minimum, axis, size), _fold(highs, np.maximum, axis, size)
+    return lows, highs
+
+
+def _peaks(lows: np.ndarray, highs: np.ndarray) -> np.ndarray:
+    """Of each pair, the value of larger magnitude."""
+    return highs if lows is highs else np.where(-lows > highs, lows, highs)
 
 
 def _fold(cells: np.ndarray, pick: np.ufunc, axis: int, size: int) -> np.ndarray:
+    before, length, after = cells.shape[:axis], cells.shape[axis], cells.shape[axis + 1 :]
+    if length % size == 0 and math.prod(after) >= _MIN_REDUCED_ROW:
+        return pick.reduce(cells.reshape(*before, length // size, size, *after), axis + 1)
     cells = cells.swapaxes(0, axis)
     while size > 1 and len(cells) > 1:
         paired = pick(cells[:-1:2], cells[1::2])
@@ -160,11 +170,8 @@ class _Tally:
         self._nonfinite: list[tuple[int, int]] = []
         self._finite: list[tuple[float, float, np.ndarray]] = []
 
-    def add(self, floats: np.ndarray) -> None:
+    def add(self, floats: np.ndarray, low: float, high: float) -> None:
         flat = floats.ravel()
-        if not flat.size:
-            return
-        low, high = flat.min(), flat.max()
         if not (np.isfinite(low) and np.isfinite(high)):
             finite = flat[np.isfinite(flat)]
             nan_count = int(np.count_nonzero(np.isnan(flat)))

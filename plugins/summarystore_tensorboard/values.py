@@ -21,7 +21,7 @@ _PARTS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
 }
 _KEEP_ARRAY_BYTES = 8 * 2**20
 _KEEP_IMAGE_BYTES = 48 * 2**20
-_PIECE_ELEMENTS = 2**21
+_PIECE_ELEMENTS = 2**20
 
 
 def is_numeric(summary: ss.Summary) -> bool:
