@@ -1,4 +1,5 @@
 import io
+import itertools
 import json
 
 import ml_dtypes
@@ -50,6 +51,20 @@ def test_a_window_keeps_the_most_extreme_value_of_each_block(
     expected = extremes(eval(f"array[{region or 0}]", {"array": array}), *block)
     cells = window(server, **query, block=",".join(map(str, block)))
     assert np.array_equal(cells, expected, equal_nan=True)
+
+
+def test_blocks_keep_their_extremes_whichever_axes_are_panels_rows_and_columns(tmp_path):
+    # Too large to be kept whole, so it is shrunk piece by piece as it is read.
+    array = np.random.default_rng(0).standard_normal((12, 700, 262), np.float32)
+    array[11, 699, 261], array[2, 4, 100] = np.nan, -np.inf
+    with ss.Writer(tmp_path) as writer:
+        writer.write(0, {"x": array})
+
+    with tensorboard(tmp_path) as server:
+        for axes in itertools.permutations(range(3)):
+            expected = np.concatenate([extremes(panel, 4, 8) for panel in array.transpose(axes)])
+            query = {"run": ".", "tag": "x", "step": 0, "axes": ",".join(map(str, axes))}
+            assert np.array_equal(window(server, **query, block="4,8"), expected, equal_nan=True)
 
 
 def test_a_large_slice_has_exact_counts_and_downloads_whole(server, log):
