@@ -2,6 +2,7 @@
 
 import collections
 import json
+import sys
 from typing import Any
 
 import numpy as np
@@ -30,6 +31,9 @@ def serve_runs(library: Library, query: Query) -> Any:
 
 def serve_tags(library: Library, query: Query) -> Any:
     run = library.run(query.text("run"))
+    tags = run.indexes.get(
+        (run.label, "order"), lambda: _in_execution_order(run), sys.getsizeof, run.version
+    )
     return [
         {
             "name": tag.name,
@@ -39,7 +43,7 @@ def serve_tags(library: Library, query: Query) -> Any:
             "nonfinite": tag.nonfinite,
             "stamp": f"{tag.count}-{tag.size_bytes}-{tag.last_step}",
         }
-        for tag in _in_execution_order(run)
+        for tag in tags
     ]
 
 

@@ -134,3 +134,16 @@ def test_damage_is_shown_and_the_rest_stays_readable(tab, tmp_path):
         tab.open(server, alone=True, run="hurt", tag="x", cell=5)
         expect(tab.labelled("Marked cell")).to_have_text("[5] = 66")
         assert server.json("data/plugins_listing")["summarystore"]["enabled"]
+
+
+def test_the_first_screen_needs_no_other_view_and_one_that_fails_to_load_says_so(tab, server):
+    tab.page.route("**/static/tensor/view.js", lambda route: route.abort())
+    tab.open(server, alone=True, run="a")
+    expect(tab.frame.get_by_role("row").first).to_be_visible()
+
+    tab.change(run="a", tag="weights")
+    expect(tab.frame.locator(".middle > .failure")).to_contain_text("Reload the page")
+
+    tab.page.unroute("**/static/tensor/view.js")
+    tab.open(server, alone=True, run="a", tag="weights")
+    expect(tab.frame.locator(".heatmap")).to_be_visible()

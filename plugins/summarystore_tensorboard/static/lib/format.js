@@ -1,10 +1,15 @@
-/** Numbers and flags as people read them. */
+/** Numbers, flags and kinds as people read them. */
 
 // The same numbers as in history.py.
 export const NAN = 1;
 export const INF = 2;
 export const REPEATED = 4;
 export const DAMAGED = 8;
+
+/** @param {string} kind */
+export function hasPictures(kind) {
+  return kind === "image" || kind === "video";
+}
 
 /** @param {number} flags */
 export function describeFlags(flags) {

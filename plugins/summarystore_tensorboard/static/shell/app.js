@@ -7,12 +7,14 @@ import { hideTooltip } from "../lib/tooltip.js";
 import { welcome } from "../views/welcome.js";
 import { Heading } from "./heading.js";
 import { Notices } from "./notices.js";
-import { chooseRun, loadScene, loadTags, viewFor } from "./scene.js";
+import { chooseRun, loadScene, loadTags } from "./scene.js";
 import { Sidebar } from "./sidebar.js";
 import { onThemeChange } from "./theme.js";
 import { Timeline } from "./timeline.js";
+import { loadView, preloadViews } from "./views.js";
 
 const POLL_MS = 2000;
+const PRELOAD_AFTER_MS = 200;
 
 /**
  * @param {HTMLElement} root
@@ -27,6 +29,7 @@ export async function start(root, styled) {
   // The keys then work without a click in the frame first.
   if (isShowing()) window.focus();
   app.refresh();
+  app.drawing.then(() => setTimeout(preloadViews, PRELOAD_AFTER_MS));
   for (;;) {
     await new Promise((resolve) => setTimeout(resolve, POLL_MS));
     if (isShowing() && !document.hidden && (await app.poll())) app.refresh();
@@ -124,16 +127,19 @@ class App {
       if (!signal.aborted) this.heading.clear(state.open ?? state.tag ?? "");
       throw error;
     });
+    const Kind = await loadView(scene);
     signal.throwIfAborted();
     this.heading.update(scene);
-    const takeaway = await this.mount(scene).update(scene);
+    const takeaway = await this.mount(Kind, scene).update(scene);
     signal.throwIfAborted();
     this.heading.offer(scene, takeaway);
   }
 
-  /** @param {Scene} scene */
-  mount(scene) {
-    const Kind = viewFor(scene);
+  /**
+   * @param {new () => View} Kind
+   * @param {Scene} scene
+   */
+  mount(Kind, scene) {
     const key = JSON.stringify([Kind.name, scene.run.label, scene.tag?.name]);
     if (!this.view || key !== this.viewKey) {
       hideTooltip();

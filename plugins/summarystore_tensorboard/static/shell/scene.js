@@ -1,28 +1,7 @@
-/** Works out from the URL's state what to show, and which view shows it. */
+/** Works out from the URL's state what to show. */
 
 import { get } from "../lib/api.js";
 import { Steps } from "../lib/steps.js";
-import { TensorView } from "../tensor/view.js";
-import { ContentsView } from "../views/contents.js";
-import { GalleryView, hasPictures } from "../views/gallery.js";
-import { HealthView } from "../views/health.js";
-import { HistogramView } from "../views/histogram.js";
-import { HparamsView } from "../views/hparams.js";
-import { ScalarView } from "../views/scalar.js";
-
-/** @type {Map<string, new () => View>} */
-const VIEWS_OF_KINDS = new Map(
-  Object.entries({
-    scalar: ScalarView,
-    histogram: HistogramView,
-    hparams: HparamsView,
-    text: ContentsView,
-    audio: ContentsView,
-    file: ContentsView,
-    graph: ContentsView,
-    raw: ContentsView,
-  }),
-);
 
 /**
  * @param {Run[]} runs
@@ -77,16 +56,4 @@ export async function loadScene(state, runs, run, tags, onSteps) {
     scene.summary = await get("summary", params, stamp);
   }
   return scene;
-}
-
-/**
- * A kind with no view of its own, such as one from another package, is shown as its array.
- * @param {Scene} scene
- * @returns {new () => View}
- */
-export function viewFor({ state, summary }) {
-  if (!summary) return state.view === "gallery" ? GalleryView : HealthView;
-  if (state.view === "array" && summary.numeric) return TensorView;
-  if (hasPictures(summary.kind)) return GalleryView;
-  return VIEWS_OF_KINDS.get(summary.kind) ?? (summary.numeric ? TensorView : ContentsView);
 }

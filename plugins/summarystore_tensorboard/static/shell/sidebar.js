@@ -1,11 +1,10 @@
 /** The runs, and the tags of one as a searchable tree. */
 
 import { focusKey, h, replace, replaceIfChanged, setField } from "../lib/dom.js";
-import { clamp, counted, matcher } from "../lib/format.js";
+import { clamp, counted, hasPictures, matcher } from "../lib/format.js";
 import { icon } from "../lib/icons.js";
 import { Scroller } from "../lib/scroller.js";
 import { change, go, visit } from "../lib/state.js";
-import { hasPictures } from "../views/gallery.js";
 
 const ROW_HEIGHT = 26;
 // A larger tree starts with its folders closed.

@@ -3,7 +3,7 @@
 import { explain, get, refer, request, serially, urlOf } from "../lib/api.js";
 import { arrowOf } from "../lib/camera.js";
 import { focusKey, h, replace, replaceIfChanged, select, setField } from "../lib/dom.js";
-import { INF, NAN, clamp, counted } from "../lib/format.js";
+import { INF, NAN, clamp, counted, hasPictures } from "../lib/format.js";
 import { Scroller } from "../lib/scroller.js";
 import { extractCommand, literal, readerLine } from "../lib/snippets.js";
 import { change, visit } from "../lib/state.js";
@@ -12,11 +12,6 @@ import { Lightbox } from "./lightbox.js";
 const ITEMS_A_REQUEST = 32;
 const CAPTION_PIXELS = 20;
 const SIZES = { least: 56, usual: 112, most: 360 };
-
-/** @param {string} kind */
-export function hasPictures(kind) {
-  return kind === "image" || kind === "video";
-}
 
 /** @implements {View} */
 export class GalleryView {
@@ -275,13 +270,13 @@ function placeOf({ tag, step, attempt, attempts, item, name }) {
 function makeTile({ run, tag }, listed, side) {
   const { step, item, name, flags, inline } = listed;
   const label = name ?? (tag ? `#${item}` : `${listed.tag} #${item}`);
-  const url = urlOf("thumbnail", { ...refer({ ...listed, run: run.label }), item, side });
-  const image = h("img", { src: inline ?? url, alt: "", decoding: "async", draggable: "false" });
+  const url = () => urlOf("thumbnail", { ...refer({ ...listed, run: run.label }), item, side });
+  const image = h("img", { src: inline ?? url(), alt: "", decoding: "async", draggable: "false" });
   image.onload = () =>
     image.classList.toggle("pixelated", image.naturalWidth * 2 <= image.clientWidth);
   image.onerror = async () => {
     if (!image.src) return;
-    const reason = await request(url).then(() => "This browser cannot show the item.", explain);
+    const reason = await request(url()).then(() => "This browser cannot show the item.", explain);
     image.replaceWith(h("span", { class: "unreadable", title: reason }, "unreadable"));
   };
   return h(
