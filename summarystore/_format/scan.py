@@ -9,7 +9,8 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from summarystore._format.scan_frames import FRAME_BYTES, HEADER_BYTES, Frames
+from summarystore._format.framing import HEADER_BYTES
+from summarystore._format.scan_frames import FRAME_BYTES, Frames
 from summarystore._format.scan_salvage import Salvager
 
 _CONTEXT_RECORDS = 32

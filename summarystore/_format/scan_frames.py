@@ -8,10 +8,9 @@ from collections.abc import Callable, Iterator
 import numpy as np
 from crc32c import crc32c
 
-from summarystore._format.framing import mask, masks, unmask
+from summarystore._format.framing import FOOTER_BYTES, HEADER_BYTES, mask, masks, unmask
 
-HEADER_BYTES = 12
-FRAME_BYTES = 16
+FRAME_BYTES = HEADER_BYTES + FOOTER_BYTES
 MAX_RECORD_BYTES = 2**31 - 1  # Protocol buffers cannot be longer.
 
 _BLOCK_BYTES = 4 << 20

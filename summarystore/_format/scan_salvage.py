@@ -15,10 +15,9 @@ from dataclasses import dataclass
 
 from summarystore._format import scan_clues as clues
 from summarystore._format.boxes import CHUNK_BYTES
-from summarystore._format.framing import frame_footer
+from summarystore._format.framing import HEADER_BYTES, frame_footer
 from summarystore._format.scan_frames import (
     FRAME_BYTES,
-    HEADER_BYTES,
     MAX_RECORD_BYTES,
     Frames,
     header_length,
