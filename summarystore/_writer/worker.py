@@ -78,8 +78,9 @@ class Worker:
         """Reports a failure that cost one write, and leaves the log usable."""
         failure = SummaryStoreError(f"{what} was not stored: {error!r}. Other writes go on.")
         failure.__cause__ = error
-        _logger.error("%s", failure)
+        # Set first, so that any call made after the log line raises.
         self.failure = self.failure or failure
+        _logger.error("%s", failure)
 
     def run(self) -> None:
         """Works until the log is closed."""
