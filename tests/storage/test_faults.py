@@ -163,12 +163,17 @@ def test_a_full_disk_is_sticky_and_spares_what_was_flushed(tmp_path):
     def full(descriptor, buffers):
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
     os.writev = full
-    for step in range(5, 10**6):
-        write(step)
+    try:
+        for step in range(5, 10**6):
+            write(step)
+    except ss.SummaryStoreError as error:
+        print(error)  # Apart from stderr, where the background thread logs at the same moment.
+    write(0)
     """
-    _, errors = scripts.run(script, tmp_path, status=1)
-    message = errors.splitlines()[-1]
-    assert re.search("SummaryStoreError.*No space left.*Free.*'x' at step 5 is safe", message)
+    raised, errors = scripts.run(script, tmp_path, status=1)
+    assert re.search("No space left.*Free.*'x' at step 5 is safe", raised)
+    assert "SummaryStoreError" in errors
+    assert errors.count(raised.strip()) >= 2, "It is logged, and raised again by the next write."
     assert_stored_once(tmp_path, 5)
 
 
