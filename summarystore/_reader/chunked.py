@@ -147,8 +147,7 @@ class ChunkedBody(Body):
             raise self._missing()
         for part, _ in hits:
             self._check_size(part)
-        # Memory is cleared only where forged boxes that overlap could leave some of it unset.
-        out = (np.zeros if len(hits) > 1 else np.empty)(wanted, self._element)
+        out = np.zeros(wanted, self._element)
         for part, (target, source) in hits:
             out[target] = slicing.take(self._decode(part), source)
         return out[rest]
