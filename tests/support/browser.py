@@ -36,6 +36,8 @@ _RECORD_CANVAS_TEXT = """{
   };
 }"""
 
+SCREEN = (1400, 900)
+SETTLED = "main[aria-busy=false]:not(:has([aria-busy=true]))"
 NAN, INF, MINUS_INF = (255, 31, 206), (255, 230, 0), (0, 229, 192)
 
 expect.set_options(timeout=_TIMEOUT_MS)
@@ -67,7 +69,7 @@ def link_to(server, *, alone=False, **state):
 class Tab:
     """A browser window with the tab in it. `frame` is where its elements are."""
 
-    def __init__(self, browser, size=(1400, 900), dark=False):
+    def __init__(self, browser, size=SCREEN, dark=False):
         self.context = browser.new_context(
             viewport={"width": size[0], "height": size[1]},
             color_scheme="dark" if dark else "light",
@@ -105,7 +107,7 @@ class Tab:
 
     def settle(self):
         """Waits until the last change is on screen."""
-        self.frame.wait_for_selector("main[aria-busy=false]:not(:has([aria-busy=true]))")
+        self.frame.wait_for_selector(SETTLED)
         return self
 
     def click(self, role, name):

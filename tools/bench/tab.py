@@ -22,7 +22,7 @@ from untraced import Page, open_page
 import summarystore as ss
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[2] / "tests"))
-from support.browser import chromium_command, link_to
+from support.browser import SCREEN, SETTLED, chromium_command, link_to
 from support.tensorboard import TensorBoard, tensorboard
 
 MIB = 2**20
@@ -30,8 +30,6 @@ STEPS = 1000
 LARGE_STEPS = 6
 LOOK_SECS = 1.0
 STARTS = 7
-SCREEN = (1400, 900)
-SETTLED = "document.querySelector('main[aria-busy=false]:not(:has([aria-busy=true]))')"
 
 # Runs in the tab's frame: does something, and gives the milliseconds until the result is drawn.
 TIME_ACTION = """async ([key, slider]) => {
@@ -131,7 +129,7 @@ def measure_views(server: TensorBoard, page: Page) -> list[tuple[str, str]]:
     def opened(**state: object) -> str:
         began = time.perf_counter()
         page.load(link_to(server, alone=True, **state))
-        page.wait_for(SETTLED, every_secs=0.02)
+        page.wait_for(f"document.querySelector({SETTLED!r})", every_secs=0.02)
         return f"{time.perf_counter() - began:.2f} s"
 
     rows = []
