@@ -7,11 +7,11 @@ from summarystore._errors import CorruptDataError, SummaryStoreError
 
 if TYPE_CHECKING:
     from summarystore._adapters import MetricWriter, SummaryWriter
-    from summarystore._compare import Difference, diff
+    from summarystore._analysis import Difference, diff
+    from summarystore._capture import tap
     from summarystore._extract import Report, extract
     from summarystore._format.stats import Stats
     from summarystore._jax import Sharded
-    from summarystore._jax.capture import tap
     from summarystore._jax.collecting import collect
     from summarystore._jax.jit import jit
     from summarystore._kinds import (
@@ -27,8 +27,8 @@ if TYPE_CHECKING:
         Tensor,
         Video,
     )
-    from summarystore._reader import Growth, Loss, Reader, RunStatus, Summary, TagInfo
-    from summarystore._writer import Writer
+    from summarystore._read import Growth, Loss, Reader, RunStatus, Summary, TagInfo
+    from summarystore._write import Writer
 
 __version__ = "0.1.0"
 
@@ -69,17 +69,17 @@ __all__ = [
 # Each name loads on first use, so that the command starts without numpy.
 _MODULES = {
     "_adapters": ("MetricWriter", "SummaryWriter"),
-    "_compare": ("Difference", "diff"),
+    "_analysis": ("Difference", "diff"),
     "_extract": ("Report", "extract"),
     "_format.stats": ("Stats",),
     "_jax": ("Sharded",),
-    "_jax.capture": ("tap",),
+    "_capture": ("tap",),
     "_jax.collecting": ("collect",),
     "_jax.jit": ("jit",),
     "_kinds": ("Audio", "File", "HParams", "Histogram", "Image", "Table", "Tensor", "Video"),
     "_kinds.protocol": ("Content", "Kind", "Preview"),
-    "_reader": ("Growth", "Loss", "Reader", "RunStatus", "Summary", "TagInfo"),
-    "_writer": ("Writer",),
+    "_read": ("Growth", "Loss", "Reader", "RunStatus", "Summary", "TagInfo"),
+    "_write": ("Writer",),
 }
 
 

@@ -28,8 +28,8 @@ import atheris
 with atheris.instrument_imports(include=["summarystore"]):
     import summarystore as ss
     from summarystore._format import carriers, events, framing
-    from summarystore._reader import body_of
-    from summarystore._rewrite.repair import repair
+    from summarystore._read import body_of
+    from summarystore._repair.repair import repair
     from summarystore._salvage.scan import Damage, Record, scan
 
 CORPUS = Path(__file__).resolve().parents[2] / "shared" / "corpus"

@@ -43,7 +43,7 @@ from support import servers
 SIZES = (0, 7, 1000, 1000, 1000, 100_000, 100_000, 3_000_000)
 MAX_LIFE_SECS = 0.6
 SIDE = 256
-PRELOADED = ["summarystore._writer", "summarystore._reader", "s3fs", "PIL.Image", "pytest"]
+PRELOADED = ["summarystore._write", "summarystore._read", "s3fs", "PIL.Image", "pytest"]
 INPUTS_PER_KILL = 40
 
 

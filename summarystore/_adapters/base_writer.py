@@ -11,7 +11,7 @@ from summarystore import _jax
 from summarystore._adapters.runs import Runs
 from summarystore._errors import warn
 from summarystore._storage import Location
-from summarystore._writer import Writer
+from summarystore._write import Writer
 
 
 class BaseWriter:

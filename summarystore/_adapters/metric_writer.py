@@ -13,7 +13,7 @@ from summarystore import _jax
 from summarystore._adapters import arguments
 from summarystore._errors import warn
 from summarystore._kinds import Audio, Histogram, HParams, Image, Video
-from summarystore._writer import Writer
+from summarystore._write import Writer
 
 _FPS = 10  # The interface has no frame rate.
 

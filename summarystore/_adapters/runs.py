@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from summarystore._storage import Location
-from summarystore._writer import Writer
+from summarystore._write import Writer
 
 
 class Runs:

@@ -61,7 +61,7 @@ class TorchMethods(BaseWriter):
 
     def export_scalars_to_json(self, path: str | os.PathLike[str]) -> None:
         """Saves {folder: [[time, step, value], ...]} for `add_scalars` since the last export."""
-        from summarystore._reader import Reader
+        from summarystore._read import Reader
 
         self.flush()
         curves = {}

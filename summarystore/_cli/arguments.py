@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 from summarystore._cli import terminal
 
 if TYPE_CHECKING:
-    from summarystore._reader import LogReader
-    from summarystore._reader.selection import Selection
+    from summarystore._read import LogReader
+    from summarystore._read.selection import Selection
 
 Commands: TypeAlias = "argparse._SubParsersAction[argparse.ArgumentParser]"
 
@@ -107,13 +107,13 @@ def filters(options: argparse.Namespace) -> dict[str, Any]:
 
 
 def selection(options: argparse.Namespace) -> Selection:
-    from summarystore._reader.selection import Selection
+    from summarystore._read.selection import Selection
 
     return Selection.of(**filters(options))
 
 
 def open_source(options: argparse.Namespace, path: str = "source") -> LogReader:
-    from summarystore._reader.source import open_log
+    from summarystore._read.source import open_log
 
     with terminal.status("Opening the log..."):
         return open_log(

@@ -13,9 +13,9 @@ from summarystore._cli.results import Exit
 from summarystore._cli.terminal import count
 
 if TYPE_CHECKING:
-    from summarystore._compare import Difference
-    from summarystore._compare.comparison import Finding
-    from summarystore._compare.results import Unmatched
+    from summarystore._analysis import Difference
+    from summarystore._analysis.comparison import Finding
+    from summarystore._analysis.results import Unmatched
 
 _MAX_TAGS_SHOWN = 20
 _MAX_ONE_SIDED_SHOWN = 5
@@ -44,8 +44,8 @@ def add_to(commands: arguments.Commands) -> None:
 
 
 def _execute(options: Namespace) -> Exit:
-    from summarystore._compare.comparison import Comparison
-    from summarystore._compare.tolerance import Tolerance
+    from summarystore._analysis.comparison import Comparison
+    from summarystore._analysis.tolerance import Tolerance
 
     try:
         tolerance = Tolerance(options.rtol, options.atol)

@@ -12,7 +12,7 @@ from summarystore._cli.results import Exit
 from summarystore._errors import SummaryStoreError
 
 if TYPE_CHECKING:
-    from summarystore._reader import View
+    from summarystore._read import View
 
 ListedTag = dict[str, Any]
 

@@ -14,8 +14,8 @@ from summarystore._cli.results import Exit
 from summarystore._cli.terminal import count, tag_at
 
 if TYPE_CHECKING:
-    from summarystore._reader import LogReader, Summary, TagInfo, View
-    from summarystore._reader.selection import Selection
+    from summarystore._read import LogReader, Summary, TagInfo, View
+    from summarystore._read.selection import Selection
 
 Diagnosis = dict[str, Any]
 
@@ -43,7 +43,7 @@ def _execute(options: Namespace) -> Exit:
 
 
 def _find(reader: LogReader, view: View, selection: Selection) -> Diagnosis:
-    from summarystore._reader import growth
+    from summarystore._read import growth
 
     first, began = view.first_nonfinite(), growth.find(view)
     passed_over = _passed_over(reader.notes(view.run))

@@ -12,7 +12,7 @@ from summarystore._cli.results import Exit
 from summarystore._cli.terminal import count, size
 
 if TYPE_CHECKING:
-    from summarystore._rewrite.repair import RepairReport
+    from summarystore._repair.repair import RepairReport
 
 _EXAMPLES = """\
 examples:
@@ -49,8 +49,8 @@ def add_to(commands: arguments.Commands) -> None:
 
 
 def _execute(options: Namespace) -> Exit:
-    from summarystore._rewrite.edits import Edits
-    from summarystore._rewrite.repair import repair
+    from summarystore._repair.edits import Edits
+    from summarystore._repair.repair import repair
 
     try:
         edits = Edits(tuple(options.rename), options.into)

@@ -14,7 +14,7 @@ from summarystore._cli import terminal
 from summarystore._cli.terminal import count
 
 if TYPE_CHECKING:
-    from summarystore._reader import Loss
+    from summarystore._read import Loss
 
 _MAX_SHOWN = 20
 

@@ -15,7 +15,7 @@ from summarystore._cli.results import Exit
 if TYPE_CHECKING:
     import numpy as np
 
-    from summarystore._reader import LogReader
+    from summarystore._read import LogReader
 
 Sweep = dict[str, dict[str, Any]]
 """For each column, the value of each run that has one."""
@@ -55,7 +55,7 @@ def _metric(text: str) -> tuple[str, str]:
 
 
 def _execute(options: Namespace) -> Exit:
-    from summarystore._reader.selection import require_matches
+    from summarystore._read.selection import require_matches
 
     if options.csv and options.json:
         options.usage_error("choose one of --csv and --json")
@@ -107,7 +107,7 @@ def _metrics(
     reader: LogReader, runs: Sequence[str], asked: Sequence[tuple[str, str]], current: bool
 ) -> Sweep:
     from summarystore._errors import SummaryStoreError
-    from summarystore._reader.selection import matches, require_matches
+    from summarystore._read.selection import matches, require_matches
 
     curves = {run: set(reader.curves(run=run)) for run in runs} if asked else {}
     names = sorted(set().union(*curves.values()))

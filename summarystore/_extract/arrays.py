@@ -18,7 +18,7 @@ from summarystore._extract.planned import (
     kind_of_member,
     line_for,
 )
-from summarystore._reader import Loss, Summary, View, body_of
+from summarystore._read import Loss, Summary, View, body_of
 
 _MAX_SHARD_ITEMS = 10_000  # A shard's items wait in memory, as references, until it is written.
 _MAX_KEPT_ITEMS = 20_000

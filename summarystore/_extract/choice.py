@@ -9,8 +9,8 @@ from summarystore._errors import CorruptDataError
 from summarystore._extract import naming
 from summarystore._extract.item_filter import ItemFilter
 from summarystore._extract.planned import entries_of
-from summarystore._reader import body_of
-from summarystore._reader.sequences import Items
+from summarystore._read import body_of
+from summarystore._read.sequences import Items
 
 
 class Choice:

@@ -15,7 +15,7 @@ from summarystore._extract.resume import Resumption
 from summarystore._extract.spill_map import SpillMap
 from summarystore._extract.tasks import Limits, Tasks
 from summarystore._extract.worker import Done, TaskResult
-from summarystore._reader import LogReader, Loss
+from summarystore._read import LogReader, Loss
 from summarystore._storage import Location
 
 

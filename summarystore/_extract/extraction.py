@@ -17,9 +17,9 @@ from summarystore._extract.plan import Plan
 from summarystore._extract.planned import SHARD_BYTES, Formats
 from summarystore._extract.report import BlockedError, Report
 from summarystore._extract.tasks import Limits
-from summarystore._reader.selection import Patterns, Selection, Steps
-from summarystore._reader.sidecars import copy_sidecars
-from summarystore._reader.source import open_log
+from summarystore._read.selection import Patterns, Selection, Steps
+from summarystore._read.sidecars import copy_sidecars
+from summarystore._read.source import open_log
 from summarystore._storage import Location
 from summarystore._threads import Pool, usable_cores
 

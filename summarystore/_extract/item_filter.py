@@ -14,8 +14,8 @@ from summarystore._errors import SummaryStoreError
 from summarystore._extract import conditions
 from summarystore._extract.conditions import composed
 from summarystore._format import dtypes
-from summarystore._reader.selection import Patterns, patterns, require_matches
-from summarystore._reader.sequences import Items
+from summarystore._read.selection import Patterns, patterns, require_matches
+from summarystore._read.sequences import Items
 
 _OWN_COLUMNS = ("name", "step", "item")
 

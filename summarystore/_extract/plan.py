@@ -13,8 +13,8 @@ from summarystore._extract.choice import Choice
 from summarystore._extract.item_filter import ItemFilter
 from summarystore._extract.planned import Aggregate, Formats, PlannedFile
 from summarystore._extract.spill_map import SpillMap
-from summarystore._reader import LogReader, Loss, View, body_of
-from summarystore._reader.selection import Selection
+from summarystore._read import LogReader, Loss, View, body_of
+from summarystore._read.selection import Selection
 
 
 class Plan:

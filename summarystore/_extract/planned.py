@@ -10,9 +10,9 @@ import numpy as np
 
 from summarystore._errors import CorruptDataError
 from summarystore._extract.manifest import Line
-from summarystore._reader import Summary, body_of, place_of
-from summarystore._reader.files import EventFile
-from summarystore._reader.sequences import Summaries
+from summarystore._read import Summary, body_of, place_of
+from summarystore._read.files import EventFile
+from summarystore._read.sequences import Summaries
 from summarystore._storage import Buffer
 
 SHARD_BYTES = 128 << 20

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Mapping
 
 from summarystore._errors import SummaryStoreError
-from summarystore._reader import Loss
+from summarystore._read import Loss
 from summarystore._storage import Location
 
 _MAX_SHOWN = 5

@@ -17,7 +17,7 @@ from summarystore._extract.manifest import Line, Manifest
 from summarystore._extract.report import Report
 from summarystore._extract.spill_map import SpillMap
 from summarystore._extract.worker import Done
-from summarystore._reader import Loss, discovery
+from summarystore._read import Loss, discovery
 
 _REMOVALS_AT_ONCE = 1024
 

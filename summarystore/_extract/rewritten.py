@@ -11,8 +11,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from summarystore._reader import LogReader, Loss
-from summarystore._reader.loss import TORN
+from summarystore._read import LogReader, Loss
+from summarystore._read.loss import TORN
 
 
 def without(reader: LogReader, losses: Iterable[Loss]) -> Iterator[Loss]:

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from summarystore._format import dtypes
-from summarystore._reader import Summary, body_of
+from summarystore._read import Summary, body_of
 from summarystore._storage import Buffer
 
 EXTENSION = ".safetensors"

@@ -10,8 +10,8 @@ from summarystore import _kinds
 from summarystore._extract import csv_text
 from summarystore._extract.planned import Aggregate, line_for
 from summarystore._format import dtypes
-from summarystore._reader import View
-from summarystore._reader.scalars import ScalarBlock
+from summarystore._read import View
+from summarystore._read.scalars import ScalarBlock
 
 _MAX_KEPT_POINTS = 1 << 20
 

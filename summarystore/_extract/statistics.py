@@ -10,7 +10,7 @@ from summarystore import _kinds
 from summarystore._extract import csv_text
 from summarystore._extract.planned import Aggregate, line_for
 from summarystore._format import dtypes
-from summarystore._reader import View
+from summarystore._read import View
 
 _MEASURES = ("min", "max", "mean", "rms", "zero_fraction", "nan_count", "inf_count")
 

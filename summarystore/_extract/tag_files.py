@@ -13,8 +13,8 @@ from summarystore._extract import csv_text, item_filter, naming
 from summarystore._extract.planned import Aggregate, entries_of, kind_of_member, line_for, spans_of
 from summarystore._kinds import members, registry
 from summarystore._kinds.protocol import ExportedItem
-from summarystore._reader import Summary, body_of, expecting
-from summarystore._reader.sequences import Items
+from summarystore._read import Summary, body_of, expecting
+from summarystore._read.sequences import Items
 
 METADATA = "metadata.csv"
 TABLE = "table.csv"  # For items that are nothing but fields.

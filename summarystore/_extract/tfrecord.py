@@ -8,7 +8,7 @@ import numpy as np
 
 from summarystore._format import dtypes, framing, wire
 from summarystore._kinds import members
-from summarystore._reader import Summary, body_of
+from summarystore._read import Summary, body_of
 from summarystore._storage import Buffer
 
 EXTENSION = ".tfrecord"

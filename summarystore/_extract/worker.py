@@ -17,7 +17,7 @@ from summarystore._extract.manifest import Line
 from summarystore._extract.planned import PlannedFile, Span, spans_of
 from summarystore._format import npy
 from summarystore._kinds import ExportError, members, registry
-from summarystore._reader import Loss, Summary, body_of, expecting
+from summarystore._read import Loss, Summary, body_of, expecting
 from summarystore._storage import Buffer, Location
 
 

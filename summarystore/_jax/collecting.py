@@ -42,7 +42,7 @@ def collect(function: Callable[..., Any]) -> Callable[..., tuple[Any, "Pending"]
             return rebuild(results)
 
         if "flax.nnx" in sys.modules:
-            from summarystore._jax.capture import nnx
+            from summarystore._capture import nnx
 
             result = nnx.with_state(run, lambda a: function(*a[0], **a[1]), (args, kwargs))
         else:

@@ -18,7 +18,7 @@ from summarystore._format.records import (
     Row,
     Statistics,
 )
-from summarystore._writer import log as log_module
+from summarystore._write import log as log_module
 from support import second_reader
 from support.random_records import JOB, opened, pick, random_statistics, tables_of, written
 

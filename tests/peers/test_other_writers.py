@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 import summarystore as ss
-from summarystore._reader.selection import Selection
-from summarystore._rewrite.repair import repair
+from summarystore._read.selection import Selection
+from summarystore._repair.repair import repair
 
 pytestmark = pytest.mark.peers
 

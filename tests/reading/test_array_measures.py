@@ -7,8 +7,8 @@ import pytest
 
 import summarystore as ss
 from summarystore._format import headers
-from summarystore._reader import LogReader
-from summarystore._reader.summary import body_of
+from summarystore._read import LogReader
+from summarystore._read.summary import body_of
 
 FORMATS = Path(__file__).parents[1] / "formats"
 

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import summarystore as ss
-from summarystore._rewrite.repair import repair
+from summarystore._repair.repair import repair
 from support import damage, logs
 
 
@@ -169,6 +169,6 @@ def test_files_that_are_catalogued_a_few_at_a_time_give_the_same(tmp_path, monke
             for step in steps:
                 writer.write(step, {"w": np.full(2, steps[0]), "x": float(steps[0])})
     at_once = [(s, s.read().max()) for s in ss.Reader(tmp_path).summaries()]
-    monkeypatch.setattr("summarystore._reader.rows._BATCH_ROWS", 1)
+    monkeypatch.setattr("summarystore._read.rows._BATCH_ROWS", 1)
     assert [(s, s.read().max()) for s in ss.Reader(tmp_path).summaries()] == at_once
     assert [value for _, value in at_once[::2]] == [0, 0, 1, 1, 3, 5, 3, 5, 7, 7, 7]

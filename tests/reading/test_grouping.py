@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from summarystore._reader import grouping
+from summarystore._read import grouping
 
 
 @pytest.mark.parametrize("seed", range(4))

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import summarystore as ss
-from summarystore._reader import LogReader
+from summarystore._read import LogReader
 from support import damage, logs
 
 
@@ -172,7 +172,7 @@ def selected(writes, tags, steps, latest, current):
 
 @pytest.mark.parametrize("seed", range(5))
 def test_any_selection_of_rows_is_what_a_list_of_the_writes_gives(tmp_path, monkeypatch, seed):
-    monkeypatch.setattr("summarystore._reader.statistics_rows._WINDOW_ROWS", 10)
+    monkeypatch.setattr("summarystore._read.statistics_rows._WINDOW_ROWS", 10)
     rng = random.Random(seed)
     writes, reader = random_jobs(tmp_path, rng), LogReader(tmp_path)
     for _ in range(12):

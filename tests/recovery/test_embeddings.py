@@ -8,9 +8,9 @@ import pytest
 from PIL import Image
 
 import summarystore as ss
-from summarystore._reader import LogReader
-from summarystore._reader.embeddings import copy_embeddings
-from summarystore._reader.sidecars import copy_sidecars
+from summarystore._read import LogReader
+from summarystore._read.embeddings import copy_embeddings
+from summarystore._read.sidecars import copy_sidecars
 from summarystore._storage import Location
 from support import corpus, logs
 

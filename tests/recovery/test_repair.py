@@ -9,8 +9,8 @@ from tensorboard.backend.event_processing.event_file_loader import RawEventFileL
 from tensorboard.backend.event_processing.plugin_event_accumulator import EventAccumulator
 
 import summarystore as ss
-from summarystore._reader.selection import Selection
-from summarystore._rewrite.repair import repair
+from summarystore._read.selection import Selection
+from summarystore._repair.repair import repair
 from support import corpus, damage, logs
 
 

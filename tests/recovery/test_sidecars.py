@@ -11,8 +11,8 @@ from tensorboard.compat.proto.event_pb2 import Event
 
 import summarystore as ss
 from summarystore._format.wire import field
-from summarystore._reader.discovery import Finder
-from summarystore._reader.sidecars import copy_sidecars
+from summarystore._read.discovery import Finder
+from summarystore._read.sidecars import copy_sidecars
 from summarystore._storage import Location
 from support import damage, logs
 

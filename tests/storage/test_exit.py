@@ -194,7 +194,7 @@ def test_a_handler_in_c_still_runs(tmp_path, order):
 def test_sigterm_ends_the_process_during_an_outage_and_says_what_is_safe(s3, proxied):
     proxy = proxied(s3)
     script = """
-    from summarystore._writer import sigterm
+    from summarystore._write import sigterm
     sigterm.DRAIN_SECS = 1
     ss.Writer(logdir).write(0, {"loss": 1.0})
     say("written")
@@ -231,7 +231,7 @@ def test_sigterm_is_left_alone_on_request_off_the_main_thread_and_after_the_last
 PREEMPTED = """
 import jax
 from jax.experimental.multihost_utils import reached_preemption_sync_point
-from summarystore._writer import sigterm
+from summarystore._write import sigterm
 order, address, index = sys.argv[2:]
 def distribute():
     jax.distributed.initialize(address, 2, int(index), coordinator_bind_address=address)

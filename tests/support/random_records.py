@@ -23,9 +23,9 @@ from summarystore._format.records import (
     Statistics,
     StockCopy,
 )
-from summarystore._reader import LogReader
+from summarystore._read import LogReader
 from summarystore._storage import Location
-from summarystore._writer.log import Log
+from summarystore._write.log import Log
 from support import damage, logs
 from support.arrays import DTYPES, random_bits
 

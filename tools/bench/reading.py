@@ -17,7 +17,7 @@ import numpy as np
 from summarystore._format import codecs, dtypes
 from summarystore._format.records import Array, Box, Call, Chunk, Row, Statistics
 from summarystore._storage import Location
-from summarystore._writer.log import Log
+from summarystore._write.log import Log
 
 _MEASURE = """
 import contextlib, io, json, re, sys, time

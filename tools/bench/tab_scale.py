@@ -16,7 +16,7 @@ from werkzeug.wrappers import Request
 import summarystore as ss
 from summarystore._format import records
 from summarystore._storage import Location
-from summarystore._writer.log import Log
+from summarystore._write.log import Log
 from summarystore_tensorboard import routes
 from summarystore_tensorboard.library import Library, Logdir
 
