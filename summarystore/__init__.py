@@ -8,10 +8,10 @@ from summarystore._errors import CorruptDataError, SummaryStoreError
 if TYPE_CHECKING:
     from summarystore._adapters import MetricWriter, SummaryWriter
     from summarystore._analysis import Difference, diff
+    from summarystore._arrays import Sharded
     from summarystore._capture import tap
     from summarystore._extract import Report, extract
     from summarystore._format.stats import Stats
-    from summarystore._jax import Sharded
     from summarystore._jax.collecting import collect
     from summarystore._jax.jit import jit
     from summarystore._kinds import (
@@ -72,7 +72,7 @@ _MODULES = {
     "_analysis": ("Difference", "diff"),
     "_extract": ("Report", "extract"),
     "_format.stats": ("Stats",),
-    "_jax": ("Sharded",),
+    "_arrays": ("Sharded",),
     "_capture": ("tap",),
     "_jax.collecting": ("collect",),
     "_jax.jit": ("jit",),

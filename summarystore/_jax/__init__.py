@@ -4,9 +4,20 @@ Importing this package does not import jax, and neither do `pending` and `order`
 modules only once a jax value or trace has turned up.
 """
 
-from summarystore._jax.arrays import barrier, is_array, is_tracer, key_data, tracing
-from summarystore._jax.pytrees import children, register, register_now, register_wrapper
-from summarystore._jax.sharded import Sharded, without_marks
+# TEMPORARY: use summarystore._arrays
+from summarystore._arrays import (
+    Sharded,
+    children,
+    is_array,
+    is_tracer,
+    key_data,
+    register,
+    register_now,
+    register_wrapper,
+    tracing,
+    without_marks,
+)
+from summarystore._jax.arrays import barrier
 
 __all__ = [
     "Sharded",

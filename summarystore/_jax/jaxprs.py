@@ -1,6 +1,12 @@
-"""Evaluates a jaxpr again, with Python in place of some equations, alike on every jax."""
+"""Evaluates a jaxpr again, with Python in place of some of its equations.
+
+`summarystore.jit` turns writes into outputs in this way, and `Writer.capture` turns marks into
+writes. The parameters of JAX's own primitives change between versions, so only this module reads
+those that do.
+"""
 
 import functools
+import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -9,11 +15,14 @@ from jax import lax
 from jax.extend.core import ClosedJaxpr, Jaxpr, Primitive
 
 Function = Callable[..., list[Any]]
-"""Takes and gives flat arrays."""
+"""A function that takes arrays as its arguments, and returns a list of arrays."""
 
 
 def trace(function: Callable[[], Any], **options: Any) -> tuple[Any, Callable[[list[Any]], Any]]:
-    """The jaxpr of `function`, and what makes its result, static leaves too, from the outputs."""
+    """Return the jaxpr of `function`, and a function that builds its result from the outputs.
+
+    Leaves of the result that are not traced, such as strings, come back as they are.
+    """
     result: list[Any] = []
 
     def traced() -> list[Any]:
@@ -30,12 +39,46 @@ def trace(function: Callable[[], Any], **options: Any) -> tuple[Any, Callable[[l
     return jax.make_jaxpr(traced, **options)(), rebuild
 
 
+def with_nnx_state(
+    run: Callable[[Callable[[], Any]], Any], function: Callable[[Any], Any], arguments: Any
+) -> Any:
+    """Return `run(lambda: function(arguments))`, where `run` traces and `function` may mutate.
+
+    flax nnx lets an object change only within the trace that made it. So `function` gets copies of
+    the nnx objects among the arguments, and their changes are applied to the originals afterwards.
+    """
+    nnx: Any = sys.modules.get("flax.nnx")
+    stateful = (nnx.Pytree, nnx.Variable) if nnx else ()
+    leaves, tree = jax.tree.flatten(arguments, lambda node: isinstance(node, stateful))
+    originals = tuple(leaf for leaf in leaves if isinstance(leaf, stateful))
+    if not originals:
+        return run(lambda: function(arguments))
+
+    def on_copies() -> tuple[Any, Any]:
+        copies = nnx.clone(originals)
+        before = {path: jax.tree.leaves(x) for path, x in nnx.to_flat_state(nnx.state(copies))}
+        remaining = iter(copies)
+        swapped = [next(remaining) if isinstance(leaf, stateful) else leaf for leaf in leaves]
+        result = function(jax.tree.unflatten(tree, swapped))
+        changes = [
+            (path, x)
+            for path, x in nnx.to_flat_state(nnx.state(copies))
+            if list(map(id, jax.tree.leaves(x))) != list(map(id, before.get(path, ())))
+        ]
+        return result, nnx.from_flat_state(changes)
+
+    result, changes = run(on_copies)
+    nnx.update(originals, changes)
+    return result
+
+
 def opened(jaxpr: Any) -> Any:
+    """Return a jaxpr without its constants, whether or not it is closed over them."""
     return jaxpr if isinstance(jaxpr, Jaxpr) else jaxpr.jaxpr
 
 
 def within(value: Any) -> Iterator[Any]:
-    """The jaxprs among an equation's parameters."""
+    """Yield the jaxprs among an equation's parameters."""
     if isinstance(value, Jaxpr | ClosedJaxpr):
         yield value
     elif isinstance(value, tuple | Mapping):
@@ -44,7 +87,7 @@ def within(value: Any) -> Iterator[Any]:
 
 
 def function(jaxpr: Any, replace: Callable[[Any], Function | None]) -> Function:
-    """`jaxpr` as a function of its arguments. `replace` may give one to run for an equation."""
+    """Return `jaxpr` as a function. For each equation, `replace` may give one to run instead."""
     eqns = [
         eqn if (call := replace(eqn)) is None else eqn.replace(primitive=_Call(call), params={})
         for eqn in opened(jaxpr).eqns
@@ -67,7 +110,7 @@ class _Call(Primitive):
 
 
 def rebind(eqn: Any, *operands: Any) -> list[Any]:
-    """Runs an equation as it is."""
+    """Run an equation as it is."""
     params = eqn.primitive.get_bind_params(eqn.params)
     functions, params = params if isinstance(params, tuple) else ((), params)  # Before jax 0.10.
     results = eqn.primitive.bind(*functions, *operands, **params)
@@ -75,6 +118,7 @@ def rebind(eqn: Any, *operands: Any) -> list[Any]:
 
 
 def inline_jit(body: Function, params: Mapping[str, Any], operands: Sequence[Any]) -> list[Any]:
+    """Run `body` in place of an inner jit, with the shardings that the jit asked for."""
     return _each_placed(
         body(*_each_placed(operands, params["in_shardings"])), params["out_shardings"]
     )
@@ -88,7 +132,7 @@ def _each_placed(arrays: Sequence[Any], shardings: Sequence[Any]) -> list[Any]:
 
 
 def placed(arrays: Any, sharding: Any) -> Any:
-    """Moves arrays by a program, which works across hosts and under a trace."""
+    """Move arrays by a program, which works across hosts and under a trace."""
     return jax.jit(_same, out_shardings=sharding)(arrays)
 
 
@@ -97,7 +141,7 @@ def _same(arrays: Any) -> Any:
 
 
 def scan_counts(params: Mapping[str, Any]) -> tuple[int, int]:
-    """How many of a scan's operands are constants, and how many of the next are carried."""
+    """Return how many of a scan's operands are constants, and how many of the next are carried."""
     if "ft_in" in params:  # From jax 0.11.
         constant, carried, _ = map(len, params["ft_in"].unpack())
         return constant, carried
@@ -105,7 +149,7 @@ def scan_counts(params: Mapping[str, Any]) -> tuple[int, int]:
 
 
 def scan(body: Function, params: Mapping[str, Any], operands: Sequence[Any]) -> list[Any]:
-    """Any results that `body` has beyond the equation's own are stacked too."""
+    """Run a scan with another body. Any further results of that body are stacked too."""
     constant, carried = scan_counts(params)
     rest = operands[constant:]
 
@@ -119,11 +163,12 @@ def scan(body: Function, params: Mapping[str, Any], operands: Sequence[Any]) -> 
 
 
 def manual_axes(params: Mapping[str, Any]) -> list[Any]:
-    """The axes that a shard_map makes manual, in the order of its mesh."""
+    """Return the axes that a shard_map makes manual, in the order of its mesh."""
     names = params.get("newly_manual_axes") or params["manual_axes"]  # Before jax 0.10.
     return [name for name in params["mesh"].axis_names if name in names]
 
 
 def shard_map(body: Callable[..., Any], params: Mapping[str, Any], out_specs: Any) -> Any:
+    """Return a shard_map like an equation's, with another body and other results."""
     options = {name: params[name] for name in ("mesh", "in_specs", "check_vma")}
     return jax.shard_map(body, axis_names=set(manual_axes(params)), out_specs=out_specs, **options)
