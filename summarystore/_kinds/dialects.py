@@ -1,12 +1,16 @@
-"""Which kind another writer's value is, by the dashboard that it was meant for."""
+"""Says which kind another writer's value is, by the dashboard that it was meant for.
+
+Only the reader imports this, so that a process that only writes never loads `_foreign`.
+"""
 
 import json
 from collections.abc import Mapping
+from typing import Any
 
 from summarystore._foreign import Dashboard
 from summarystore._kinds.audio import Audio
 from summarystore._kinds.histogram import Histogram
-from summarystore._kinds.hparams import HParams
+from summarystore._kinds.hparams import SESSION_TAG, HParams, flattened
 from summarystore._kinds.image import Image
 from summarystore._kinds.mesh import Mesh
 from summarystore._kinds.pr_curve import PrCurve
@@ -30,15 +34,19 @@ KINDS: Mapping[Dashboard, type[Kind]] = {
     Dashboard.UNKNOWN: Raw,
 }
 
-_SESSION_START = "_hparams_/session_start_info"
 _WITHOUT_SETTINGS = ("_hparams_/experiment", "_hparams_/session_end_info")
 
 
-def settings_json(tag: str, text: str) -> str | None:
-    """The settings in any writer's summary of hyperparameters, as `HParams` stores them.
+def settings(tag: str, text: str) -> dict[str, Any]:
+    """Return the settings in any writer's summary of hyperparameters, as a flat dict.
 
-    None for the records in which other writers declare an experiment, or end a session.
+    It is empty for the records in which other writers declare an experiment or end a session.
     """
-    if tag == _SESSION_START:
-        return json.dumps(json.loads(text).get("hparams", {}))
-    return None if tag in _WITHOUT_SETTINGS else text
+    if tag in _WITHOUT_SETTINGS:
+        return {}
+    stored = json.loads(text)
+    return flattened(stored.get("hparams", {}) if tag == SESSION_TAG else stored)
+
+
+def settings_json(tag: str, text: str) -> str:  # TEMPORARY: use settings
+    return json.dumps(settings(tag, text))

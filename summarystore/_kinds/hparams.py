@@ -21,7 +21,7 @@ from summarystore._kinds.protocol import Content, Preview
 from summarystore._kinds.text import Text
 
 _MAX_DEPTH = 100
-_SESSION_TAG = "_hparams_/session_start_info"
+SESSION_TAG = "_hparams_/session_start_info"
 # Fields of HParamsPluginData, SessionStartInfo, a map's entry and google.protobuf.Value.
 _SESSION_START_INFO = 3
 _HPARAMS, _START_TIME_KEY = 1, b"\x29"
@@ -68,7 +68,7 @@ class HParams(Text):
         )
         session += _START_TIME_KEY + struct.pack("<d", time.time())
         content = field(_SESSION_START_INFO, session)
-        return [Preview("hparams", np.zeros((), np.float32), content, _SESSION_TAG)]
+        return [Preview("hparams", np.zeros((), np.float32), content, SESSION_TAG)]
 
 
 def _utf8(text: str) -> bytes:
@@ -147,3 +147,7 @@ def _cell(value: Any) -> bytes:
         return _NUMBER_KEY + struct.pack("<d", value)
     text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
     return field(_STRING, _utf8(text))
+
+
+def flattened(settings: Mapping[str, Any]) -> dict[str, Any]:
+    return dict(_columns(settings, ""))

@@ -1,9 +1,3 @@
-"""The names of a summary's further arrays."""
+"""TEMPORARY: use the same names from `summarystore._kinds`."""
 
-IDS = "ids"
-SIZES = "sizes"
-
-# Each of these is followed by the name that the user gave.
-FIELDS = "fields/"
-MASKS = "masks/"
-BOXES = "boxes/"
+from summarystore._kinds.protocol import BOXES, FIELDS, IDS, MASKS, SIZES  # noqa: F401
