@@ -27,7 +27,7 @@ if TYPE_CHECKING:
         Tensor,
         Video,
     )
-    from summarystore._read import Growth, Loss, Reader, RunStatus, Summary, TagInfo
+    from summarystore._read import Growth, Loss, Reader, RunStatus, Selection, Summary, TagInfo
     from summarystore._write import Writer
 
 __version__ = "0.1.0"
@@ -49,6 +49,7 @@ __all__ = [
     "Reader",
     "Report",
     "RunStatus",
+    "Selection",
     "Sharded",
     "Stats",
     "Summary",
@@ -78,7 +79,7 @@ _MODULES = {
     "_jax.jit": ("jit",),
     "_kinds": ("Audio", "File", "HParams", "Histogram", "Image", "Table", "Tensor", "Video"),
     "_kinds.protocol": ("Content", "Kind", "Preview"),
-    "_read": ("Growth", "Loss", "Reader", "RunStatus", "Summary", "TagInfo"),
+    "_read": ("Growth", "Loss", "Reader", "RunStatus", "Selection", "Summary", "TagInfo"),
     "_write": ("Writer",),
 }
 

@@ -8,8 +8,10 @@ from summarystore._errors import SummaryStoreError
 from summarystore._read import discovery, indexing, missing
 from summarystore._read.catalog import Catalog
 from summarystore._read.indexing import FileIndex
+from summarystore._read.interim import check_selection
 from summarystore._read.loss import Loss
 from summarystore._read.run import Run
+from summarystore._read.selection import Selection, require_matches
 from summarystore._storage import Location
 
 
@@ -19,7 +21,7 @@ class OpenLog:
     def __init__(self, root: Location, *, live: bool) -> None:
         self.root, self.live = root, live
         self.runs: dict[str, Run] = {}
-        self.files: dict[str, FileIndex] = {}
+        self._files: dict[str, FileIndex] = {}
         self.listing = discovery.Listing([], False, [])
         self._finder = discovery.Finder(root)
         self._lock = threading.Lock()
@@ -32,16 +34,32 @@ class OpenLog:
             if listing is self.listing and self._is_settled:
                 return False
             self.listing, self._is_settled = listing, False
-            changed = self._update(indexing.index_files(self.root, listing.files, self.files))
-            self._is_settled = not any(each.error for each in self.files.values())
+            changed = self._update(indexing.index_files(self.root, listing.files, self._files))
+            self._is_settled = not any(each.error for each in self._files.values())
             return changed
 
-    def check(self, check: Callable[[FileIndex], FileIndex]) -> None:
+    def files(self) -> list[FileIndex]:
+        return [file for run in self.runs.values() for file in run.files]
+
+    @property
+    def sidecars(self) -> list:
+        return list(self.listing.sidecars)
+
+    def select(self, selection: Selection) -> dict:
+        require_matches("run", selection.runs, self.runs)
+        runs = [run for run in self.runs.values() if selection.has_run(run.name)]
+        check_selection(selection, runs)
+        return {run.name: selection.rows(run) for run in runs}
+
+    def check(self, *, payloads: bool) -> None:
+        self._check(indexing.checked if payloads else indexing.check_between_chunks)
+
+    def _check(self, check: Callable[[FileIndex], FileIndex]) -> None:
         with self._lock:
-            self._update(discovery.each(self.root, check, list(self.files.values())))
+            self._update(discovery.each(self.root, check, list(self._files.values())))
 
     def verify(self, progress: Callable[[int, int], None] | None) -> None:
-        total = sum(each.file.size_bytes for each in self.files.values() if not each.checked)
+        total = sum(each.file.size_bytes for each in self._files.values() if not each.checked)
         done, counting = 0, threading.Lock()
 
         def advance(size_bytes: int) -> None:
@@ -51,7 +69,7 @@ class OpenLog:
                 if progress:
                     progress(done, total)
 
-        self.check(lambda each: indexing.checked(each, advance))
+        self._check(lambda each: indexing.checked(each, advance))
 
     def losses(self) -> list[Loss]:
         of_runs = (run.losses.known(live=self.live) for run in self.runs.values())
@@ -72,7 +90,7 @@ class OpenLog:
             by_name.update((each.file.name, each) for each in files)
             runs[name] = self._run(name, files)
         changed = runs != self.runs
-        self.files, self.runs = by_name, runs
+        self._files, self.runs = by_name, runs
         return changed
 
     def _run(self, name: str, files: list[FileIndex]) -> Run:

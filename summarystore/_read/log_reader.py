@@ -3,7 +3,6 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from summarystore._read import indexing
 from summarystore._read.filters import Filter, Names, Steps
 from summarystore._read.indexing import FileIndex
 from summarystore._read.reader import Reader
@@ -24,7 +23,7 @@ class LogReader(Reader):
 
     def check(self, *, payloads: bool) -> None:
         """Without `payloads`, skips the records that reading the summaries will check."""
-        self._log.check(indexing.checked if payloads else indexing.check_between_chunks)
+        self._log.check(payloads=payloads)
 
     def notes(self, run: str) -> list[Mapping[str, Any]]:
         return [note.fields for file in self.files(run) for note in file.tables.notes]
@@ -48,5 +47,5 @@ class LogReader(Reader):
 def log_of(reader: Reader) -> LogReader:
     """The same open log, with the package's own methods."""
     found = LogReader.__new__(LogReader)
-    found._log = reader._log
+    found.log = found._log = reader._log
     return found

@@ -42,7 +42,7 @@ class Reader:
         storage_options: Mapping[str, Any] | None = None,
         live: bool = False,
     ) -> None:
-        self._log = OpenLog(Location(path, storage_options), live=live)
+        self.log = self._log = OpenLog(Location(path, storage_options), live=live)
         self.refresh()
 
     def refresh(self) -> bool:

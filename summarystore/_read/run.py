@@ -21,6 +21,11 @@ class Run:
         self.infos: list[TagInfo] | None = None
         """Kept here by whoever first describes the whole run."""
 
+        self.files, self.tags = catalog.files, catalog.tags
+
+    def notes(self) -> list:
+        return [note.fields for file in self.files for note in file.tables.notes]
+
     @cached_property
     def restarts(self) -> Restarts:
         return Restarts(self.catalog)

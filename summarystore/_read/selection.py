@@ -1,140 +1,205 @@
-"""Which part of a log a command works on."""
+"""Says which part of a log is wanted, and finds that part in a run's index.
+
+The reader, the commands and the tab all describe what they want with a `Selection`, so a glob, a
+range of steps or a `where` means the same everywhere. `Selection.rows` applies it to a `RunIndex`,
+and gives the `SelectedRows` from which summaries, curves, items and statistics are made.
+"""
 
 from __future__ import annotations
 
 import dataclasses
 import difflib
 import fnmatch
+import functools
 import operator
-from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING
+import re
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from typing import Any
 
+import numpy as np
+
+from summarystore._cached import cached_property
 from summarystore._errors import SummaryStoreError
-
-if TYPE_CHECKING:
-    from summarystore._read import LogReader, Loss, View
+from summarystore._read import grouping
+from summarystore._read.loss import Loss
+from summarystore._read.where import Condition, Where, composed, conditions, ranking
 
 Patterns = str | Iterable[str] | None
 Steps = int | slice | range | Iterable[int | slice | range] | None
+At = int | Iterable[int] | None
 
-_FIRST_STEP = -(2**63)
-_PAST_LAST_STEP = 2**63
+_FIRST_STEP, _PAST_LAST_STEP = -(2**63), 2**63
+_OWN_COLUMNS = "name", "step", "item"
 _MAX_LISTED = 20
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, init=False)
 class Selection:
-    """Filters on a log. A filter that is None lets everything through.
+    """Describes a part of a log, as the commands' filters do. What is None lets everything through.
 
-    `exclude` leaves out tags, and `at_most` keeps that many evenly spread steps of each tag.
+    A pattern is a name or a glob. It also matches its own exact text, since real names hold
+    brackets. A selection is frozen and hashable, and `dataclasses.replace` makes a changed copy.
+
+    Args:
+        runs: A pattern for the names of runs, or several.
+        tags: The same for tags.
+        kinds: The same for kinds, such as "image".
+        exclude: Patterns for tags to leave out.
+        steps: A step, a range or a slice, or several. A slice with no start counts its stride
+            from step 0, as `every` does.
+        at: The positions in the loops around the write, such as a layer.
+        job: One of `Reader.status(run).jobs`.
+        latest: Keep only the last write of each tag, step and `at`.
+        current: Leave out what a restart abandoned.
+        at_most: Keep so many evenly spread steps of each tag.
+        names: Patterns for the names of items.
+        where: Tests of the items' fields, which must all hold: text such as
+            `"psnr < 20 and label == 'cat'"`, or a list of such texts or of triples such as
+            `("psnr", "<", 20)`. "name", "step" and "item" count as fields.
+        sort: The field to order items by. NaN and missing values come last.
+        descending: Put the largest value of `sort` first.
+        top: Keep only so many items, after sorting.
+
+    Raises:
+        TypeError: An argument has the wrong type.
+        ValueError: `where` cannot be understood, or a count or a stride is below 1.
+
+    Example:
+        ```python
+        table = reader.table("out")
+        worst = ss.Selection(where="psnr < 20", sort="psnr", top=5).choose_items(table)
+        print(table["name"][worst])
+        ```
     """
 
-    runs: tuple[str, ...] | None = None
-    tags: tuple[str, ...] | None = None
-    kinds: tuple[str, ...] | None = None
-    steps: tuple[range, ...] | None = None
-    latest: bool = False
-    exclude: tuple[str, ...] = ()
-    at_most: int | None = None
-    current: bool = False
+    runs: tuple[str, ...] | None
+    tags: tuple[str, ...] | None
+    kinds: tuple[str, ...] | None
+    exclude: tuple[str, ...]
+    steps: tuple[range, ...] | None
+    at: tuple[int, ...] | None
+    job: str | None
+    latest: bool
+    current: bool
+    at_most: int | None
+    names: tuple[str, ...] | None
+    where: tuple[Condition, ...]
+    sort: str | None
+    descending: bool
+    top: int | None
 
-    @classmethod
-    def of(
-        cls,
+    def __init__(
+        self,
         *,
         runs: Patterns = None,
         tags: Patterns = None,
         kinds: Patterns = None,
-        steps: Steps = None,
-        latest: bool = False,
         exclude: Patterns = None,
-        at_most: int | None = None,
+        steps: Steps = None,
+        at: At = None,
+        job: str | None = None,
+        latest: bool = False,
         current: bool = False,
-    ) -> Selection:
-        """Checks and normalises a caller's arguments."""
+        at_most: int | None = None,
+        names: Patterns = None,
+        where: Where = None,
+        sort: str | None = None,
+        descending: bool = False,
+        top: int | None = None,
+    ) -> None:
         if at_most is not None and operator.index(at_most) < 1:
             raise ValueError(f"at_most is {at_most}. Pass 1 or more, or None for every step.")
-        return cls(
-            patterns("runs", runs),
-            patterns("tags", tags),
-            patterns("kinds", kinds),
-            _ranges(steps),
-            latest,
-            patterns("exclude", exclude) or (),
-            at_most,
-            current,
+        if top is not None and operator.index(top) < 1:
+            raise ValueError(f"top is {top}. Pass 1 or more, or None for every item.")
+        if sort is not None and not isinstance(sort, str):
+            raise TypeError(f"sort must be the name of a field; got {sort!r}.")
+        if descending and sort is None:
+            raise ValueError("descending needs sort, the field to order by.")
+        # The class is frozen, so its fields cannot be assigned one by one.
+        vars(self).update(
+            runs=patterns("runs", runs),
+            tags=patterns("tags", tags),
+            kinds=patterns("kinds", kinds),
+            exclude=patterns("exclude", exclude) or (),
+            steps=_ranges(steps),
+            at=_positions(at),
+            job=job,
+            latest=latest,
+            current=current,
+            at_most=at_most,
+            names=patterns("names", names),
+            where=conditions(where),
+            sort=sort,
+            descending=descending,
+            top=top,
         )
 
-    @property
-    def everything(self) -> bool:
-        return self == Selection()
+    def rows(self, index: Any) -> Any:
+        """Return what is selected of one run."""
+        from summarystore._read import interim
+
+        return interim.rows_of(self, index)
+
+    def has_run(self, run: str) -> bool:
+        """Return whether the run of this name is selected."""
+        return matcher(self.runs)(run)
+
+    def has_tag(self, tag: str) -> bool:
+        """Return whether this tag is selected, and not excluded."""
+        return matcher(self.tags)(tag) and not matcher(self.exclude)(tag)
+
+    def has_kind(self, kind: str) -> bool:
+        """Return whether this kind is selected."""
+        return matcher(self.kinds)(kind)
+
+    def has_step(self, step: int) -> bool:
+        """Return whether this step is selected."""
+        return self.steps is None or any(int(step) in steps for steps in self.steps)
+
+    def has_steps(self, steps: np.ndarray) -> np.ndarray:
+        """Return a mask of the selected steps in an array of int64."""
+        found = self._covers(steps, steps)
+        for strided in self._strided:
+            inside = (steps >= strided.start) & (steps <= strided.stop - 1)
+            found |= inside & (steps % strided.step == strided.start % strided.step)
+        return found
+
+    def _covers(self, first: np.ndarray, last: np.ndarray) -> np.ndarray:
+        """Whether all of each span from `first` to `last` lies in one range without a stride."""
+        if self.steps is None:
+            return np.ones(len(first), bool)
+        starts, reach = self._unstrided
+        count = starts.searchsorted(first, "right")
+        return (count > 0) & (reach[count] >= last)
+
+    def _touches(self, first: np.ndarray, last: np.ndarray) -> np.ndarray:
+        """Whether each span from `first` to `last` may hold a selected step."""
+        found = self._covers(last, first)
+        for strided in self._strided:
+            found |= (last >= strided.start) & (first <= strided.stop - 1)
+        return found
+
+    @cached_property
+    def _unstrided(self) -> tuple[np.ndarray, np.ndarray]:
+        """The sorted starts of the ranges without a stride, and the last step of the first n.
+
+        With these, a list of many single steps costs one search and not a pass for each.
+        """
+        spans = sorted((r.start, r.stop - 1) for r in self.steps or () if r and r.step == 1)
+        starts, lasts = np.array(spans, np.int64).reshape(-1, 2).T
+        return starts, np.maximum.accumulate(np.append(_FIRST_STEP, lasts))
+
+    @cached_property
+    def _strided(self) -> list[range]:
+        return [steps for steps in self.steps or () if steps and steps.step > 1]
 
     @property
     def takes_whole_runs(self) -> bool:
+        """Whether nothing but `runs` is set."""
         return self == Selection(runs=self.runs)
 
-    def has_run(self, run: str) -> bool:
-        return _matches_any(run, self.runs)
-
-    def has_tag(self, tag: str) -> bool:
-        return _matches_any(tag, self.tags) and not _matches_any(tag, self.exclude)
-
-    def has_kind(self, kind: str) -> bool:
-        return _matches_any(kind, self.kinds)
-
-    def has_step(self, step: int) -> bool:
-        return self.steps is None or any(int(step) in steps for steps in self.steps)
-
-    def views(self, reader: LogReader) -> dict[str, View]:
-        """Gives what is selected of each selected run.
-
-        Raises SummaryStoreError, saying what exists, if any one filter matches nothing: a typo
-        must not pass for an empty result.
-        """
-        require_matches("run", self.runs, reader.runs())
-        runs = list(filter(self.has_run, reader.runs()))
-        self.check([(reader, run) for run in runs])
-        return {run: self.view(reader, run) for run in runs}
-
-    def view(self, reader: LogReader, run: str) -> View:
-        """Gives what is selected of one run, which may be nothing."""
-        tags = kinds = None
-        if self.tags is not None or self.exclude:
-            tags = list(filter(self.has_tag, reader.tags(run)))
-        if self.kinds is not None:
-            kinds = list(filter(self.has_kind, {info.kind for info in reader.describe(run)}))
-        return reader.select(
-            run,
-            tags,
-            self.steps,
-            kinds,
-            latest=self.latest,
-            current=self.current,
-            at_most=self.at_most,
-        )
-
-    def check(self, runs: Sequence[tuple[LogReader, str]]) -> None:
-        """Raises SummaryStoreError if a filter on tags, kinds or steps matches in no run."""
-        tags = {tag for reader, run in runs for tag in reader.tags(run)}
-        require_matches("tag", (*(self.tags or ()), *self.exclude), tags)
-        if self.exclude and not any(map(self.has_tag, tags)):
-            raise SummaryStoreError("Every selected tag is also excluded. Exclude less.")
-        if self.kinds is None and self.steps is None:
-            return
-        infos = [i for reader, run in runs for i in reader.describe(run) if self.has_tag(i.tag)]
-        require_matches("kind", self.kinds, {info.kind for info in infos})
-        infos = [info for info in infos if self.has_kind(info.kind)]
-        if infos and self.steps is not None and not any(self.view(*run).infos for run in runs):
-            first = min(info.first_step for info in infos)
-            last = max(info.last_step for info in infos)
-            abandoned = ", or a restart abandoned it" if self.current else ""
-            raise SummaryStoreError(
-                f"Nothing was written at the selected steps{abandoned}. Steps run from {first} to "
-                f"{last}, and a range leaves out its end."
-            )
-
     def relevant(self, losses: Iterable[Loss]) -> list[Loss]:
-        """Leaves out the losses that are known to lie outside the selection."""
+        """Return `losses` without those that are known to lie outside the selection."""
         return [
             loss
             for loss in losses
@@ -143,64 +208,122 @@ class Selection:
             and (loss.step is None or self.has_step(loss.step))
         ]
 
+    @property
+    def chooses_items(self) -> bool:
+        """Whether any of `names`, `where`, `sort` and `top` is set."""
+        return bool(self.where) or (self.names, self.sort, self.top) != (None, None, None)
 
-def patterns(argument: str, given: Patterns) -> tuple[str, ...] | None:
+    @property
+    def fields(self) -> list[str]:
+        """The fields that `where` and `sort` need, apart from "name", "step" and "item"."""
+        used = [*(condition.field for condition in self.where), *filter(None, [self.sort])]
+        return [composed(field) for field in dict.fromkeys(used) if field not in _OWN_COLUMNS]
+
+    def has_fields(self, fields: Iterable[str]) -> bool:
+        """Return whether these fields include all that `where` and `sort` need."""
+        return set(self.fields) <= set(map(composed, fields))
+
+    def has_names(self, names: Collection[str | None]) -> np.ndarray:
+        """Return a mask of the selected item names. No pattern matches an item without a name."""
+        if self.names is None:
+            return np.ones(len(names), bool)
+        match = matcher(tuple(map(composed, self.names)))
+        return np.array([name is not None and match(composed(name)) for name in names], bool)
+
+    def choose_items(
+        self, table: Mapping[str, np.ndarray], among: np.ndarray | None = None
+    ) -> np.ndarray:
+        """Apply `names`, `where`, `sort` and `top` to a table of items.
+
+        Args:
+            table: Columns with a row for each item, as `Reader.table` gives them. Only the
+                columns that are needed are looked up.
+            among: The numbers of the rows to choose from. By default, all of them.
+
+        Returns:
+            The numbers of the chosen rows, in the order of `sort` if there is one.
+
+        Raises:
+            SummaryStoreError: The table lacks a field, or text is compared with a number.
+        """
+        rows = np.arange(len(table["step"])) if among is None else among
+        if self.names is not None:
+            rows = rows[self.has_names(table["name"][rows])]
+        for condition in self.where:
+            rows = rows[condition.holds(_column(table, condition.field))[rows]]
+        if self.sort is not None:
+            values = _column(table, self.sort)[rows]
+            rows = rows[ranking(values, self.sort, descending=self.descending)]
+        return rows[: self.top]
+
+    # TEMPORARY: use Selection(...), selection.rows, log.select and check_selection.
+    @classmethod
+    def of(cls, **options: Any) -> Selection:
+        return cls(**options)
+
+    @property
+    def everything(self) -> bool:
+        return self == Selection()
+
+    def views(self, reader: Any) -> Any:
+        return reader.log.select(self)
+
+    def view(self, reader: Any, run: str) -> Any:
+        return self.rows(reader.log.runs[run])
+
+    def check(self, runs: Any) -> None:
+        from summarystore._read import check_selection
+
+        check_selection(self, [reader.log.runs[run] for reader, run in runs])
+
+
+def _column(table: Mapping[str, np.ndarray], field: str) -> np.ndarray:
+    if field in table:
+        return table[field]
+    for name in table:
+        if composed(name) == composed(field):
+            return table[name]
+    listed = ", ".join(map(repr, table))
+    raise SummaryStoreError(f"There is no field {field!r}. The fields are {listed}.")
+
+
+def spread(steps: np.ndarray, at_most: int) -> np.ndarray:
+    """Return at most so many of these sorted steps, evenly spread.
+
+    The last is always among them, and so is the first unless `at_most` is 1.
+    """
+    steps = steps[grouping.starts([steps])]
+    if len(steps) <= at_most or at_most == 1:
+        return steps[-at_most:]
+    return steps[np.rint(np.linspace(0, len(steps) - 1, at_most)).astype(np.intp)]
+
+
+@functools.lru_cache(maxsize=256)
+def matcher(given: tuple[str, ...] | None) -> Callable[[str], bool]:
+    """Return a test of whether a name equals one of the patterns or matches it as a glob."""
     if given is None:
-        return None
-    found = (given,) if isinstance(given, str) or not isinstance(given, Iterable) else (*given,)
-    if not all(isinstance(pattern, str) for pattern in found):
-        raise TypeError(f"{argument} must be a name, a glob or a list of them; got {given!r}.")
-    return found
-
-
-def _ranges(given: Steps) -> tuple[range, ...] | None:
-    if given is None:
-        return None
-    try:
-        try:
-            return (_range(given),)
-        except TypeError:
-            return tuple(_range(part) for part in given)  # type: ignore[union-attr]
-    except TypeError:
-        raise TypeError(
-            f"steps must be an integer, a slice, a range or a list of them; got {given!r}."
-        ) from None
-
-
-def _range(steps: object) -> range:
-    if isinstance(steps, range):
-        return steps if steps.step > 0 else steps[::-1]
-    if not isinstance(steps, slice):
-        step = operator.index(steps)  # type: ignore[arg-type]
-        return range(step, step + 1)
-    stride = 1 if steps.step is None else operator.index(steps.step)
-    if stride < 1:
-        raise ValueError(f"The stride of a range of steps must be positive; got {stride}.")
-    # With no start, a stride counts from step 0, as `every` does.
-    start = _FIRST_STEP + -_FIRST_STEP % stride if steps.start is None else steps.start
-    return range(start, _PAST_LAST_STEP if steps.stop is None else steps.stop, stride)
+        return lambda name: True
+    exact, globs = set(given), [pattern for pattern in given if re.search(r"[*?[]", pattern)]
+    match = re.compile("|".join(map(fnmatch.translate, globs)) or "(?!)").match
+    return lambda name: name in exact or match(name) is not None
 
 
 def matches(name: str, pattern: str) -> bool:
-    # Equality first, since real tags hold brackets.
-    return name == pattern or fnmatch.fnmatchcase(name, pattern)
+    """Return whether a name equals the pattern or matches it as a glob."""
+    return matcher((pattern,))(name)
 
 
-def _matches_any(name: str, patterns: tuple[str, ...] | None) -> bool:
-    return patterns is None or any(matches(name, pattern) for pattern in patterns)
-
-
-def require_matches(noun: str, patterns: Iterable[str] | None, names: Iterable[str]) -> None:
-    """Raises SummaryStoreError, saying what exists, if a pattern matches none of `names`."""
+def require_matches(noun: str, given: Iterable[str] | None, names: Iterable[str]) -> None:
+    """Raise SummaryStoreError, saying what exists, if a pattern matches none of `names`."""
     existing = sorted(names)
-    for pattern in patterns or ():
-        if not any(matches(name, pattern) for name in existing):
+    for pattern in given or ():
+        if not any(map(matcher((pattern,)), existing)):
             raise SummaryStoreError(
                 f"No {noun} matches {pattern!r}. {_what_exists(noun, pattern, existing)}"
             )
 
 
-def _what_exists(noun: str, pattern: str, existing: list[str]) -> str:
+def _what_exists(noun: str, pattern: str, existing: Sequence[str]) -> str:
     if not existing:
         return f"There are no {noun}s to choose from."
     listed = ", ".join(map(repr, existing[:_MAX_LISTED]))
@@ -212,3 +335,54 @@ def _what_exists(noun: str, pattern: str, existing: list[str]) -> str:
         guesses = difflib.get_close_matches(pattern, existing, n=1)
     hint = f"Did you mean {guesses[0]!r}? " if guesses else ""
     return f"{hint}The {noun}s are {listed}."
+
+
+def patterns(argument: str, given: Patterns) -> tuple[str, ...] | None:
+    """Return a caller's one name or several as a tuple. `argument` is named in the error."""
+    if given is None:
+        return None
+    found = _several(given)
+    if not all(isinstance(pattern, str) for pattern in found):
+        raise TypeError(f"{argument} must be a name, a glob or a list of them; got {given!r:.200}.")
+    return found
+
+
+def _several(given: object) -> tuple[Any, ...]:
+    is_one = isinstance(given, str | range) or getattr(given, "ndim", None) == 0
+    return tuple(given) if isinstance(given, Iterable) and not is_one else (given,)
+
+
+def _positions(at: At) -> tuple[int, ...] | None:
+    try:
+        return None if at is None else tuple(map(operator.index, _several(at)))
+    except TypeError:
+        raise TypeError(f"at is {at!r:.200}. Pass an integer, or a tuple of them.") from None
+
+
+def _ranges(steps: Steps) -> tuple[range, ...] | None:
+    try:
+        return None if steps is None else tuple(map(_range, _several(steps)))
+    except TypeError:
+        raise TypeError(
+            f"steps must be an integer, a slice, a range or a list of them; got {steps!r:.200}."
+        ) from None
+
+
+def _range(steps: Any) -> range:
+    """A step, range or slice as an ascending range that numpy can compare with int64."""
+    if isinstance(steps, slice):
+        stride = 1 if steps.step is None else operator.index(steps.step)
+        if stride < 1:
+            raise ValueError(f"The stride of a range of steps must be positive; got {stride}.")
+        start = _FIRST_STEP - _FIRST_STEP % stride if steps.start is None else steps.start
+        steps = range(start, _PAST_LAST_STEP if steps.stop is None else steps.stop, stride)
+    elif not isinstance(steps, range):
+        is_whole = isinstance(steps, float | np.floating) and float(steps).is_integer()
+        step = int(steps) if is_whole else operator.index(steps)
+        steps = range(step, step + 1)
+    steps = steps if steps.step > 0 else steps[::-1]
+    start = max(steps.start, _FIRST_STEP + (steps.start - _FIRST_STEP) % steps.step)
+    stop = min(steps.stop, _PAST_LAST_STEP)
+    if steps.step >= _PAST_LAST_STEP:
+        return range(start, min(stop, start + 1))
+    return range(start, stop, steps.step)

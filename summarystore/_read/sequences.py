@@ -75,6 +75,7 @@ class Items(Sequence[Any]):
     ) -> None:
         self.summaries: Sequence[Summary] = Summaries([(catalog.summary, numbers)])
         self._steps, self._columns = catalog.entries["step"][numbers], ItemColumns(catalog, numbers)
+        self.entries = numbers
         self._intact = catalog.are_intact(numbers)
         self._counts = self._columns.counts
         self._starts = np.append(0, np.cumsum(self._counts))
@@ -136,6 +137,10 @@ class Items(Sequence[Any]):
     def intact(self) -> np.ndarray:
         """For each item, whether all that its call wrote is there."""
         return self._of_items(np.repeat(self._intact, self._counts))
+
+    def table(self) -> dict[str, np.ndarray]:
+        own = {"name": np.array(self.names, object), "step": self.steps, "item": self.positions}
+        return own | {key: values for key, values in self.fields.items() if key not in own}
 
     def __getstate__(self) -> dict[str, Any]:
         """Leaves the rest of the run behind."""

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from summarystore._errors import SummaryStoreError
-from summarystore._read import LogReader
+from summarystore._read.log_reader import LogReader
 from summarystore._storage import Location
 
 _MAX_SHOWN = 10

@@ -31,6 +31,11 @@ class View:
         self.run, self.files = run.name, run.catalog.files
         self._numbers = _select(run, wanted) if numbers is None else numbers
         self._statistics = StatisticsView(run, wanted)
+        self.index, self.entries, self.replaced_items = run, self._numbers, self._replaced
+
+    def arrays(self) -> "View":
+        wanted = dataclasses.replace(self._wanted, kinds=())
+        return View(self._run, wanted, self._numbers[~self._is_scalar])
 
     def _column(self, name: str) -> np.ndarray:
         return self._catalog.entries[name][self._numbers]
