@@ -43,6 +43,7 @@ def copy_of_the_checkout(folder):
 
 @pytest.mark.parametrize("origin", ["wheel", "git"])
 def test_writing_browsing_and_extracting_work(tmp_path, origin, monkeypatch):
+    monkeypatch.delenv("XLA_FLAGS")  # They suit the tests' jax, and a user's may be another.
     uv = shutil.which("uv", path=os.path.dirname(sys.executable)) or missing("uv")
     source = copy_of_the_checkout(tmp_path / "source")
     requirement = f"summarystore @ git+{source.as_uri()}"

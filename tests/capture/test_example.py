@@ -4,11 +4,13 @@ import subprocess
 import sys
 
 import numpy as np
+import pytest
 
 import summarystore as ss
 from support.docs import ROOT
 
 
+@pytest.mark.slow
 def test_nans_and_diff_name_the_layer_whose_scores_overflowed(tmp_path):
     command = [sys.executable, ROOT / "examples/diverge.py", "--output", tmp_path]
     printed = subprocess.run(command, check=True, capture_output=True, text=True).stdout

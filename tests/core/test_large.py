@@ -29,6 +29,7 @@ print(peak_mib() - 2 * (array.nbytes >> 20))
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="ru_maxrss is in KiB on Linux only")
+@pytest.mark.slow
 def test_an_array_beyond_2_gib_needs_little_more_than_one_copy(tmp_path):
     command = [sys.executable, "-c", ROUND_TRIP, tmp_path / "log", tmp_path / "out"]
     try:
@@ -40,6 +41,7 @@ def test_an_array_beyond_2_gib_needs_little_more_than_one_copy(tmp_path):
     assert beyond_mib < 256
 
 
+@pytest.mark.slow
 def test_files_rotate_by_entry_count_and_lose_nothing(tmp_path):
     with ss.Writer(tmp_path) as writer:
         for step in range(400_000):

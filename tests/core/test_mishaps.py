@@ -124,7 +124,7 @@ def test_only_those_who_need_them_get_tricks_on_the_whole_process(tmp_path):
         writer.write(jax.numpy.int32(1), {"x": jax.numpy.ones(()) + 1})
         assert "summarystore-signals" not in [thread.name for thread in threading.enumerate()]
     assert dict(vars(tokens)) == methods
-    assert not any("summarystore._jax" in repr(finder) for finder in sys.meta_path)
+    assert not any("summarystore._" in repr(finder) for finder in sys.meta_path)
     """
     scripts.run(script, tmp_path)
 

@@ -9,12 +9,18 @@ import summarystore as ss
 from support.ways import WAYS
 
 
-@pytest.fixture(scope="module", autouse=True, params=WAYS)
-def way(request):
-    """Every test here runs with `jax.jit`, and again with `summarystore.jit`."""
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("WAY", request.param)
-        yield request.param
+@pytest.fixture(autouse=True, params=WAYS)
+def way(request, monkeypatch):
+    """Runs a test with `jax.jit` and with `summarystore.jit`, unless `support.ways` marks it."""
+    monkeypatch.setenv("WAY", request.param)
+    return request.param
+
+
+@pytest.fixture
+def programs(caplog):
+    """Gives the number of programs that jax has compiled for the functions of a name."""
+    with jax.log_compiles():
+        yield lambda name: sum(m.startswith(f"Compiling jit({name})") for m in caplog.messages)
 
 
 @pytest.fixture

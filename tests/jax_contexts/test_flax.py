@@ -15,6 +15,7 @@ from flax.training import train_state
 from jax import lax
 
 import summarystore as ss
+from support import ways
 from support.ways import jit
 
 WATCH = {"every": 10, "on_nonfinite": True}
@@ -56,7 +57,8 @@ class Model(nn.Module):
         return x
 
 
-@pytest.mark.parametrize("scanned", [False, True], ids=["unrolled layers", "scanned layers"])
+@pytest.mark.slow
+@ways.listed(["scanned"], [("callbacks", False), ("callbacks", True), ("outputs", True)])
 def test_nans_names_the_step_layer_and_index_of_an_overflow(writer, read, tmp_path, scanned):
     model, optimiser = Model(writer, scanned), optax.adam(1e-3)
     x = jax.random.normal(jax.random.key(0), (6, WIDTH), jnp.bfloat16)
@@ -114,6 +116,7 @@ def test_linen_and_optax_state_become_tags(writer, read):
     )
 
 
+@ways.once
 def test_an_nnx_model_and_its_gradients_become_tags(writer, read):
     model = nnx.Linear(3, 2, rngs=nnx.Rngs(0))
     optimiser = nnx.Optimizer(model, optax.sgd(0.1), wrt=nnx.Param)
@@ -137,6 +140,7 @@ def test_an_nnx_model_and_its_gradients_become_tags(writer, read):
         np.testing.assert_array_equal(reader.get("model/kernel", step).read(), model.kernel[...])
 
 
+@ways.once
 def test_a_dataclass_with_one_field_keeps_its_name(writer, read):
     @struct.dataclass
     class Metric:

@@ -1,5 +1,7 @@
 """Two real `jax.distributed` processes on loopback, with two devices each."""
 
+import textwrap
+
 import numpy as np
 import pytest
 
@@ -7,9 +9,7 @@ import summarystore as ss
 from support import ways
 from support.hosts import merged, run_job
 
-_JOB = (
-    f"\n    {ways.SOURCE}"
-    + """
+_JOB = """
     def in_shard_map(writer, step, x):
         body = lambda step, x: writer.write(step, {"x": ss.Sharded(x, P("hosts"))})
         jax.shard_map(body, mesh=mesh, in_specs=(P(), P("hosts")), out_specs=None)(step, x)
@@ -20,9 +20,9 @@ _JOB = (
         "shard_map": in_shard_map,
     }
     rows = place(X, P("hosts"))
-    for run, way in writes.items():
+    for run, write in writes.items():
         with opened(run) as writer:
-            f = jit(functools.partial(way, writer)).lower(0, rows).compile()
+            f = jit(functools.partial(write, writer)).lower(0, rows).compile()
             assert "all-gather" not in f.as_text(), run
             f(0, rows)
     with opened("eager") as writer:
@@ -69,7 +69,7 @@ _JOB = (
 
     with ss.Writer(f"{logdir}/uneven") as writer:
         def train(step, x):
-            x = jax.lax.fori_loop(0, 50, lambda _, x: jnp.cos(x), x)
+            x = jax.lax.fori_loop(0, 25, lambda _, x: jnp.cos(x), x)
             return step + 1, x, x.mean()
 
         train, step, y = jit(train), place(np.array(0, np.int32), P()), x
@@ -91,26 +91,44 @@ _JOB = (
         f = jax.pmap(ss.collect(lambda v: writer.tap(0, "pmap", v)))
         f(np.array([2 * rank, 2 * rank + 1]))[1].store()
 """
-)
 
-_ATTEMPT = (
-    f"\n    {ways.SOURCE}"
-    + """
+_ATTEMPT = """
     for attempt in range(2):
         with opened(f"retried/{attempt}") as writer:
             jit(lambda x: writer.write(0, {"jit": ss.Sharded(x)}))(x + attempt)
             writer.write(0, {"eager": x + attempt})
 """
-)
 
 X = np.arange(512 * 512, dtype=np.float32).reshape(512, 512)
 
 
-@pytest.fixture(scope="module")
-def job(tmp_path_factory, way):
-    logdir = tmp_path_factory.mktemp("hosts")
-    run_job(_JOB + _ATTEMPT, logdir)
+pytestmark = pytest.mark.slow
+
+
+def run_in_both_ways(script, logdir):
+    """Starts the hosts once. They run `script` with a `logdir` and a `jit` for each way."""
+    loop = f"""
+    {ways.SOURCE}
+    for way in {ways.WAYS}:
+        os.environ["WAY"], logdir = way, f"{{sys.argv[1]}}/{{way}}"
+    """
+    run_job(loop + textwrap.indent(script, "    "), logdir)
     return logdir
+
+
+@pytest.fixture(scope="module")
+def first_jobs(tmp_path_factory):
+    return run_in_both_ways(_JOB + _ATTEMPT, tmp_path_factory.mktemp("hosts"))
+
+
+@pytest.fixture(scope="module")
+def restarted_jobs(tmp_path_factory):
+    return run_in_both_ways(_ATTEMPT, tmp_path_factory.mktemp("restarted"))
+
+
+@pytest.fixture
+def job(first_jobs, way):
+    return first_jobs / way
 
 
 @pytest.mark.parametrize("run", ["inferred", "spec", "shard_map", "eager"])
@@ -155,13 +173,14 @@ def test_a_nan_on_one_host_is_recorded_by_both(job):
 
 
 @pytest.mark.parametrize("other_attempt", ["none", "same job", "restarted job"])
-def test_a_missing_host_is_a_loss_that_no_other_attempt_fills(job, tmp_path, other_attempt):
+def test_a_missing_host_is_damage_that_no_other_attempt_fills(
+    job, restarted_jobs, way, tmp_path, other_attempt
+):
     kept = [job / "retried" / "0" / "host0"]
     if other_attempt == "same job":
         kept.append(job / "retried" / "1" / "host1")
     elif other_attempt == "restarted job":
-        run_job(_ATTEMPT, tmp_path)
-        kept.append(tmp_path / "retried" / "0" / "host1")
+        kept.append(restarted_jobs / way / "retried" / "0" / "host1")
 
     reader = merged(tmp_path / "kept", *kept)
     assert {(loss.tag, loss.step) for loss in reader.losses} == {("jit", 0), ("eager", 0)}

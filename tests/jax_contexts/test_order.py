@@ -9,6 +9,7 @@ from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import summarystore as ss
+from support import ways
 from support.ways import as_outputs, jit
 
 WATCH = {"every": 100, "on_nonfinite": True}
@@ -27,7 +28,7 @@ def first(read):
 @jax.jit
 def slowly(x):
     """`x`, a good while later."""
-    busy = lax.fori_loop(0, 10, lambda _, m: jnp.tanh(m @ m), jnp.full((600, 600), x.size * 1.0))
+    busy = lax.fori_loop(0, 10, lambda _, m: jnp.tanh(m @ m), jnp.full((256, 256), x.size * 1.0))
     return x + 0 * busy.sum()
 
 
@@ -53,8 +54,17 @@ def test_writes_sort_around_and_through_nested_loops(writer, executed):
     assert executed() == ["before", *["z", "inner", "inner", "a"] * 2, "after"]
 
 
-@pytest.mark.parametrize("wrap", [lambda f: f, jit, jax.checkpoint], ids=["", "jit", "remat"])
-@pytest.mark.parametrize("mark", [lambda x: x, ss.Sharded], ids=["bare", "sharded"])
+@ways.listed(
+    ["wrap", "mark"],
+    [
+        pytest.param("callbacks", lambda f: f, lambda x: x, id="callbacks-bare"),
+        pytest.param("callbacks", jit, ss.Sharded, id="callbacks-jit-sharded"),
+        pytest.param("callbacks", jax.checkpoint, ss.Sharded, id="callbacks-remat-sharded"),
+        pytest.param("outputs", lambda f: f, ss.Sharded, id="outputs-sharded"),
+        pytest.param("outputs", jit, lambda x: x, id="outputs-jit-bare"),
+        pytest.param("outputs", jax.checkpoint, lambda x: x, id="outputs-remat-bare"),
+    ],
+)
 def test_a_later_site_of_an_earlier_layer_comes_first(writer, first, mesh, wrap, mark):
     def layer(x, scale):
         x = writer.tap(1, "attention", x + 1, **WATCH)

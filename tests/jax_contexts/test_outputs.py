@@ -18,16 +18,15 @@ from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import summarystore as ss
-from summarystore._jax import shards
 from support import scripts
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture
 def way():
     """These tests say for themselves how they compile."""
 
 
-def test_there_is_a_program_for_each_period_and_one_trace(writer, read):
+def test_there_is_a_program_for_each_period_and_one_trace(writer, read, programs):
     traces, periods = [], (2, 3, 5, 7)
 
     @ss.jit
@@ -41,7 +40,7 @@ def test_there_is_a_program_for_each_period_and_one_trace(writer, read):
     for step in range(31):
         x = f(writer, np.int32(step), x)
 
-    assert (len(traces), f._cache_size()) == (1, len(periods) + 1)
+    assert (len(traces), programs("f")) == (1, len(periods) + 1)
     for every in periods:
         found = read().summaries(tag=f"every {every}")
         assert [(s.step, s.read()[0]) for s in found] == [(i, i) for i in range(0, 31, every)]
@@ -56,7 +55,7 @@ def test_there_is_a_program_for_each_period_and_one_trace(writer, read):
     ],
     ids=["position", "keyword", "in a pytree"],
 )
-def test_a_step_that_is_not_due_runs_no_part_of_its_writes(writer, stored, call):
+def test_a_step_that_is_not_due_runs_no_part_of_its_writes(writer, stored, programs, call):
     measured = []
 
     def reduce(x):
@@ -79,7 +78,7 @@ def test_a_step_that_is_not_due_runs_no_part_of_its_writes(writer, stored, call)
 
     results = [call(f, step).item() for step in range(1, 6)]
 
-    assert (results, stored("x"), measured, f._cache_size()) == ([2] * 5, [(4, [1])], [1], 2)
+    assert (results, stored("x"), measured, programs("f")) == ([2] * 5, [(4, [1])], [1], 2)
 
 
 def test_a_new_signature_may_bring_new_periods(writer, read):
@@ -254,7 +253,7 @@ def test_a_full_queue_holds_the_caller_back(tmp_path, step_of):
     assert [s.stats.max for s in ss.Reader(tmp_path).summaries(tag="x")] == list(range(20))
 
 
-def test_a_full_queue_drops_and_counts_only_what_was_due(tmp_path):
+def test_a_full_queue_drops_and_counts_only_what_was_due(tmp_path, programs):
     stall = Held()
     stall.released = threading.Event()
     f = ss.jit(lambda step, x: writer.tap(step, "x", x, every=2) + 1)
@@ -266,7 +265,7 @@ def test_a_full_queue_drops_and_counts_only_what_was_due(tmp_path):
             x = f(jnp.int32(step), x)
         stall.released.set()
 
-    assert (x[0], f._cache_size(), writer.dropped) == (20, 1, 8)
+    assert (x[0], programs("<lambda>"), writer.dropped) == (20, 1, 8)
     assert ss.Reader(tmp_path).steps("x").tolist() == [0, 2]
 
 
@@ -289,6 +288,7 @@ def test_a_sharded_step_exports_for_a_tpu_with_no_host_call_or_gather(writer, st
     assert (result.sum(), stored("loss")) == (16, [(2, 8)])
 
 
+@pytest.mark.slow
 def test_a_second_process_finds_both_programs_in_the_persistent_cache(tmp_path):
     script = """
     import jax
@@ -430,7 +430,9 @@ def _nested(rng, depth, tag, can_shard=True):
     return f
 
 
-@pytest.mark.parametrize("seed", range(24))
+@pytest.mark.parametrize(
+    "seed", [*range(4), *[pytest.param(seed, marks=pytest.mark.slow) for seed in range(4, 24)]]
+)
 def test_random_nests_of_transformations_store_the_same_both_ways(tmp_path, seed):
     function, found = _nested(np.random.default_rng(seed), 3, "t"), []
     for name, jit in {"callbacks": jax.jit, "outputs": ss.jit}.items():
@@ -448,12 +450,18 @@ def test_random_nests_of_transformations_store_the_same_both_ways(tmp_path, seed
 
 
 def test_an_accelerator_starts_copying_only_the_arrays_that_are_due(writer, stored, monkeypatch):
-    started, start_copy = [], shards.start_copy
+    array_type = type(jnp.zeros(2))
+    started, start_copy = [], array_type.copy_to_host_async
+
+    def spy(array):
+        start_copy(array)
+        started.append(array)
+
     monkeypatch.setattr(jax, "default_backend", lambda: "tpu")
-    monkeypatch.setattr(shards, "start_copy", lambda x: (start_copy(x), started.append(x.tolist())))
+    monkeypatch.setattr(array_type, "copy_to_host_async", spy)
     f = ss.jit(lambda step: writer.write(step, {"x": jnp.full(2, step)}, every=2))
     for step in range(3):
         f(jnp.int32(step))
 
     assert stored("x") == [(0, [0, 0]), (2, [2, 2])]
-    assert started == [[0, 0], [2, 2]]
+    assert [array.tolist() for array in started if array.ndim] == [[0, 0], [2, 2]]

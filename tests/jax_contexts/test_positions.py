@@ -9,6 +9,7 @@ from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import summarystore as ss
+from support import ways
 from support.ways import as_outputs, jit
 
 
@@ -17,7 +18,7 @@ def placed(read):
     return lambda tag: [(s.at, s.read().tolist()) for s in read().summaries(tag=tag)]
 
 
-@pytest.mark.parametrize("outer", [jit, lambda f: f], ids=["jit", "eager"])
+@ways.compiled_and_eager
 def test_a_given_position_is_stored_traced_or_not(writer, read, placed, outer):
     def f(i, x):
         writer.write(0, {"x": x}, at=i)
@@ -86,6 +87,7 @@ def test_each_opening_is_a_job_and_a_given_time_is_kept(tmp_path):
 
 
 @pytest.mark.parametrize("at", [1.5, "1", (1, None), True, np.zeros(2, int)])
+@ways.once
 def test_a_wrong_position_is_refused(writer, at):
     with pytest.raises(TypeError, match=r"`at` for 'x'.*integer"):
         writer.write(0, {"x": 1.0}, at=at)

@@ -16,36 +16,38 @@ def run(script, logdir):
     scripts.run(f"\n        {ways.SOURCE}{script}", logdir)
 
 
-@pytest.mark.parametrize(
+@ways.cases(
     "start",
-    [
-        "import jax; writer = ss.Writer(logdir)",
-        "ss.Writer, ss.Image; import jax; writer = ss.Writer(logdir)",
-        "writer = ss.Writer(logdir); writer.write(0, {'a': [np.ones(2)]}, on_nonfinite=True); "
+    once={
+        "jax first": "import jax; writer = ss.Writer(logdir)",
+        "classes first": "ss.Writer, ss.Image; import jax; writer = ss.Writer(logdir)",
+        "writer first": "writer = ss.Writer(logdir); "
+        "writer.write(0, {'a': [np.ones(2)]}, on_nonfinite=True); "
         "writer.tap(0, 'b', 1, grad=True); writer.flush(); assert 'jax' not in sys.modules; "
         "import importlib.util; importlib.util.find_spec('jax'); import jax.numpy",
-    ],
-    ids=["jax first", "classes first", "writer first"],
+    },
 )
 def test_writers_and_wrappers_are_jit_arguments_whichever_is_imported_first(tmp_path, start):
     script = f"""
         {start}
-        assert not any("summarystore._jax" in repr(x) for x in [*sys.meta_path, jax.__loader__])
-        f = jit(lambda writer, values: writer.write(1, values))
-        f(writer, {{"x": ss.Sharded(ss.Image(np.ones((2, 2))))}})
+        assert not any("summarystore._" in repr(x) for x in [*sys.meta_path, jax.__loader__])
+        for step, library in enumerate([jax, ss]):
+            f = library.jit(lambda writer, values: writer.write(step, values))
+            f(writer, {{"x": ss.Sharded(ss.Image(np.ones((2, 2))))}})
     """
     run(script, tmp_path)
 
-    assert ss.Reader(tmp_path).get("x", 1).kind == "image"
+    assert [summary.kind for summary in ss.Reader(tmp_path).summaries(tag="x")] == ["image"] * 2
 
 
 @pytest.mark.parametrize("devices", [1, 2])
+@pytest.mark.slow
 def test_large_leaves_do_not_deadlock_on_one_core(tmp_path, devices):
     if not hasattr(os, "sched_setaffinity"):
         missing("os.sched_setaffinity")
     script = f"""
         os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
-        os.environ["XLA_FLAGS"] = "--xla_force_host_platform_device_count={devices}"
+        os.environ["XLA_FLAGS"] += " --xla_force_host_platform_device_count={devices}"
         import jax, jax.numpy as jnp
         sharding = jax.NamedSharding(jax.sharding.Mesh(jax.devices(), "d"), jax.P("d"))
         x = jnp.zeros(16 << 20, device=sharding)
@@ -61,6 +63,7 @@ def test_large_leaves_do_not_deadlock_on_one_core(tmp_path, devices):
     assert found == {(tag, i, i + 1, i + 1) for tag in ("jit", "eager") for i in range(2)}
 
 
+@pytest.mark.slow
 def test_steps_still_running_at_exit_are_stored_and_counted(tmp_path):
     script = """
         writer = ss.Writer(logdir, max_nonfinite=1)
@@ -73,7 +76,7 @@ def test_steps_still_running_at_exit_are_stored_and_counted(tmp_path):
             writer.write(step, {"x": x[0, 0] / 0}, every=9, on_nonfinite=True)
             return x
 
-        x = jnp.ones((600, 600), device=sharding)
+        x = jnp.ones((400, 400), device=sharding)
         for step in range(10):
             x = f(step, x)
     """
@@ -87,14 +90,16 @@ def test_steps_still_running_at_exit_are_stored_and_counted(tmp_path):
     )
 
 
-def test_the_public_route_stores_the_same_data(tmp_path, way):
+@pytest.mark.slow
+@ways.once
+def test_the_public_route_stores_the_same_data(tmp_path):
     """Runs other tests of this folder as if jax had moved an internal."""
     script = """
         import jax._src.callback, pytest
         internal = jax._src.callback._callback_op_sharding
         del jax._src.callback._callback_op_sharding
-        from summarystore._jax import private
-        assert private.internals is None
+        with ss.Writer(logdir + "-first") as writer:
+            jax.jit(lambda x: writer.write(0, {"x": x}))(1.0)
         jax._src.callback._callback_op_sharding = internal
         sys.exit(pytest.main(["-q", "-x", "-p", "no:cacheprovider", "--basetemp", *sys.argv[1:]]))
     """
@@ -104,7 +109,6 @@ def test_the_public_route_stores_the_same_data(tmp_path, way):
     _, errors = scripts.run(
         script,
         tmp_path / "inner",
-        f"-k{way}",
         here / "test_tap.py",
         here / "test_transformations.py::TestVmap",
         here / "test_transformations.py::test_a_write_is_stored_once_for_each_call",
@@ -117,8 +121,9 @@ def test_the_public_route_stores_the_same_data(tmp_path, way):
     assert "go through jax.experimental.io_callback" in errors
 
 
+@ways.once
 def test_only_one_module_imports_private_parts_of_jax():
     package = Path(ss.__file__).parent
     importers = [p.name for p in package.rglob("*.py") if "jax._src" in p.read_text("utf-8")]
 
-    assert importers == ["private.py"]
+    assert len(importers) == 1, importers

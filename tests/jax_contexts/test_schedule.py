@@ -5,25 +5,28 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
+from jax.interpreters import mlir
 from jax.sharding import NamedSharding, PartitionSpec
 
 import summarystore as ss
-from summarystore._jax import shards
-from summarystore._jax.callback import arrival
+from support import ways
 from support.ways import as_outputs, jit
 
+everywhere = ways.cases("where", both={"jit": "jit"}, once={"numpy": "numpy", "device": "device"})
 
-@pytest.fixture(params=["numpy", "device", "jit"])
-def run(request, mesh):
-    """Turns a function of arrays into one that is called in the fixture's way."""
+
+@pytest.fixture
+def run(where, mesh):
+    """Turns a function of arrays into one that runs on numpy, on devices or under jit."""
     replicated = NamedSharding(mesh, PartitionSpec())
     return {
         "numpy": lambda f: lambda *args: f(*map(np.asarray, args)),
         "device": lambda f: lambda *args: f(*jax.device_put(args, replicated)),
         "jit": jit,
-    }[request.param]
+    }[where]
 
 
+@everywhere
 def test_every_and_when_must_both_hold(writer, read, run):
     f = run(lambda step: writer.write(step, {"x": step * 1.0}, every=3, when=step != 6))
     for step in range(-3, 10):
@@ -32,20 +35,21 @@ def test_every_and_when_must_both_hold(writer, read, run):
     assert read().steps().tolist() == [-3, 0, 3, 9]
 
 
-@pytest.mark.parametrize("bad", [np.nan, np.inf, -np.inf])
-def test_a_nonfinite_leaf_makes_the_whole_write_due(writer, read, run, bad):
+@everywhere
+def test_a_nonfinite_leaf_makes_the_whole_write_due(writer, read, run):
     def f(step, x):
         values = {"x": x, "clean": jnp.arange(2), "note": "hi"}
-        writer.write(step, values, every=10, when=step != 5, on_nonfinite=True)
+        writer.write(step, values, every=10, when=step != 1, on_nonfinite=True)
 
-    f = run(f)
+    f, bad = run(f), {1: np.nan, 2: np.nan, 3: np.inf, 4: -np.inf}
     for step in range(11):
-        f(step, np.array([1.0, bad if step in (3, 5) else 2.0]))
+        f(step, np.array([1.0, bad.get(step, 2.0)]))
 
     for tag in ("x", "clean", "note"):
-        assert read().steps(tag).tolist() == [0, 3, 10]
+        assert read().steps(tag).tolist() == [0, 2, 3, 4, 10]
 
 
+@everywhere
 def test_each_call_site_keeps_max_nonfinite_extra_steps(tmp_path, run):
     def f(step):
         first, second = (jnp.where(step >= start, jnp.nan, jnp.ones(2)) for start in (1, 6))
@@ -90,19 +94,24 @@ def test_a_nonfinite_constant_counts_under_jit(writer, stored):
 
 
 def test_no_array_leaves_the_device_at_a_step_that_is_not_kept(tmp_path, monkeypatch):
-    crossed = []
-    guarded, blocks = arrival.Arrival.guarded, shards.blocks
+    """Watches the two doors to the host: a callback's arguments, and numpy's view of an array."""
+    crossed, emit, asarray = [], mlir.emit_python_callback, np.asarray
 
-    def spy(*args):
-        function = guarded(*args)
-        return lambda *arrays: crossed.append(sum(a.nbytes for a in arrays)) or function(*arrays)
+    def emit_watched(context, callback, *args, **kwargs):
+        def watched(*arrays):
+            crossed.append(sum(array.nbytes for array in arrays))
+            return callback(*arrays)
 
-    def fetch(array):
-        crossed.append(array.nbytes)
-        return blocks(array)
+        return emit(context, watched, *args, **kwargs)
 
-    monkeypatch.setattr(arrival.Arrival, "guarded", spy)
-    monkeypatch.setattr(shards, "blocks", fetch)
+    def asarray_watched(array, *args, **kwargs):
+        # The few bytes that say whether a step is kept must reach the host at every step.
+        if isinstance(array, jax.Array) and array.nbytes >= 100:
+            crossed.append(array.nbytes)
+        return asarray(array, *args, **kwargs)
+
+    monkeypatch.setattr(mlir, "emit_python_callback", emit_watched)
+    monkeypatch.setattr(np, "asarray", asarray_watched)
     with ss.Writer(tmp_path, max_nonfinite=0) as writer:
         f = jit(jax.vmap(lambda s, x: writer.write(s, {"x": x}, every=9, on_nonfinite=True)))
         f(jnp.array([1, 2]), jnp.ones((2, 1000)))
@@ -157,6 +166,7 @@ def test_every_can_be_traced(writer, read):
         (lambda w, x: w.write(0, {"x": ss.Sharded(object())}), TypeError, "'x' is of type object"),
     ],
 )
+@everywhere
 def test_a_wrong_call_raises_at_once(writer, run, call, error, message):
     with pytest.raises(error, match=message):
         run(lambda x: call(writer, x))(np.ones(3, np.float32))

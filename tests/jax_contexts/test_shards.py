@@ -5,11 +5,12 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
+from jax.interpreters import mlir
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import summarystore as ss
-from summarystore._jax.callback import placement
+from support import ways
 from support.ways import jit
 
 X = np.arange(8 * 6, dtype=np.float32).reshape(8, 6)
@@ -21,34 +22,35 @@ def place(array, mesh, spec):
     return jax.device_put(array, NamedSharding(mesh, spec))
 
 
-def stored_bytes(reader):
-    return sum(info.size_bytes for info in reader.describe())
-
-
-@pytest.mark.parametrize("spec", SPECS, ids=str)
-@pytest.mark.parametrize("how", ["eager", "bare", "inferred", "spec", "sharding", "explicit"])
-def test_an_array_reads_back_whole_and_is_stored_once(writer, read, mesh, spec, how):
+@ways.cases(
+    "how",
+    both={how: how for how in ["bare", "inferred", "spec", "sharding", "explicit"]},
+    once={"eager": "eager"},
+)
+def test_an_array_reads_back_whole_and_is_stored_once(writer, read, mesh, how):
     if how == "explicit":
         mesh = jax.sharding.Mesh(mesh.devices, mesh.axis_names, axis_types=(AxisType.Explicit,) * 2)
-    given = {"spec": spec, "sharding": NamedSharding(mesh, spec)}.get(how)
     big = np.arange(256 * 256, dtype=np.float32).reshape(256, 256)
 
-    def f(step, x):
-        x = x + 1
-        value = x if how == "bare" else ss.Sharded(x, given)
-        writer.write(step, {"x": value}, every=2, on_nonfinite=True)
+    def f(step, arrays):
+        for spec, x in zip(SPECS, arrays, strict=True):
+            given = {"spec": spec, "sharding": NamedSharding(mesh, spec)}.get(how)
+            value = x + 1 if how == "bare" else ss.Sharded(x + 1, given)
+            writer.write(step, {str(spec): value}, every=2, on_nonfinite=True)
 
-    x = place(big, mesh, spec)
+    arrays = [place(big, mesh, spec) for spec in SPECS]
     if how != "eager":
-        f = jit(f).lower(0, x).compile()
+        f = jit(f).lower(0, arrays).compile()
         assert how == "bare" or "all-gather" not in f.as_text()
-    f(1, x)
-    f(2, x)
+    f(1, arrays)
+    f(2, arrays)
 
-    (summary,) = read().summaries()
-    assert summary.step == 2
-    np.testing.assert_array_equal(summary.read(), big + 1)
-    assert stored_bytes(read()) < 1.1 * big.nbytes
+    reader = read()
+    for spec in SPECS:
+        (summary,) = reader.summaries(tag=str(spec))
+        assert summary.step == 2
+        np.testing.assert_array_equal(summary.read(), big + 1)
+    assert max(info.size_bytes for info in reader.describe()) < 1.1 * big.nbytes
 
 
 @pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
@@ -169,7 +171,7 @@ class TestShardMap:
 
         return run
 
-    @pytest.mark.parametrize("outer", [jit, lambda f: f], ids=["jit", "bare"])
+    @ways.compiled_and_eager
     def test_sharded_is_global_and_a_bare_array_stacks_by_device(self, writer, stored, run, outer):
         def body(x):
             total = ss.Sharded(lax.psum(x.sum(), ("data", "model")), P())
@@ -258,6 +260,7 @@ class TestShardMap:
 
         assert stored("x") == [(0, X.tolist())]
 
+    @ways.once
     def test_sharded_without_a_spec_raises(self, writer, run):
         with pytest.raises(ValueError, match=r"'x' is inside shard_map.*Sharded\(x, P\("):
             run(lambda x: writer.write(0, {"x": ss.Sharded(x)}), X)
@@ -283,6 +286,7 @@ def test_a_step_that_differs_by_device_gives_a_summary_for_each(writer, stored, 
         (lambda x: ss.Sharded(ss.Image(x), P("data", "model")), ValueError, "through its items"),
     ],
 )
+@ways.once
 def test_a_spec_that_would_lose_data_raises_at_trace_time(writer, mesh, value, error, message):
     f = jax.shard_map(
         lambda x: writer.write(0, {"x": value(x)}),
@@ -295,6 +299,7 @@ def test_a_spec_that_would_lose_data_raises_at_trace_time(writer, mesh, value, e
 
 
 @pytest.mark.parametrize("devices", [1, 8])
+@ways.once
 def test_pmap_stacks_by_device(writer, read, stored, devices):
     def f(step, x, pixels, ids):
         values = {"x": x, "mean": ss.Sharded(lax.pmean(x[0], "i"), P())}
@@ -312,10 +317,24 @@ def test_pmap_stacks_by_device(writer, read, stored, devices):
     np.testing.assert_array_equal(read().get("out", 2).read(), PIXELS[IDS >= 0])
 
 
+@ways.once
 def test_the_route_that_a_tpu_takes_in_a_partly_manual_shard_map_stores_the_same(
     writer, stored, mesh, monkeypatch
 ):
-    monkeypatch.setattr(placement, "_is_for_tpu", lambda context: True)
+    asked, initialise = [], mlir.ModuleContext.__init__
+
+    class AlsoTpu(tuple):
+        """The platforms of a program that is lowered for the CPU, but says that a TPU is one."""
+
+        def __contains__(self, platform):
+            asked.append(platform)
+            return platform == "tpu" or super().__contains__(platform)
+
+    def initialise_as_tpu(context, /, *args, **kwargs):
+        initialise(context, *args, **kwargs)
+        context.platforms = AlsoTpu(context.platforms)
+
+    monkeypatch.setattr(mlir.ModuleContext, "__init__", initialise_as_tpu)
 
     def body(x):
         writer.write(
@@ -323,6 +342,7 @@ def test_the_route_that_a_tpu_takes_in_a_partly_manual_shard_map_stores_the_same
         )
 
     options = {"in_specs": P("data"), "out_specs": None, "axis_names": {"data"}}
-    jit(jax.shard_map(body, mesh=mesh, **options))(X)
+    jax.jit(jax.shard_map(body, mesh=mesh, **options))(X)
 
+    assert "tpu" in asked
     assert (stored("x"), stored("one")) == ([(0, X.tolist())], [(0, [1, 1])])

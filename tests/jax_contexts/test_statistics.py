@@ -9,6 +9,7 @@ from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import summarystore as ss
+from support import ways
 from support.ways import as_outputs, jit
 
 ALONE = {"every": None, "stats_every": 1}
@@ -61,7 +62,7 @@ def random_array(rng, name, shape=(7, 33)):
         return values.astype(dtype)
 
 
-@pytest.mark.parametrize("how", ["numpy", "device", "jit"])
+@ways.cases("how", both={"jit": "jit"}, once={"numpy": "numpy", "device": "device"})
 @pytest.mark.parametrize("names", [DTYPES, WIDE_DTYPES], ids=["narrow", "wide"])
 def test_statistics_of_every_dtype_are_right(writer, read, mesh, how, names):
     def f(step, arrays):
@@ -149,7 +150,7 @@ def test_a_sharded_array_is_measured_without_a_gather(writer, read, mesh):
     assert_rows(read(), "x", [x])
 
 
-@pytest.mark.parametrize("outer", [jit, lambda f: f], ids=["jit", "eager"])
+@ways.compiled_and_eager
 def test_a_masks_infinities_do_not_use_up_on_nonfinite(writer, read, outer):
     f = outer(lambda step, x: writer.write(step, {"x": x}, on_nonfinite="nan", **ALONE))
     for step in range(6):

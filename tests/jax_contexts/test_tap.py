@@ -3,25 +3,27 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
-import pytest
 
 import summarystore as ss
+from support import ways
 from support.ways import jit
 
 X = np.array([1.0, 2.0, 3.0], np.float32)
 
-GRADIENTS = {
-    "grad": jax.grad,
+COMPILED = {
     "jit of grad": lambda f: jit(jax.grad(f)),
-    "grad of jit": lambda f: jax.grad(jit(f)),
     "remat": lambda f: jit(jax.grad(jax.checkpoint(f))),
+    "grad of jvp": lambda f: jit(jax.grad(lambda x: jax.jvp(f, (x,), (x,))[0])),
+    "grad of jit": lambda f: jax.grad(jit(f)),
+}
+EAGER = {
+    "grad": jax.grad,
     "vjp": lambda f: lambda x: jax.vjp(f, x)[1](1.0)[0],
     "hessian": lambda f: lambda x: jax.jacfwd(jax.grad(f))(x) @ x,
-    "grad of jvp": lambda f: jit(jax.grad(lambda x: jax.jvp(f, (x,), (x,))[0])),
 }
 
 
-@pytest.mark.parametrize("gradient", GRADIENTS.values(), ids=GRADIENTS)
+@ways.cases("gradient", both=COMPILED, once=EAGER)
 def test_the_value_and_its_gradient_are_each_stored_once(writer, stored, gradient):
     result = gradient(lambda x: jnp.sum(writer.tap(4, "h", 2 * x, grad=True) ** 2))(X)
 
@@ -80,6 +82,7 @@ def test_grad_of_vmap_stacks_or_splits_the_gradient_like_the_value(writer, store
     assert stored("each/grad") == [(0, 2), (1, 4), (2, 6)]
 
 
+@ways.once
 def test_the_gradient_of_an_image_is_a_tensor(writer, read):
     jax.grad(lambda x: writer.tap(0, "x", ss.Image(x), grad=True).data.sum())(jnp.ones((2, 2)))
 

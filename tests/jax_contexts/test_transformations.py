@@ -9,26 +9,29 @@ import pytest
 from jax import lax
 
 import summarystore as ss
+from support import ways
 from support.ways import jit
 
 X = np.array([1.0, 2.0, 3.0], np.float32)
 
-ONCE = {
+EAGER = {
     "eager": lambda f: f,
+    "grad": jax.grad,
+    "jvp": lambda f: lambda x: jax.jvp(f, (x,), (x,)),
+    "linearize": lambda f: lambda x: jax.linearize(f, x)[1](x),
+    "remat": lambda f: jax.grad(jax.checkpoint(f)),
+}
+COMPILED = {
     "jit": jit,
     "nested jit": lambda f: jit(jit(f)),
     "ahead of time": lambda f: jit(f).lower(X).compile(),
     "donation": lambda f: jit(lambda x: f(x) + x, donate_argnums=0),
-    "grad": jax.grad,
     "jit of grad": lambda f: jit(jax.grad(f)),
     "grad of jit": lambda f: jax.grad(jit(f)),
     "value_and_grad": lambda f: jit(jax.value_and_grad(f)),
-    "jvp": lambda f: lambda x: jax.jvp(f, (x,), (x,)),
     "jit of jvp": lambda f: jit(lambda x: jax.jvp(f, (x,), (x,))),
-    "linearize": lambda f: lambda x: jax.linearize(f, x)[1](x),
     "jacfwd": lambda f: jit(jax.jacfwd(f)),
     "hessian": lambda f: jit(jax.hessian(f)),
-    "remat": lambda f: jax.grad(jax.checkpoint(f)),
     "jit of remat": lambda f: jit(jax.grad(jax.checkpoint(f))),
     "nested remat": lambda f: jit(
         jax.grad(jax.checkpoint(lambda x: jnp.sin(jax.checkpoint(f)(x))))
@@ -40,7 +43,7 @@ ONCE = {
 }
 
 
-@pytest.mark.parametrize("transform", ONCE.values(), ids=ONCE)
+@ways.cases("transform", both=COMPILED, once=EAGER)
 def test_a_write_is_stored_once_for_each_call(writer, stored, transform):
     def f(x):
         writer.write(7, {"x": x, "constant": 1.5, "note": "text"})
@@ -69,7 +72,7 @@ LOOPS = {
 }
 
 
-@pytest.mark.parametrize("outer", [jit, lambda f: f], ids=["jit", "bare"])
+@ways.compiled_and_eager
 @pytest.mark.parametrize("loop", LOOPS.values(), ids=LOOPS)
 def test_a_write_in_a_loop_is_stored_for_each_iteration(writer, stored, loop, outer):
     def body(i, x):
@@ -112,7 +115,7 @@ def test_a_host_array_is_stored_as_it_was_when_traced(writer, stored):
     assert stored("x") == [(0, [0, 0])]
 
 
-@pytest.mark.parametrize("outer", [jit, lambda f: f], ids=["jit", "bare"])
+@ways.compiled_and_eager
 class TestVmap:
     def test_mapped_values_are_one_stack_and_others_stay_single(self, writer, stored, outer):
         x = np.arange(6.0).reshape(2, 3)
@@ -224,7 +227,7 @@ def test_random_bits_of_every_dtype_cross_unchanged(writer, read, copies):
         assert back.tobytes() == array.tobytes(), name
 
 
-@pytest.mark.parametrize("outer", [jit, lambda f: f], ids=["jit", "eager"])
+@ways.compiled_and_eager
 @pytest.mark.parametrize("impl", ["threefry2x32", "rbg"])
 def test_prng_keys_can_be_rebuilt(writer, read, outer, impl):
     keys = jax.random.split(jax.random.key(3, impl=impl))
@@ -244,7 +247,9 @@ def test_many_small_leaves_are_stored_as_the_program_returns_them(writer, read):
         writer.write(0, {"y": results, "scalars": [y[0] for y in results]})
         return results
 
-    results = jit(f)(np.random.default_rng(0).normal(size=(12, 3, 999)).astype(np.float32))
+    # Optimised machine code may round a product and a sum as one, differently for each use.
+    f = jit(f, compiler_options={"xla_backend_optimization_level": 3})
+    results = f(np.random.default_rng(0).normal(size=(12, 3, 999)).astype(np.float32))
 
     reader = read()
     for i, result in enumerate(results):

@@ -15,7 +15,7 @@ from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import summarystore as ss
-from support import scripts
+from support import scripts, ways
 from support.ways import as_outputs, jit
 
 
@@ -25,7 +25,7 @@ def steps(folder):
 
 @pytest.mark.parametrize("form", ["function", "list", "dict", "long list"])
 @pytest.mark.parametrize("ids_of", [np.asarray, jnp.asarray], ids=["host ids", "device ids"])
-@pytest.mark.parametrize("compiled", [False, True], ids=["eager", "jit"])
+@ways.cases("compiled", both={"jit": True}, once={"eager": False})
 def test_names_are_those_at_the_call(writer, read, mesh, form, ids_of, compiled):
     table = {} if form == "dict" else [""] * (20_000 if form == "long list" else 2)
     names = table.__getitem__ if form == "function" else table
@@ -138,6 +138,7 @@ def test_a_write_that_fails_on_the_host_is_noted_in_the_log(tmp_path):
 
 
 @pytest.mark.parametrize("outer", [eqx.filter_jit, lambda f: f], ids=["jit", "eager"])
+@ways.once
 def test_an_equinox_model_is_stored_without_its_functions(writer, read, outer):
     model = eqx.nn.MLP(2, 1, 4, 0, key=jax.random.key(0))
     outer(lambda model: writer.write(0, {"model": model}))(model)
@@ -159,6 +160,7 @@ def test_a_callback_that_would_gather_a_large_array_is_warned_of(writer, mesh):
 
 
 @pytest.mark.parametrize("dtype", ["int2", "uint4", "float4_e2m1fn"])
+@ways.once
 def test_no_type_under_a_byte_goes_to_a_callback(writer, dtype):
     lowered = jax.jit(lambda x: writer.write(0, {"x": x})).lower(jax.ShapeDtypeStruct((3,), dtype))
 

@@ -65,14 +65,14 @@ def test_a_writer_argument_goes_through_shard_map_and_vmap(tmp_path, mesh):
     assert (values(tmp_path / "a"), values(tmp_path / "b")) == ([[1] * 8, 2], [3])
 
 
-def test_write_itself_can_be_jitted_with_wrappers_as_arguments(writer, read):
+def test_write_itself_can_be_jitted_with_wrappers_as_arguments(writer, read, programs):
     write, names = jit(writer.write), ["a", "b"]
     pixels = np.arange(24, dtype=np.uint8).reshape(2, 1, 2, 2, 3)
     for step in (0, 1):
         image = ss.Image(pixels[step], names=names, ids=np.array([step]))
         write(step, {"image": image, "x": ss.Sharded(jnp.ones(2))})
 
-    assert write._cache_size() == 1
+    assert programs("write") == 1
     assert [summary.names for summary in read().summaries(tag="image")] == [("a",), ("b",)]
 
 
@@ -171,7 +171,7 @@ def test_flush_waits_for_steps_that_another_thread_dispatched(writer, read, mesh
         return writer.tap(step, "x", x[0, 0]) + x
 
     def train():
-        x = jax.device_put(np.ones((512, 512), np.float32), NamedSharding(mesh, P("data")))
+        x = jax.device_put(np.ones((256, 256), np.float32), NamedSharding(mesh, P("data")))
         for step in range(10):
             x = f(step, x)
 

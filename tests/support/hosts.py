@@ -10,7 +10,7 @@ from support import scripts
 
 _PRELUDE = """
     import functools
-    os.environ["XLA_FLAGS"] = "--xla_force_host_platform_device_count=2"
+    os.environ["XLA_FLAGS"] += " --xla_force_host_platform_device_count=2"
     os.environ["JAX_PLATFORMS"] = "cpu"
     import jax, jax.numpy as jnp, jaxlib._jax
     from jax import P

@@ -1,8 +1,14 @@
-"""`jit`, which is `jax.jit` or `summarystore.jit`, as the fixture `way` has chosen."""
+"""The two ways in which a write leaves a compiled program, and marks that choose among them.
+
+A test in tests/jax_contexts runs twice: once with `jit` meaning `jax.jit`, whose writes are
+callbacks, and once with it meaning `summarystore.jit`, whose writes are outputs. Compiling is what
+these tests spend their time on, so the marks here leave out the runs that would show nothing new.
+"""
 
 import os
 
 import jax
+import pytest
 
 import summarystore as ss
 
@@ -18,3 +24,25 @@ def as_outputs():
 
 def jit(function, **options):
     return (ss if as_outputs() else jax).jit(function, **options)
+
+
+def cases(name, *, both=(), once=()):
+    """Parametrizes the argument `name` by dicts from a case's id to its value.
+
+    The cases in `both` run in both ways. The way has no bearing on those in `once`.
+    """
+    runs = [pytest.param(way, both[key], id=f"{way}-{key}") for key in both for way in WAYS]
+    runs += [pytest.param(WAYS[0], once[key], id=key) for key in once]
+    return pytest.mark.parametrize(("way", name), runs, indirect=["way"])
+
+
+def listed(names, runs):
+    """Parametrizes the way and the arguments `names` by runs that each begin with a way."""
+    return pytest.mark.parametrize(("way", *names), runs, indirect=["way"])
+
+
+# For a test on which the way has no bearing.
+once = pytest.mark.parametrize("way", WAYS[:1], indirect=True, ids=["once"])
+
+# Gives a test the argument `outer`, which compiles a function in either way, or leaves it as it is.
+compiled_and_eager = cases("outer", both={"jit": jit}, once={"eager": lambda f: f})
