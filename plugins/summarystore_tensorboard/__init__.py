@@ -1,7 +1,15 @@
 """The summarystore tab for TensorBoard.
 
-TensorBoard imports this module at every start and will not start if that fails, so it imports
-nothing of ours until asked, and then turns any failure into a warning.
+The page is the ES modules in `static/`. It asks the routes for data, and they read the logs through
+summarystore's public API alone. A request passes through these modules:
+
+    plugin -> routes -> the route's own module -> library -> ss.Reader
+
+The routes' modules are `overview`, `history`, `sweep`, `arrays`, `heatmap`, `media` and `gallery`.
+`web` parses their parameters and builds their responses.
+
+TensorBoard imports this module at every start, and will not start if that fails. So it imports
+nothing of ours until it is asked to, and then turns any failure into a warning.
 """
 
 import argparse
@@ -18,6 +26,7 @@ class Loader(base_plugin.TBLoader):
     """The target of the `tensorboard_plugins` entry point."""
 
     def fix_flags(self, flags: argparse.Namespace) -> None:
+        """Adjust TensorBoard's own loader, before it starts to read."""
         try:
             from summarystore_tensorboard import stock
 
@@ -27,7 +36,7 @@ class Loader(base_plugin.TBLoader):
             _logger.warning("summarystore left TensorBoard's own loader as it is.", exc_info=True)
 
     def load(self, context: base_plugin.TBContext) -> base_plugin.TBPlugin:
-        # If this raises, TensorBoard logs it and goes on without the tab.
+        """Make the plugin. If this raises, TensorBoard logs it and goes on without the tab."""
         from summarystore_tensorboard.plugin import Plugin
 
         return Plugin(context)

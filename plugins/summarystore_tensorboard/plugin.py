@@ -1,4 +1,8 @@
-"""What TensorBoard sees of the tab: its name, its static files and the door to its data."""
+"""What TensorBoard sees of the tab: its name, its static files and the entry to its routes.
+
+TensorBoard loads this at every start, whether or not anyone opens the tab. So summarystore, which
+brings numpy and more, is imported only once there is a log to read.
+"""
 
 import functools
 import itertools
@@ -29,6 +33,8 @@ _STYLES = "theme controls shell views health tensor gallery contents results"
 
 
 class Plugin(base_plugin.TBPlugin):
+    """Serves the page under /static/ and hands every request under /api/ to `routes`."""
+
     plugin_name = "summarystore"
 
     def __init__(self, context: base_plugin.TBContext) -> None:
@@ -44,7 +50,7 @@ class Plugin(base_plugin.TBPlugin):
         return base_plugin.FrontendMetadata(es_module_path="/static/index.js", disable_reload=True)
 
     def data_plugin_names(self) -> tuple[str, ...]:
-        """TensorBoard lights the tab when its own loader meets data of one of these."""
+        """TensorBoard shows the tab as active once its own loader meets data of one of these."""
         return (self.plugin_name, "scalars", "images", "audio", "text", "histograms", "tensor")
 
     def is_active(self) -> bool:
@@ -67,33 +73,32 @@ class Plugin(base_plugin.TBPlugin):
         return routes.answer(self._open(), request.path.rpartition("/")[2], request)
 
     def _open(self) -> "Library":
-        from summarystore_tensorboard import library
+        from summarystore_tensorboard.library import Library
 
         with self._lock:
             if self._library is None:
-                logdirs = library.parse_logdirs(self._logdir, self._logdir_spec)
-                self._library = library.Library(logdirs)
+                self._library = Library(self._logdir, self._logdir_spec)
             return self._library
 
     def _open_early(self) -> None:
-        """Has the first screen ready while the browser loads TensorBoard's own page.
+        """Fill the caches for the first screen while the browser loads TensorBoard's own page.
 
-        Only for our own logs, which have indexes. Another writer's would have to be read in full,
-        and that waits until someone opens the tab.
+        This is done only for our own logs, which have indexes. Another writer's log has to be read
+        in full, and that waits until someone opens the tab.
         """
         folders = itertools.islice(os.walk(self._logdir), _MAX_FOLDERS_GLANCED_AT)
         names = [name for _, _, names in folders for name in names if "tfevents" in name]
-        if names and all(map(_OUR_FILE_NAME.fullmatch, names)):
-            from summarystore_tensorboard import routes
+        if not names or not all(map(_OUR_FILE_NAME.fullmatch, names)):
+            return
 
-            def ask(route: str, **query: object) -> Response:
-                return routes.answer(self._open(), route, Request.from_values(query_string=query))
+        def ask(route: str, **query: object) -> Response:
+            return self._serve_data(Request.from_values(f"/api/{route}", query_string=query))
 
-            ask("runs")
-            for run in itertools.islice(self._open().runs(), 1):
-                ask("steps", run=run)
-                tags = [tag["name"] for tag in ask("tags", run=run).json or ()][:_FIRST_ROWS]
-                ask("latest", run=run, tags=json.dumps(tags), step=2**63 - 1, current="")
+        ask("runs")
+        for run in itertools.islice(self._open().runs(), 1):
+            ask("steps", run=run)
+            tags = [tag["name"] for tag in ask("tags", run=run).json or ()][:_FIRST_ROWS]
+            ask("latest", run=run, tags=json.dumps(tags), step=2**63 - 1, current="")
 
 
 def _serve_file(path: Path, request: Request) -> Response:

@@ -1,74 +1,64 @@
-"""The table of data routes, and what each failure becomes."""
+"""The table of data routes, and the status that each kind of failure becomes.
+
+A route is a function of the `Library` and a `Query`. To add one, write it in the module for its
+subject, list it here and in docs/tab.md, and give its answer a type in types.d.ts.
+"""
 
 import logging
 from collections.abc import Callable
-from typing import Any
 
 from werkzeug.exceptions import HTTPException
 from werkzeug.wrappers import Request, Response
 
 import summarystore as ss
-from summarystore_tensorboard import (
-    counterpart,
-    curves,
-    gallery,
-    kind_views,
-    layers,
-    media,
-    overlays,
-    overview,
-    pictures,
-    sweep,
-    tensors,
-    web,
-)
+from summarystore_tensorboard import arrays, gallery, heatmap, history, media, overview, sweep, web
 from summarystore_tensorboard.library import Library
-from summarystore_tensorboard.web import Query, Refusal
+from summarystore_tensorboard.web import Json, Query, RequestError
 
 _logger = logging.getLogger(__name__)
 
-# Each gives a Response, or a value to send as JSON.
-_ROUTES: dict[str, Callable[[Library, Query], Any]] = {
+_ROUTES: dict[str, Callable[[Library, Query], Response | Json]] = {
     "runs": overview.serve_runs,
     "tags": overview.serve_tags,
-    "steps": overview.serve_steps,
-    "health": overview.serve_health,
-    "latest": overview.serve_latest,
     "summary": overview.serve_summary,
-    "item": overview.serve_item,
-    "slice": tensors.serve_slice,
-    "window": tensors.serve_window,
-    "values": tensors.serve_values,
-    "peak": tensors.serve_peak,
-    "npy": tensors.serve_npy,
-    "items": gallery.serve_items,
-    "offset": gallery.serve_offset,
-    "content": media.serve_content,
-    "thumbnail": pictures.serve_thumbnail,
-    "preview": media.serve_preview,
+    "growth": overview.serve_growth,
+    "view": overview.serve_view,
+    "steps": history.serve_steps,
+    "health": history.serve_health,
+    "latest": history.serve_latest,
+    "layers": history.serve_layers,
+    "curves": history.serve_curves,
+    "sweep": sweep.serve_sweep,
     "hparams": sweep.serve_hparams,
     "settings": sweep.serve_settings,
-    "sweep": sweep.serve_sweep,
     "difference": sweep.serve_difference,
-    "growth": overview.serve_growth,
-    "curves": curves.serve_curves,
-    "layers": layers.serve_layers,
-    "counterpart": counterpart.serve_counterpart,
-    "floats": tensors.serve_floats,
-    "fields": gallery.serve_fields,
-    "picture": pictures.serve_picture,
-    "drawing": pictures.serve_drawing,
-    "overlays": overlays.serve_overlays,
-    "mask": overlays.serve_mask,
+    "values": arrays.serve_values,
+    "peak": arrays.serve_peak,
+    "npy": arrays.serve_npy,
+    "floats": arrays.serve_floats,
+    "slice": heatmap.serve_slice,
+    "window": heatmap.serve_window,
+    "content": media.serve_content,
+    "preview": media.serve_preview,
     "waveform": media.serve_waveform,
-    "view": kind_views.serve_view,
+    "picture": media.serve_picture,
+    "thumbnail": media.serve_thumbnail,
+    "drawing": media.serve_drawing,
+    "overlays": media.serve_overlays,
+    "mask": media.serve_mask,
+    "items": gallery.serve_items,
+    "offset": gallery.serve_offset,
+    "fields": gallery.serve_fields,
+    "item": gallery.serve_item,
+    "counterpart": gallery.serve_counterpart,
 }
 
 
 def answer(library: Library, name: str, request: Request) -> Response:
+    """Run the route `name`. A failure becomes a response in plain text that says why."""
     try:
         if name not in _ROUTES:
-            raise Refusal(404, f"There is no route {name!r}; there are {', '.join(_ROUTES)}.")
+            raise RequestError(404, f"There is no route {name!r}; there are {', '.join(_ROUTES)}.")
         result = _ROUTES[name](library, Query(request.args))
         if not isinstance(result, Response):
             # A gallery's page is mostly pictures, which are compressed already.
@@ -78,8 +68,8 @@ def answer(library: Library, name: str, request: Request) -> Response:
         return result.make_conditional(
             request, accept_ranges=True, complete_length=result.content_length
         )
-    except Refusal as refusal:
-        return web.respond_error(refusal.status, str(refusal))
+    except RequestError as error:
+        return web.respond_error(error.status, str(error))
     except HTTPException as error:
         return web.respond_error(error.code or 400, error.description or error.name)
     except ss.CorruptDataError as error:

@@ -1,6 +1,6 @@
 /** Numbers, flags and kinds as people read them. */
 
-// The same numbers as in history.py.
+// The same numbers as in library.py.
 export const NAN = 1;
 export const INF = 2;
 export const REPEATED = 4;
