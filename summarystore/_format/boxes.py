@@ -1,4 +1,8 @@
-"""Cuts a shape into the boxes that chunks hold."""
+"""Cuts an array's shape into boxes, each of which is stored as one chunk.
+
+A box is a first corner and a size. Chunks are small enough that a slice is read without the rest
+of its array, and that damage costs little.
+"""
 
 import itertools
 import math
@@ -12,7 +16,7 @@ CHUNK_BYTES = 4 << 20
 def split(
     shape: Shape, itemsize: int, max_bytes: int = CHUNK_BYTES
 ) -> Iterator[tuple[Shape, Shape]]:
-    """The first corner and size of each box, in row-major order.
+    """Yield the first corner and size of each box, in row-major order.
 
     Each box is one stretch of the row-major array. An empty array gives one empty box.
     """
@@ -36,7 +40,7 @@ def slices(start: Shape, size: Shape) -> tuple[slice, ...]:
 
 
 def flat_position(start: Shape, shape: Shape) -> int:
-    """The row-major position of the element at `start`. An empty axis counts as one long."""
+    """Return the row-major position of the element at `start`. An empty axis counts as one long."""
     position = 0
     for coordinate, length in zip(start, shape, strict=True):
         position = position * (length or 1) + coordinate
@@ -44,7 +48,7 @@ def flat_position(start: Shape, shape: Shape) -> int:
 
 
 def corner(position: int, shape: Shape) -> Shape:
-    """The inverse of `flat_position`."""
+    """Undo `flat_position`."""
     inner: list[int] = []
     for length in shape[:0:-1]:
         position, coordinate = divmod(position, length or 1)

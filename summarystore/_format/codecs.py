@@ -1,13 +1,23 @@
-"""How the elements of a box become a chunk's bytes, and back."""
+"""How the elements of a box become a chunk's bytes, and back.
+
+`encode` and `decode` choose by the codec's name. To add a codec, give it a branch in each, and
+bound in `check_size` what its data may claim to hold. The PNG and `.npy` writers at the end also
+make the files of previews and of extraction.
+"""
 
 import io
+import itertools
 import json
 import math
+import struct
+from collections.abc import Iterable, Iterator
+from fractions import Fraction
 
 import numpy as np
+from isal import isal_zlib
 
 from summarystore._errors import CorruptDataError, SummaryStoreError
-from summarystore._format import dtypes, png
+from summarystore._format import columns, dtypes
 from summarystore._format.framing import Buffer
 
 RAW = "raw"
@@ -31,7 +41,7 @@ _MAX_EMPTY_ROWS = 1 << 20
 
 
 def can_hold(codec: str, shape: tuple[int, ...], dtype: np.dtype) -> bool:
-    """Whether `codec` is an image codec that can store one item of this shape and dtype."""
+    """Return whether `codec` is an image codec that can store one item of this shape and dtype."""
     return (
         dtype.name in _DTYPES.get(codec, ())
         and (len(shape) == 2 or (len(shape) == 3 and shape[2] in _CHANNELS[codec]))
@@ -40,13 +50,13 @@ def can_hold(codec: str, shape: tuple[int, ...], dtype: np.dtype) -> bool:
 
 
 def encode(codec: str, box: np.ndarray) -> Buffer:
-    """For an image codec, `box` is one image of shape HW or HWC."""
+    """Return a chunk's data. For an image codec, `box` is one image of shape HW or HWC."""
     if codec == RAW:
         return dtypes.as_bytes(box)
     if codec == STRINGS:
         return json.dumps(box.reshape(-1).tolist(), separators=(",", ":")).encode()
     if codec == PNG:
-        return png.encode(box)
+        return encode_png(box)
     from PIL import Image
 
     out = io.BytesIO()
@@ -56,7 +66,7 @@ def encode(codec: str, box: np.ndarray) -> Buffer:
 
 
 def check_size(codec: str, shape: tuple[int, ...], dtype: np.dtype, stored_bytes: int) -> None:
-    """Refuses a box that `stored_bytes` cannot hold, before anything is allocated for it."""
+    """Refuse a box that `stored_bytes` cannot hold, before anything is allocated for it."""
     claimed = math.prod(shape) * (1 if codec == STRINGS else dtype.itemsize)
     most = min(stored_bytes * _MAX_RATIO, MAX_IMAGE_BYTES) if codec in EXTENSIONS else stored_bytes
     if claimed > most and codec in (RAW, STRINGS, *EXTENSIONS):
@@ -64,13 +74,18 @@ def check_size(codec: str, shape: tuple[int, ...], dtype: np.dtype, stored_bytes
 
 
 def check_rows(shape: tuple[int, ...]) -> None:
-    """Refuses an empty shape that is too long to walk through, as a kind's export may."""
+    """Refuse an empty shape that is too long to walk through, as a kind's export may."""
     if not all(shape) and math.prod(filter(None, shape)) > _MAX_EMPTY_ROWS:
         raise CorruptDataError(f"an array without elements claims the shape {shape}")
 
 
 def decode(codec: str, data: Buffer, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
-    """The inverse of `encode`. A raw box is a read-only view of `data`."""
+    """Return the box that `encode` stored. A raw one is a read-only view of `data`.
+
+    Raises:
+        CorruptDataError: `data` is not a box of this shape and dtype.
+        SummaryStoreError: A later release added the codec.
+    """
     if codec not in (RAW, STRINGS, *EXTENSIONS):
         raise SummaryStoreError(f"The codec {codec!r} is unknown here. Upgrade summarystore.")
     check_size(codec, shape, dtype, len(data))
@@ -86,7 +101,7 @@ def decode(codec: str, data: Buffer, shape: tuple[int, ...], dtype: np.dtype) ->
         return np.frombuffer(data, np.uint8).view(dtype).reshape(shape)
     if not can_hold(codec, shape, dtype):
         raise CorruptDataError(f"a {codec} image cannot be {dtype.name} of shape {shape}")
-    return png.decode(data, shape, dtype) if codec == PNG else _decode_jpeg(data, shape)
+    return _decode_png(data, shape, dtype) if codec == PNG else _decode_jpeg(data, shape)
 
 
 def _decode_strings(data: Buffer, shape: tuple[int, ...]) -> np.ndarray:
@@ -109,3 +124,112 @@ def _decode_jpeg(data: Buffer, shape: tuple[int, ...]) -> np.ndarray:
         return np.asarray(image).reshape(shape)
     except (OSError, SyntaxError, ValueError) as error:
         raise CorruptDataError(f"the JPEG is not an image of shape {shape} ({error})") from None
+
+
+# Our PNGs use the Up filter on every row, which numpy applies in one operation. That is twenty
+# times as fast as Pillow, for a tenth more bytes.
+_SIGNATURE = b"\x89PNG\r\n\x1a\n"
+_COLOUR_TYPES = {1: 0, 2: 4, 3: 2, 4: 6}
+_UP = 2
+_IDAT_BYTES = 1 << 30
+_MAX_DELAY = 0xFFFF
+
+
+def encode_png(image: np.ndarray) -> bytes:
+    """Encode a non-empty uint8 or uint16 image of shape HW or HWC."""
+    parts = _png_start(image)
+    for piece in _png_pixels(image):
+        parts += _png_section(b"IDAT", piece)
+    return b"".join(parts + _png_section(b"IEND", b""))
+
+
+def animate_png(frames: Iterable[np.ndarray], count: int, fps: float) -> bytes:
+    """Return an animated PNG that loops over `count` frames, one at least, as `encode_png` takes."""
+    ratio = Fraction(min(fps, 1 / fps)).limit_denominator(_MAX_DELAY).as_integer_ratio()
+    delay = ratio if fps > 1 else ratio[::-1]
+    parts: list[Buffer] = []
+    numbers = (struct.pack(">I", number) for number in itertools.count())
+    for position, frame in enumerate(frames):
+        if not position:
+            parts += _png_start(frame) + _png_section(b"acTL", struct.pack(">II", count, 0))
+        control = struct.pack(">II8xHH2x", frame.shape[1], frame.shape[0], *delay)
+        parts += _png_section(b"fcTL", next(numbers) + control)
+        for piece in _png_pixels(frame):
+            parts += (
+                _png_section(b"fdAT", next(numbers) + piece)
+                if position
+                else _png_section(b"IDAT", piece)
+            )
+    return b"".join(parts + _png_section(b"IEND", b""))
+
+
+def _png_start(image: np.ndarray) -> list[Buffer]:
+    height, width = image.shape[:2]
+    channels = image.shape[2] if image.ndim == 3 else 1
+    header = struct.pack(">IIBB3x", width, height, 8 * image.itemsize, _COLOUR_TYPES[channels])
+    return [_SIGNATURE, *_png_section(b"IHDR", header)]
+
+
+def _png_pixels(image: np.ndarray) -> list[memoryview]:
+    """Filter and deflate the rows, in pieces that each fit one section of the file."""
+    height = len(image)
+    big_endian = np.ascontiguousarray(image, image.dtype.newbyteorder(">"))
+    rows = big_endian.reshape(height, -1).view(np.uint8)
+    filtered = np.empty((height, 1 + rows.shape[1]), np.uint8)
+    filtered[:, 0] = _UP
+    filtered[0, 1:] = rows[0]
+    np.subtract(rows[1:], rows[:-1], out=filtered[1:, 1:])
+    deflated = memoryview(isal_zlib.compress(filtered.data, 1))
+    return [deflated[first : first + _IDAT_BYTES] for first in range(0, len(deflated), _IDAT_BYTES)]
+
+
+def _png_section(name: bytes, content: Buffer) -> list[Buffer]:
+    crc = isal_zlib.crc32(content, isal_zlib.crc32(name))
+    return [struct.pack(">I", len(content)), name, content, struct.pack(">I", crc)]
+
+
+def _decode_png(data: Buffer, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    """Decode what `encode_png` made. Pillow would narrow 16-bit colour to 8 bits."""
+    row_bytes = 1 + int(np.prod(shape[1:])) * dtype.itemsize
+    try:
+        inflated = isal_zlib.decompressobj().decompress(_deflated(data), shape[0] * row_bytes + 1)
+    except columns.INFLATE_ERROR as error:
+        raise CorruptDataError(f"the PNG does not inflate ({error})") from None
+    if len(inflated) != shape[0] * row_bytes:
+        raise CorruptDataError(f"the PNG does not hold an image of shape {shape}")
+    filtered = np.frombuffer(inflated, np.uint8).reshape(shape[0], row_bytes)
+    if (filtered[:, 0] != _UP).any():
+        raise CorruptDataError("the PNG uses a filter other than Up")
+    rows = np.add.accumulate(filtered[:, 1:], axis=0, dtype=np.uint8)
+    return rows.view(dtype.newbyteorder(">")).astype(dtype, copy=False).reshape(shape)
+
+
+def _deflated(data: Buffer) -> bytes:
+    view, position, parts = memoryview(data), len(_SIGNATURE), []
+    while position + 12 <= len(view):
+        length, name = struct.unpack_from(">I4s", view, position)
+        if name == b"IDAT":
+            parts.append(view[position + 8 : position + 8 + length])
+        position += 12 + length
+    return b"".join(parts)
+
+
+def stream_npy(
+    shape: tuple[int, ...], dtype: np.dtype, pieces: Iterable[np.ndarray]
+) -> Iterator[Buffer]:
+    """Yield the `.npy` file of the array whose elements `pieces` give in row-major order.
+
+    The dtypes of ml_dtypes are widened, so that plain numpy can load the file.
+    """
+    header = io.BytesIO()
+    descr = np.lib.format.dtype_to_descr(dtypes.widened(dtype))
+    np.lib.format.write_array_header_1_0(
+        header, {"descr": descr, "fortran_order": False, "shape": shape}
+    )
+    yield header.getvalue()
+    for piece in pieces:
+        yield dtypes.as_bytes(dtypes.widen(piece))
+
+
+def encode_npy(array: np.ndarray) -> bytes:
+    return b"".join(stream_npy(array.shape, array.dtype, [array]))

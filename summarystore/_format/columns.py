@@ -1,19 +1,24 @@
-"""Stores tables of numbers in few bytes: column by column, as differences, and deflated."""
+"""Stores tables of numbers in few bytes, for the index and for blocks of statistics.
+
+Each field becomes its difference from the row before, which for steps, offsets and ids is nearly
+constant. The bytes are then sorted by their place in the row, so that deflate sees long runs.
+"""
 
 from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 from isal import isal_zlib
 
-from summarystore._format import png
 from summarystore._format.framing import Buffer
 
 MAX_BYTES = 256 << 20
 """What the tables and text of one record may inflate to."""
 
+INFLATE_ERROR: type[Exception] = isal_zlib.error  # type: ignore[assignment]
+
 _MAX_RATIO = 1032  # Deflate's own limit.
 _CACHED_ROWS = 4096
-# Measured values, which do not resemble those of the row before.
+# These hold measured values, which do not resemble those of the row before.
 _AS_THEY_ARE = frozenset({"bits", "values"})
 
 
@@ -22,7 +27,7 @@ def _unsigned(rows: np.ndarray, name: str) -> np.ndarray:
 
 
 def _planes(rows: np.ndarray) -> bytes:
-    """Byte 0 of every row, then byte 1, and so on. Most such planes hardly vary."""
+    """Return byte 0 of every row, then byte 1, and so on. Most such planes hardly vary."""
     if not len(rows):
         return b""
     coded, names = rows.copy(), rows.dtype.names or ()
@@ -35,6 +40,7 @@ def _planes(rows: np.ndarray) -> bytes:
 
 
 def _rows(stream: "Inflater", count: int, dtype: np.dtype) -> np.ndarray:
+    """Undo `_planes`."""
     rows = np.empty(count, dtype)
     if not count:
         return rows
@@ -53,12 +59,12 @@ def _rows(stream: "Inflater", count: int, dtype: np.dtype) -> np.ndarray:
 
 
 def _cached_parts(count: int) -> Iterator[slice]:
-    """A pass over each field of a whole table would fetch all of it from memory each time."""
+    """Cut rows into parts that stay in the processor's cache while each field is gone through."""
     return (slice(first, first + _CACHED_ROWS) for first in range(0, count, _CACHED_ROWS))
 
 
 def as_rows(dtype: np.dtype, count: int, columns: Mapping[str, np.ndarray]) -> np.ndarray:
-    """A table of those of the columns that `dtype` has. Its other fields are zero."""
+    """Return a table of those of the columns that `dtype` has. Its other fields are zero."""
     rows = np.zeros(count, dtype)
     pairs = [(rows[name], columns[name]) for name in dtype.names or () if name in columns]
     for part in _cached_parts(count):
@@ -68,7 +74,7 @@ def as_rows(dtype: np.dtype, count: int, columns: Mapping[str, np.ndarray]) -> n
 
 
 def pack(tables: Sequence[np.ndarray], text: bytes) -> tuple[list[int], bytes]:
-    """The length of each table and of the text, and their data."""
+    """Return the length of each table and of the text, and their data."""
     data = isal_zlib.compress(b"".join([*map(_planes, tables), text]), 1)
     return [*map(len, tables), len(text)], data
 
@@ -76,7 +82,7 @@ def pack(tables: Sequence[np.ndarray], text: bytes) -> tuple[list[int], bytes]:
 def unpack(
     dtypes: Sequence[np.dtype], lengths: Sequence[int], data: Buffer
 ) -> tuple[list[np.ndarray], bytes]:
-    """The inverse of `pack`. Raises ValueError, before it allocates if the lengths are absurd."""
+    """Undo `pack`, or raise ValueError. Impossible lengths are refused before any allocation."""
     counted = list(zip(lengths[:-1], dtypes, strict=True))
     stream = Inflater(data, [*[count * dtype.itemsize for count, dtype in counted], lengths[-1]])
     return [_rows(stream, count, dtype) for count, dtype in counted], stream.read(lengths[-1])
@@ -98,7 +104,7 @@ class Inflater:
         try:
             # A byte more than the last part shows whether the stream ends with it.
             piece = self._stream.decompress(self._data, size + (not self._left))
-        except png.INFLATE_ERROR as error:
+        except INFLATE_ERROR as error:
             raise ValueError(f"its tables do not inflate: {error}") from None
         self._data = self._stream.unconsumed_tail
         if len(piece) != size:

@@ -34,7 +34,7 @@ _LONG_DOUBLES = {np.dtype(np.longdouble).name, np.dtype(np.clongdouble).name}
 
 @functools.cache
 def name_of(dtype: np.dtype) -> str | None:
-    """The stored name of a numeric dtype, or None for any other."""
+    """Return the stored name of a numeric dtype, or None for any other."""
     if dtype.type.__module__.startswith("ml_dtypes") or dtype.kind in "biufc":
         return dtype.name
     return None
@@ -42,7 +42,7 @@ def name_of(dtype: np.dtype) -> str | None:
 
 @functools.cache
 def from_name(name: str) -> np.dtype:
-    """The dtype of the elements stored under `name`."""
+    """Return the dtype of the elements stored under `name`."""
     if name == TEXT:
         return np.dtype(np.uint8)
     if name == STRINGS:
@@ -62,7 +62,7 @@ def from_name(name: str) -> np.dtype:
 
 @functools.cache
 def widened(dtype: np.dtype) -> np.dtype:
-    """A dtype of plain numpy that holds every value of `dtype` exactly."""
+    """Return a dtype of plain numpy that holds every value of `dtype` exactly."""
     if not dtype.type.__module__.startswith("ml_dtypes"):
         return dtype
     if "complex" in dtype.name:
@@ -73,14 +73,14 @@ def widened(dtype: np.dtype) -> np.dtype:
 
 
 def widen(array: np.ndarray) -> np.ndarray:
-    """`array` in a dtype of plain numpy; the array itself if it already has one."""
+    """Return `array` in a dtype of plain numpy, without a copy if it already has one."""
     with np.errstate(all="ignore"):  # Signalling NaNs are data too.
         return array.astype(widened(array.dtype), copy=False)
 
 
 @functools.cache
 def carrier(name: str) -> tuple[int, bool]:
-    """The DataType that carries `name` in a TensorProto, and whether its elements match."""
+    """Return the DataType that carries `name` in a TensorProto, and whether its elements match."""
     if name in _TENSORFLOW:
         return _TENSORFLOW[name], True
     if name == STRINGS:
@@ -90,12 +90,12 @@ def carrier(name: str) -> tuple[int, bool]:
 
 
 def packed(array: np.ndarray) -> np.ndarray:
-    """`array` little-endian and in row-major order; the array itself if it already is."""
+    """Return `array` little-endian and in row-major order, without a copy if it already is."""
     if array.dtype.byteorder == ">":
         return array.astype(array.dtype.newbyteorder("<"), order="C")
     return np.asarray(array, order="C")
 
 
 def as_bytes(array: np.ndarray) -> memoryview:
-    """The stored bytes of `array`, without a copy where it is already packed."""
+    """Return the stored bytes of `array`, without a copy where it is already packed."""
     return packed(array).reshape(-1).view(np.uint8).data

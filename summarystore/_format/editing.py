@@ -1,9 +1,8 @@
-"""Changes what a decoded record says, for a log that is written again."""
+"""TEMPORARY: this moves to `_repair`. Changes what a decoded record says, for a log that is written again."""
 
-import dataclasses
 from collections.abc import Callable
 
-from summarystore._format import carriers, events
+from summarystore._format import events, wire
 from summarystore._format.events import Record
 from summarystore._format.records import UNCOUNTED, Call, Chunk, Note, Scalars, StockCopy
 from summarystore._format.statistics import Block
@@ -22,24 +21,22 @@ def recounted(record: Record, count: int) -> Record:
     call = call_of(record)
     if call is None or call.count in (UNCOUNTED, count):
         return record
-    call = call._replace(count=count)
+    call = call.replace(count=count)
     if isinstance(record, Chunk):
-        return record._replace(array=dataclasses.replace(record.array, call=call))
+        return record.replace(array=record.array.replace(call=call))
     assert isinstance(record, Scalars | StockCopy)
-    return record._replace(call=call)
+    return record.replace(call=call)
 
 
 def renamed(record: Record, rename: Callable[[str], str]) -> Record:
     """The record with each tag replaced by what `rename` gives for it."""
     if isinstance(record, Scalars):
-        return record._replace(values=[(rename(each[0]), *each[1:]) for each in record.values])
+        return record.replace(values=[each.replace(tag=rename(each.tag)) for each in record.values])
     if isinstance(record, Chunk):
-        return record._replace(
-            array=dataclasses.replace(record.array, tag=rename(record.array.tag))
-        )
+        return record.replace(array=record.array.replace(tag=rename(record.array.tag)))
     if isinstance(record, Block):
-        rows = tuple(row._replace(tag=rename(row.tag)) for row in record.rows)
-        return dataclasses.replace(record, rows=rows)
+        rows = tuple(row.replace(tag=rename(row.tag)) for row in record.rows)
+        return record.replace(rows=rows)
     if isinstance(record, Note):
         return _renamed_note(record, rename)
     return _renamed_preview(record, rename(record.tag))
@@ -51,13 +48,13 @@ def _renamed_note(note: Note, rename: Callable[[str], str]) -> Note:
         fields["tag"] = rename(note.tag)
     if type(tags := fields.get("tags")) is list:
         fields["tags"] = [rename(tag) if type(tag) is str else tag for tag in tags]
-    return note._replace(fields=fields)
+    return note.replace(fields=fields)
 
 
 def _renamed_preview(preview: StockCopy, tag: str) -> StockCopy:
     """The stock value lies under the tag, under `<tag>/<lane>`, or under a name of its plugin's."""
-    event = events.parse_event(field(carriers.SUMMARY, field(carriers.VALUE, preview.value)))
+    event = events.parse_event(field(wire.SUMMARY, field(wire.VALUE, preview.value)))
     value = event.summary.value[0]
     if f"{value.tag}/".startswith(f"{preview.tag}/"):
         value.tag = tag + value.tag[len(preview.tag) :]
-    return preview._replace(tag=tag, value=value.SerializeToString())
+    return preview.replace(tag=tag, value=value.SerializeToString())

@@ -1,8 +1,7 @@
-"""The frame around every record: a length, a payload, and a checksum of each."""
+"""The frame around every record of an event file: a length, a payload, and a CRC-32C of each."""
 
 import functools
 import struct
-from collections.abc import Sequence
 
 import numpy as np
 from crc32c import crc32c
@@ -21,12 +20,12 @@ _POLYNOMIAL = 0x82F63B78  # The highest bit is the constant term.
 
 
 def mask(crc: int) -> int:
-    """A checksum as event files store it."""
+    """Return a checksum as event files store it."""
     return ((crc >> 15 | crc << 17) + _MASK_DELTA) & 0xFFFFFFFF
 
 
 def masks(crcs: np.ndarray) -> np.ndarray:
-    """`mask` for an array of uint32."""
+    """Apply `mask` to an array of uint32."""
     return (crcs >> 15 | crcs << 17) + np.uint32(_MASK_DELTA)
 
 
@@ -44,31 +43,27 @@ def frame_footer(payload: Buffer) -> bytes:
     return _CRC.pack(mask(crc32c(payload)))
 
 
-def frame_footers(payloads: Sequence[bytes]) -> list[bytes]:
-    """The footer of each of many short payloads, masked all at once."""
-    crcs = np.fromiter(map(crc32c, payloads), np.uint32, len(payloads))
-    return masks(crcs).astype("<u4").view("V4").tolist()
-
-
 def checksum(data: Buffer) -> int:
     return crc32c(data)
 
 
 def frame(*parts: Buffer, last_checksum: int | None = None) -> list[Buffer]:
-    """Frames the payload that `parts` make up, without copying them.
+    """Frame the payload that `parts` make up, without copying them.
 
-    Given its `checksum`, the last part is not read, so another thread can have done that.
+    Given `last_checksum`, the last part is not read at all. So a pool of threads can do that for
+    large chunks, before the one thread that appends records knows their headers.
     """
     crc = 0
     for part in parts if last_checksum is None else parts[:-1]:
         crc = crc32c(part, crc)
     if last_checksum is not None:
+        # A CRC is linear: appending n bits multiplies it by x**n, and adds their own CRC.
         crc = _product(crc, _power_of_x(8 * len(parts[-1]))) ^ last_checksum
     return [frame_header(sum(map(len, parts))), *parts, _CRC.pack(mask(crc))]
 
 
 def _product(a: int, b: int) -> int:
-    """Of two polynomials over GF(2), modulo that of the checksum."""
+    """Multiply two polynomials over GF(2), modulo that of the checksum."""
     product = 0
     for bit in range(31, -1, -1):
         product ^= b * (a >> bit & 1)
@@ -84,7 +79,7 @@ def _power_of_x(exponent: int) -> int:
 
 
 def unframe(record: Buffer) -> memoryview:
-    """The payload of exactly one framed record, once both checksums hold."""
+    """Return the payload of exactly one framed record, once both checksums hold."""
     view = memoryview(record)
     if view[:HEADER_BYTES] != frame_header(len(view[HEADER_BYTES:-FOOTER_BYTES])):
         raise CorruptDataError("the record's length is damaged, or the record is cut short")
@@ -92,7 +87,7 @@ def unframe(record: Buffer) -> memoryview:
 
 
 def payload_of(record: Buffer) -> memoryview:
-    """The payload of a record whose size is known, once its own checksum holds.
+    """Return the payload of a record whose size is known, once its own checksum holds.
 
     The header adds nothing here, and salvage keeps records whose header alone is damaged.
     """

@@ -1,13 +1,16 @@
-"""What our records say. docs/format.md says how they are stored."""
+"""What a record can say, apart from how it is stored.
+
+The writer builds these types and `encoder` turns them into bytes. `events.decode` gives them back.
+A file holds five types of record: `Scalars`, `Chunk`, `StockCopy`, `Note` and `statistics.Block`.
+"""
 
 import dataclasses
-import json
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, Self
 
+import msgspec
 import numpy as np
 
-from summarystore._errors import CorruptDataError
 from summarystore._format.boxes import Shape
 from summarystore._format.framing import Buffer
 from summarystore._format.stats import Measures
@@ -25,32 +28,39 @@ OPENED, RESTART = "opened", "restart"
 DROPPED, PASSED_OVER = "dropped", "passed_over"
 INCOMPLETE, TORN = "incomplete", "torn"
 
-_encode_json = json.JSONEncoder(separators=(",", ":"), allow_nan=False).encode
+
+class Frozen(msgspec.Struct, frozen=True, gc=False):
+    """The base of the format's immutable types.
+
+    A write builds several of them for each value, and a Struct costs a tenth of what a frozen
+    dataclass does. None can be part of a cycle, so the garbage collector need not track them. If
+    it did, a long queue of them would make it go through all of the training program's objects.
+    """
+
+    def replace(self, **changes: object) -> Self:
+        """Return a copy in which the named fields have new values."""
+        return msgspec.structs.replace(self, **changes)
+
+    _replace = replace  # TEMPORARY: use replace
+
+    def __iter__(self) -> Iterator[Any]:  # TEMPORARY: read by attribute
+        return iter(msgspec.structs.astuple(self))
+
+    def __getitem__(self, index: Any) -> Any:  # TEMPORARY: read by attribute
+        return msgspec.structs.astuple(self)[index]
 
 
-def to_json(value: Any) -> bytes:
-    """Compact ASCII JSON on one line."""
-    return _encode_json(value).encode()
-
-
-def parse_json(text: Buffer) -> Any:
-    try:
-        return json.loads(str(text, "utf-8"))
-    except (RecursionError, ValueError) as error:
-        raise CorruptDataError(f"a header is not JSON ({error!r})") from None
-
-
-class Call(NamedTuple):
+class Call(Frozen, frozen=True):  # TEMPORARY: kw_only
     """One executed write, at one step.
 
     A summary's identity is its call's `id`, `host` and `step`, and its tag.
     """
 
     job: str
-    """16 hex digits: one opening of a writer, shared by hosts where they can."""
+    """16 hex digits that name one opening of a writer. Hosts share them where they can."""
     id: int
     """A uint64, on which the hosts that write one call together agree."""
-    count: int  # type: ignore[assignment]
+    count: int
     """How many summaries the whole call stores, over all hosts. Rows of statistics don't count."""
     step: int
     wall_time: float
@@ -58,58 +68,56 @@ class Call(NamedTuple):
     clock: float
     """The writer's own clock."""
     order: tuple[int, ...]
+    """Within a step, calls ran in the lexicographic order of these."""
     at: tuple[int, ...] = ()
+    """The position in each loop around the write, outermost first."""
     host: int = 0
     """Not 0 only for values that each process stores for itself, in a call that hosts share."""
     ignores_inf: bool = False
+    """Whether only NaN counts as non-finite."""
 
     @property
     def key(self) -> str:
-        """Equal for the values of one executed write. In version 1 only `order` tells those."""
+        """A text that is equal for the values of one executed write.
+
+        Version 1 gives each summary an id of its own, so there only `order` tells the call.
+        """
         if self.count == UNCOUNTED:
             return f"{self.job}/{self.step}/{','.join(map(str, self.order))}"
         return f"{self.id:016x}/{self.step}"
 
 
-class Scalars(NamedTuple):
-    """Real 0-d values of one call."""
+class ScalarValue(Frozen, frozen=True, kw_only=True):
+    """A real 0-d value."""
+
+    tag: str
+    dtype: str
+    bits: bytes
+    """The value itself, in at most 8 little-endian bytes."""
+    number: float
+    """The nearest float64."""
+
+
+class Scalars(Frozen, frozen=True):  # TEMPORARY: kw_only
+    """The scalars of one call, which share a record."""
 
     call: Call
-    values: Sequence[tuple[str, str, bytes, float]]
-    """The tag, the dtype, at most 8 little-endian bytes, and the nearest float64."""
+    values: Sequence[ScalarValue]
+
+    def __post_init__(self) -> None:  # TEMPORARY: give ScalarValue
+        if self.values and type(self.values[0]) is tuple:
+            values = [ScalarValue(tag=t, dtype=d, bits=b, number=n) for t, d, b, n in self.values]
+            msgspec.structs.force_setattr(self, "values", values)
 
 
-class FlatCalls(Sequence[Scalars]):
-    """Whole calls of one job, without options, that hold nothing but scalars.
-
-    A row is a call's id, step, time and order, then the four fields of each value. Many nested
-    tuples in a queue would have the garbage collector go through all of the program's objects.
-    """
-
-    def __init__(self, job: str, rows: Sequence[tuple[Any, ...]]) -> None:
-        self.job, self.rows = job, rows
-
-    def __len__(self) -> int:
-        return len(self.rows)
-
-    def __getitem__(self, index: int) -> Scalars:  # type: ignore[override]
-        number, step, time, order, *fields = self.rows[index]
-        values = list(zip(*[iter(fields)] * 4, strict=True))
-        return Scalars(Call(self.job, number, len(values), step, time, time, (order,)), values)
-
-    def tags(self) -> set[str]:
-        return {tag for row in self.rows for tag in row[4::4]}
-
-
-class Source(NamedTuple):
-    """What each item of an array was reduced from."""
+class Source(Frozen, frozen=True):  # TEMPORARY: kw_only
+    """What each item of an array was reduced from, as the counts of a histogram are."""
 
     shape: Shape
     dtype: str
 
 
-@dataclasses.dataclass(frozen=True)
-class Array:
+class Array(Frozen, frozen=True):  # TEMPORARY: kw_only
     """One named array of a summary: what all its chunks have in common."""
 
     call: Call
@@ -118,22 +126,22 @@ class Array:
     dtype: str
     shape: Shape
     batch: bool
+    """Whether the first axis runs over items, such as images."""
     attrs: Mapping[str, Any]
     member: str = ""
     """Its name within the summary. The main array has none."""
     members: tuple[str, ...] = ()
-    """On the main array, the names of the others, so that a lost one shows."""
+    """The main array names the others, so that a reader notices if one is missing."""
     source: Source | None = None
     curves: int = 0
-    """1 for a curve of element 0 under the tag; more for a curve of each element."""
+    """With 1, element 0 is a point of a curve under the tag. With more, each has its own curve."""
 
     def measured(self, size: Shape) -> Shape:
-        """The shape that a box's statistics cover: its own, or that of its items' sources."""
+        """Return the shape that a box's statistics cover: its own, or its items' sources'."""
         return size if self.source is None else (*size[: self.batch], *self.source.shape)
 
 
-@dataclasses.dataclass(frozen=True)
-class Box:
+class Box(Frozen, frozen=True):  # TEMPORARY: kw_only
     """The part of its array that one chunk holds."""
 
     start: Shape
@@ -151,16 +159,18 @@ class Box:
         return self.size if self.extent is None else self.extent
 
 
-class Chunk(NamedTuple):
+class Chunk(Frozen, frozen=True):  # TEMPORARY: kw_only
+    """One box of an array, with its encoded elements."""
+
     array: Array
     box: Box
     data: Buffer
     checksum: int | None = None
-    """That of `data`, if the thread that appends records has been spared it."""
+    """The CRC of `data`, if it was computed beforehand to spare the thread that appends records."""
 
 
-class StockCopy(NamedTuple):
-    """A preview of the call's summary at `tag`, for a stock dashboard."""
+class StockCopy(Frozen, frozen=True):  # TEMPORARY: kw_only
+    """A preview of the call's summary at `tag`, for one of TensorBoard's own dashboards."""
 
     call: Call
     tag: str
@@ -169,13 +179,13 @@ class StockCopy(NamedTuple):
     """A serialised `Summary.Value`."""
 
 
-class Note(NamedTuple):
+class Note(Frozen, frozen=True):  # TEMPORARY: kw_only
     """Something that a log says of itself, such as what its writer knowingly did not store."""
 
     wall_time: float
     fields: Mapping[str, Any]
     job: str = ""
-    """Left empty, it is the job of the log that the note is added to."""
+    """If this is empty, the note gets the job of the log that it is added to."""
 
     @property
     def event(self) -> str | None:
@@ -194,7 +204,7 @@ class Note(NamedTuple):
         return value if type(value) is expected else None
 
 
-class Row(NamedTuple):
+class Row(Frozen, frozen=True):  # TEMPORARY: kw_only
     """The array that a row of statistics is about, and its place among the calls of a step."""
 
     tag: str
@@ -205,11 +215,34 @@ class Row(NamedTuple):
     ignores_inf: bool = False
 
 
-class Statistics(NamedTuple):
-    """Rows of statistics of one step, perhaps of many calls."""
+class StepStatistics(Frozen, frozen=True):  # TEMPORARY: kw_only
+    """The rows of statistics of one step. `statistics.Gatherer` makes blocks of many of these."""
 
     call: Call
     """A row's call has this id and first order plus its `offset`, and this `at` before its own."""
     rows: tuple[Row, ...]
     values: np.ndarray
-    """float64, with a line for each row as `stats.row` gives it."""
+    """A float64 matrix with a line for each row, as `stats.row` gives it."""
+
+
+Statistics = StepStatistics  # TEMPORARY: use StepStatistics
+
+for _type in Array, Box:  # TEMPORARY: use .replace, not dataclasses.replace
+    _like = dataclasses.make_dataclass("_", _type.__struct_fields__)
+    _type.__dataclass_fields__ = _like.__dataclass_fields__  # type: ignore[attr-defined]
+
+
+def to_json(value: object) -> bytes:  # TEMPORARY: use headers.to_json
+    from summarystore._format import headers
+
+    return headers.to_json(value)
+
+
+class FlatCalls(list[Scalars]):  # TEMPORARY: build Scalars
+    def __init__(self, job: str, rows: Sequence[tuple[Any, ...]]) -> None:
+        for number, step, time, order, *fields in rows:
+            values: Any = list(zip(*[iter(fields)] * 4, strict=True))
+            self.append(Scalars(Call(job, number, len(values), step, time, time, (order,)), values))
+
+    def tags(self) -> set[str]:
+        return {value.tag for record in self for value in record.values}

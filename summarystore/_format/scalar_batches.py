@@ -1,4 +1,4 @@
-"""Writes and scans many records of scalars at once, as the lines of a matrix of bytes.
+"""TEMPORARY: the bulk scan moves to `_foreign`. Scans many records of scalars at once, as the lines of a matrix of bytes.
 
 With the fields that vary blanked out, most records equal an earlier one. Only the first of each
 such pattern is packed, or parsed, on its own.
@@ -13,14 +13,12 @@ from typing import NamedTuple
 import numpy as np
 
 from summarystore._errors import CorruptDataError
-from summarystore._format import carriers, dtypes, events, framing, records, scalars, tables
+from summarystore._format import dtypes, events, records, scalars, tables
 from summarystore._format.framing import FOOTER_BYTES, HEADER_BYTES
-from summarystore._format.records import Call, FlatCalls, Scalars
-from summarystore._format.table_builder import TableBuilder
-from summarystore._format.wire import varint
+from summarystore._format.records import Scalars
+from summarystore._format.tables import TableBuilder
 
 _LEAST_RECORDS = 8
-_LEAST_ENCODED = 100
 _MAX_PAYLOAD_BYTES = 1 << 17
 _MAX_PATTERNS = 1 << 14
 _TRIES_PER_LENGTH = 6
@@ -62,60 +60,9 @@ def _places(geometry: _Geometry) -> tuple[list[int], np.ndarray]:
 
 
 def _geometry(writer: str, record: Scalars) -> _Geometry:
-    call, values = Call(*record[0]), record[1]
-    lengths = len(carriers.step_field(call.step)), len(call.order), len(call.at)
-    shared = writer, call.job, call.count, call.host, call.ignores_inf, lengths
-    formats = scalars.layout(*shared, *[value[:2] for value in values]).formats
-    types = tuple(value[1] for value in values)
+    call, formats = record.call, scalars.layout_of(writer, record).formats
+    types = tuple(value.dtype for value in record.values)
     return _Geometry(tuple(formats), types, bool(call.order), call.ignores_inf)
-
-
-def encode(
-    writer: str, first_seq: int, offset: int, batch: FlatCalls, builder: TableBuilder
-) -> bytes | None:
-    """The framed records, with their rows added; or None unless they are many, and all alike."""
-    if len(batch) < _LEAST_ENCODED or len(set(map(len, batch.rows))) > 1:
-        return None
-    flat, stride = list(itertools.chain.from_iterable(batch.rows)), len(batch.rows[0])
-    ids, steps, times, orders, *columns = (flat[i::stride] for i in range(stride))
-    tags, types = columns[::4], columns[1::4]
-    least, greatest = min(steps), max(steps)
-    if (
-        any(column.count(column[0]) < len(batch) for column in (*tags, *types))
-        or least < 0
-        or len(carriers.step_field(least)) != len(carriers.step_field(greatest))
-    ):
-        return None
-    bits = itertools.chain.from_iterable(zip(*columns[2::4], strict=True))
-    geometry, first = _geometry(writer, batch[0]), scalars.encode(writer, first_seq, [batch[0]])[0]
-    frames = np.tile(np.frombuffer(first, np.uint8), (len(batch), 1))
-    payloads, (starts, _) = frames[:, HEADER_BYTES:-FOOTER_BYTES], _places(geometry)
-    seqs, shifts = first_seq + np.arange(len(batch)), 7 * np.arange(len(varint(least)))
-    with np.errstate(all="ignore"):
-        rounded = np.array(columns[3::4], np.float64).astype("<f4")
-    floats = [number for number, code in enumerate(geometry.formats) if code == "f"]
-    for field, column in (
-        (_TIME, np.array(times, "<f8")),
-        (_SEQ, seqs.astype("<u8")),
-        (_ID, np.array(ids, "<u8")),
-        (_CLOCK, np.array(times, "<f8")),
-        (_ORDER, np.array(orders, "<i8")),
-        (_BITS, np.frombuffer(b"".join(bits), np.uint8)),
-        *zip(floats, rounded, strict=True),
-    ):
-        octets = column.view(np.uint8).reshape(len(batch), -1)
-        payloads[:, starts[field] : starts[field] + octets.shape[1]] = octets
-    digits = np.array(steps, np.int64)[:, None] >> shifts & 0x7F
-    payloads[:, starts[_STEP] + 1 : starts[_STEP + 1]] = digits | 0x80 * (shifts < shifts[-1])
-    footers = framing.frame_footers(payloads.view(f"V{payloads.shape[1]}")[:, 0].tolist())
-    frames[:, -FOOTER_BYTES:] = np.frombuffer(b"".join(footers), np.uint8).reshape(len(batch), -1)
-
-    rows = _rows(geometry, payloads)
-    rows["offset"], rows["seq"] = offset + len(first) * (seqs - first_seq)[:, None], seqs[:, None]
-    rows["context"] = builder.context_of(batch[0].call)
-    rows["series"] = [builder.scalar_series(tag, dtype) for tag, dtype, _, _ in batch[0].values]
-    builder.add_scalar_rows(rows)
-    return frames.tobytes()
 
 
 def _examine(payload: bytes) -> tuple[_Geometry, str, Scalars] | None:

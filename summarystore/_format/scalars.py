@@ -1,7 +1,8 @@
-"""A call's scalars as one event of stock values, behind a binary header that keeps them exact.
+"""The record of a call's scalars: stock values for TensorBoard, and a header with their bits.
 
-Records with the same tags differ only in a few fields at fixed places. So one `Layout` packs each
-of them with a single call, and lets a scan read many at once.
+The header is binary, since JSON would triple the size of the commonest record. Records with the
+same tags differ only in a few fields at fixed places. So one `ScalarLayout` packs each of them
+with a single call, and lets a scan read many at once.
 """
 
 import functools
@@ -9,111 +10,158 @@ import itertools
 import math
 import struct
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from summarystore._errors import SummaryStoreError
-from summarystore._format import carriers, dtypes, framing, headers, records
-from summarystore._format.carriers import SUMMARY, TAG, VALUE
+from summarystore._format import dtypes, framing, records, wire
 from summarystore._format.framing import Buffer
-from summarystore._format.records import Call, Scalars
-from summarystore._format.wire import field
+from summarystore._format.headers import Header
+from summarystore._format.records import Call, Frozen, Scalars, ScalarValue
+
+if TYPE_CHECKING:
+    from tensorboard.compat.proto.event_pb2 import Event
 
 FIRST_BYTE = bytes([records.VERSION])
-"""Begins the header, where any other has a brace."""
+"""The header starts with this, where every other starts with a brace."""
 
 # The version, flags, writer, job, count and host, and the lengths of `order` and `at`.
 _FIXED = struct.Struct("<BB8s8siIHH")
-# The writer's record number, the call's id and the clock.
+# The record's number, the call's id and the clock.
 _VARYING = struct.Struct("<QQd")
 _IGNORES_INF = 1
 _SIMPLE_VALUE_KEY = b"\x15"
 _FLOAT32_LIMIT = 2.0**128 - 2.0**103  # From here on a float rounds to infinity.
 
 
-class Layout(NamedTuple):
-    """The payloads of the records that share a writer, a job, tags and the like."""
+class ScalarLayout(Frozen, frozen=True, kw_only=True):
+    """The bytes that the records of one writer, job and set of tags have in common."""
 
-    pieces: list[bytes]
-    """The bytes that they share, before and between the fields that vary."""
-    formats: list[str]
-    """The `struct` format of each piece and each field in turn, the time coming first."""
+    opening: bytes
+    """What lies between the step and the first value's float32."""
+    header_start: bytes
+    """What lies between that float32 and the header's varying fields."""
+    dtype_names: bytes
+    value_starts: tuple[bytes, ...]
+    """What precedes the float32 of each value after the first."""
+    formats: tuple[str, ...]
+    """The `struct` format of each part of the payload, in the order in which `encode` gives it."""
     packer: struct.Struct
     frame_header: bytes
 
 
+def layout_of(writer: str, record: Scalars) -> ScalarLayout:
+    call = record.call
+    return _layout(
+        writer=writer,
+        job=call.job,
+        count=call.count,
+        host=call.host,
+        ignores_inf=call.ignores_inf,
+        step_bytes=len(wire.step_field(call.step)),
+        order_length=len(call.order),
+        at_length=len(call.at),
+        tags_and_dtypes=tuple([(value.tag, value.dtype) for value in record.values]),
+    )
+
+
 @functools.lru_cache(maxsize=4096)
-def layout(
+def _layout(
+    *,
     writer: str,
     job: str,
     count: int,
     host: int,
     ignores_inf: bool,
-    lengths: tuple[int, int, int],
-    *names: tuple[str, str],
-) -> Layout:
-    """`lengths` are those of the step's field, `order` and `at`; `names` are tags and dtypes."""
-    step_bytes, order_length, at_length = lengths
-    ids = bytes.fromhex(writer), bytes.fromhex(job)
-    fixed = _FIXED.pack(records.VERSION, ignores_inf, *ids, count, host, order_length, at_length)
-    spelled = b"".join(
-        bytes([len(dtype)]) + dtype.encode() + bytes(len(list(repeats)) - 1)
-        for dtype, repeats in itertools.groupby(dtype for _, dtype in names)
+    step_bytes: int,
+    order_length: int,
+    at_length: int,
+    tags_and_dtypes: tuple[tuple[str, str], ...],
+) -> ScalarLayout:
+    tags, types = zip(*tags_and_dtypes, strict=True)
+    writer_id, job_id = bytes.fromhex(writer), bytes.fromhex(job)
+    fixed = _FIXED.pack(
+        records.VERSION, ignores_inf, writer_id, job_id, count, host, order_length, at_length
     )
-    bits_bytes = sum(dtypes.from_name(dtype).itemsize for _, dtype in names)
-    varying = ["Q", "Q", "d", f"{order_length + at_length}q", f"{len(spelled)}s", f"{bits_bytes}s"]
+    dtype_names = b"".join(  # A length of 0 repeats the name before.
+        bytes([len(name)]) + name.encode() + bytes(len(list(repeats)) - 1)
+        for name, repeats in itertools.groupby(types)
+    )
+    bits_bytes = sum(dtypes.from_name(name).itemsize for name in types)
+    varying = (
+        "Q",
+        "Q",
+        "d",
+        f"{order_length + at_length}q",
+        f"{len(dtype_names)}s",
+        f"{bits_bytes}s",
+    )
     varying_bytes = struct.calcsize("<" + "".join(varying))
-    metadata = carriers.metadata(fixed + bytes(varying_bytes))
-    first, *others = [
-        field(VALUE, field(TAG, tag.encode()) + _SIMPLE_VALUE_KEY, 4 + len(metadata) * (not number))
-        for number, (tag, _) in enumerate(names)
-    ]
-    opening = field(SUMMARY, first, len(metadata) + 4 * len(names) + sum(map(len, others)))
-    pieces = [opening, metadata[:-varying_bytes], spelled, *others]
-    formats = ["B", "d", f"{step_bytes}s", f"{len(opening)}s", "f", f"{len(pieces[1])}s", *varying]
-    for piece in others:
-        formats += [f"{len(piece)}s", "f"]
+    metadata = wire.metadata(fixed + bytes(varying_bytes))
+
+    def value_start(tag: str, following_bytes: int) -> bytes:
+        content = wire.field(wire.TAG, tag.encode()) + _SIMPLE_VALUE_KEY
+        return wire.field(wire.VALUE, content, following_bytes)
+
+    # Each value ends in a float32 of 4 bytes, and the first also in the metadata.
+    value_starts = tuple(value_start(tag, 4) for tag in tags[1:])
+    following_bytes = len(metadata) + 4 * len(tags) + sum(map(len, value_starts))
+    opening = wire.field(wire.SUMMARY, value_start(tags[0], 4 + len(metadata)), following_bytes)
+    header_start = metadata[:-varying_bytes]
+    formats = ["B", "d", f"{step_bytes}s", f"{len(opening)}s", "f", f"{len(header_start)}s"]
+    formats += varying
+    for start in value_starts:
+        formats += [f"{len(start)}s", "f"]
     packer = struct.Struct("<" + "".join(formats))
-    return Layout(pieces, formats, packer, framing.frame_header(packer.size))
+    return ScalarLayout(
+        opening=opening,
+        header_start=header_start,
+        dtype_names=dtype_names,
+        value_starts=value_starts,
+        formats=tuple(formats),
+        packer=packer,
+        frame_header=framing.frame_header(packer.size),
+    )
 
 
 def encode(writer: str, first_seq: int, batch: Sequence[Scalars]) -> list[bytes]:
-    """One framed record for each of the batch, numbered from `first_seq`."""
-    frame_headers, payloads, step_field = [], [], carriers.step_field
-    for seq, (call, values) in enumerate(batch, first_seq):
-        job, number, count, step, wall_time, clock, order, at, host, ignores_inf = call
-        stepped = step_field(step)
-        lengths = len(stepped), len(order), len(at)
-        tag, dtype, bits, value = values[0]
-        if len(values) == 1:
-            found = layout(writer, job, count, host, ignores_inf, lengths, (tag, dtype))
-            rest: list[Any] = [found.pieces[2], bits]
-        else:
-            tags, types, all_bits, numbers = zip(*values, strict=True)
-            names = zip(tags, types, strict=True)
-            found = layout(writer, job, count, host, ignores_inf, lengths, *names)
-            rest = [None] * (2 * len(values))
-            rest[::2], rest[1::2] = found.pieces[2:], (b"".join(all_bits), *numbers[1:])
-        pieces, _, packer, frame_header = found
-        first = 0x09, wall_time, stepped, pieces[0], value, pieces[1], seq, number, clock
-        try:
-            payloads.append(packer.pack(*first, *order, *at, *rest))
-        except OverflowError:
-            rounded = *first[:4], _within_float32(value), *first[5:]
-            rest = [_within_float32(each) if isinstance(each, float) else each for each in rest]
-            payloads.append(packer.pack(*rounded, *order, *at, *rest))
-        frame_headers.append(frame_header)
-    footers = framing.frame_footers(payloads)
-    return list(map(b"".join, zip(frame_headers, payloads, footers, strict=True)))
+    """Return a framed record for each of the batch, numbered from `first_seq`."""
+    frames = []
+    for seq, record in enumerate(batch, first_seq):
+        call, layout = record.call, layout_of(writer, record)
+        bits = record.values[0].bits
+        other_values: list[bytes | float] = []
+        for number, start in enumerate(layout.value_starts, 1):
+            bits += record.values[number].bits
+            other_values += start, _within_float32(record.values[number].number)
+        payload = layout.packer.pack(
+            wire.WALL_TIME_KEY,
+            call.wall_time,
+            wire.step_field(call.step),
+            layout.opening,
+            _within_float32(record.values[0].number),
+            layout.header_start,
+            seq,
+            call.id,
+            call.clock,
+            *call.order,
+            *call.at,
+            layout.dtype_names,
+            bits,
+            *other_values,
+        )
+        frames.append(layout.frame_header + payload + framing.frame_footer(payload))
+    return frames
 
 
-def _within_float32(value: float) -> float:
-    return math.copysign(math.inf, value) if abs(value) >= _FLOAT32_LIMIT else value
+def _within_float32(number: float) -> float:
+    """Round to infinity what `struct` would refuse to pack."""
+    return math.copysign(math.inf, number) if abs(number) >= _FLOAT32_LIMIT else number
 
 
 def element(dtype: str) -> np.dtype:
-    """The dtype of this name, if a scalar can have it."""
+    """Return the dtype of this name, or raise ValueError if a scalar cannot have it."""
     try:
         found = dtypes.from_name(dtype)
     except SummaryStoreError as error:
@@ -123,46 +171,54 @@ def element(dtype: str) -> np.dtype:
     return found
 
 
-def value(tag: str, dtype: str, bits: bytes) -> tuple[str, str, bytes, float]:
-    """One of `Scalars.values`."""
+def value(tag: str, dtype: str, bits: bytes) -> ScalarValue:
+    """Return the scalar with these bits, or raise ValueError if they are not one `dtype`."""
     (number,) = np.frombuffer(bits, np.uint8).view(element(dtype))
-    with np.errstate(all="ignore"):
-        return tag, dtype, bits, float(number)
+    with np.errstate(all="ignore"):  # Signalling NaNs are data too.
+        return ScalarValue(tag=tag, dtype=dtype, bits=bits, number=float(number))
 
 
-def parse_header(content: Buffer) -> dict[str, Any]:
-    """The members that every type of record has. Raises one of `headers.MALFORMED`."""
+def parse_header(content: Buffer) -> Header:
+    """Return the members that every type of record has. Raises one of `headers.MALFORMED`."""
     version, _, writer, *_ = _FIXED.unpack_from(content)
-    seq = _VARYING.unpack_from(content, _FIXED.size)[0]
-    return {"v": version, "writer": writer.hex(), "seq": seq, "type": "scalars"}
+    seq, _, _ = _VARYING.unpack_from(content, _FIXED.size)
+    if seq >= 1 << 62:
+        raise ValueError("the record's number is out of range")
+    return Header(v=version, writer=writer.hex(), seq=seq, type="scalars")
 
 
-def decode(event: Any, content: bytes) -> Scalars:
-    """Raises one of `headers.MALFORMED`."""
+def decode(event: "Event", content: bytes) -> Scalars:
+    """Return the scalars of an event with the header `content`. Raises `headers.MALFORMED`."""
     _, flags, _, job, count, host, order_length, at_length = _FIXED.unpack_from(content)
-    _, number, clock = _VARYING.unpack_from(content, _FIXED.size)
-    position, types = _FIXED.size + _VARYING.size, [""]
-    places = struct.unpack_from(f"<{order_length + at_length}q", content, position)
-    position += 8 * len(places)
+    _, call_id, clock = _VARYING.unpack_from(content, _FIXED.size)
+    if count < records.UNCOUNTED:
+        raise ValueError("the call's count is out of range")
+    position = _FIXED.size + _VARYING.size
+    order_and_at = struct.unpack_from(f"<{order_length + at_length}q", content, position)
+    position += 8 * len(order_and_at)
+
+    types, dtype = [], ""
     for _ in event.summary.value:
         start, position = position + 1, position + 1 + content[position]
-        types.append(content[start:position].decode() or types[-1])
+        dtype = content[start:position].decode() or dtype
+        types.append(dtype)
     values = []
-    for stock, dtype in zip(event.summary.value, types[1:], strict=True):
+    for stock, dtype in zip(event.summary.value, types, strict=True):
         start, position = position, position + element(dtype).itemsize
         values.append(value(stock.tag, dtype, content[start:position]))
     if position != len(content):
         raise ValueError("the header does not match the values")
+
     call = Call(
-        job.hex(),
-        number,
-        headers.bounded(count, records.UNCOUNTED, 1 << 31),
-        event.step,
-        event.wall_time,
-        clock,
-        places[:order_length],
-        places[order_length:],
-        host,
-        bool(flags & _IGNORES_INF),
+        job=job.hex(),
+        id=call_id,
+        count=count,
+        step=event.step,
+        wall_time=event.wall_time,
+        clock=clock,
+        order=order_and_at[:order_length],
+        at=order_and_at[order_length:],
+        host=host,
+        ignores_inf=bool(flags & _IGNORES_INF),
     )
-    return Scalars(call, values)
+    return Scalars(call=call, values=values)

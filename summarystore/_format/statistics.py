@@ -1,18 +1,21 @@
-"""Rows of statistics, gathered into blocks of a few tags and many steps.
+"""The record that holds what `stats_every` measured: a block of a few tags and many steps.
 
-A reader that wants one tag, or a few steps, then reads a small share of the blocks.
+A training step gives a row for each of perhaps hundreds of tags, and a reader usually wants one
+tag over all steps. So `Gatherer` collects some steps and cuts them into blocks by tag, and the
+reader fetches only the blocks whose tags, as the index lists them, include its own.
 """
 
-import dataclasses
 import functools
 from collections.abc import Collection, Iterator
-from typing import Any
+from typing import Self
 
+import msgspec
 import numpy as np
 
-from summarystore._format import carriers, columns, headers, records
+from summarystore._format import columns, headers, wire
 from summarystore._format.framing import Buffer
-from summarystore._format.records import Call, Row, Statistics
+from summarystore._format.headers import Count, HexId, Host, Int64, Lengths
+from summarystore._format.records import Call, Frozen, Row, StepStatistics
 
 _CALL = np.dtype(
     [("step", "<i8"), ("wall_time", "<f8"), ("clock", "<f8"), ("id", "<u8"), ("order", "<i8")]
@@ -33,22 +36,23 @@ TALLY = np.dtype(
 )
 """What the index says of one tag in a block."""
 
-_NAN_COUNT, _INF_COUNT = 5, 6
+_ZERO_COUNT, _NAN_COUNT, _INF_COUNT = 4, 5, 6  # Positions in a line of `values`.
 # What is gathered becomes up to this many blocks, if each is still worth its header.
 _BLOCKS = 64
 _LEAST_CELLS = 512
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
-class Block:
-    """Rows of statistics of one job, in order of writing. Each property is a column."""
+class Block(Frozen, frozen=True, kw_only=True, eq=False):
+    """The rows of statistics of one job, in order of writing. Each property is a column of them."""
 
     job: str
     host: int
     rows: tuple[Row, ...]
     """The arrays that were measured, each with its whole `at`. The column `row` points here."""
     calls: np.ndarray
+    """The step, times, id and order of each call."""
     cells: np.ndarray
+    """For each row of statistics, its values and its positions in `calls` and `rows`."""
 
     def __len__(self) -> int:
         return len(self.cells)
@@ -95,37 +99,46 @@ class Block:
     def _offsets(self) -> np.ndarray:
         return np.array([row.offset for row in self.rows], np.int64)[self.row]
 
-    def take(self, chosen: np.ndarray) -> "Block":
-        """The block with only the rows that a mask, or an array of positions, selects."""
-        return dataclasses.replace(self, cells=self.cells[chosen])
+    def take(self, chosen: np.ndarray) -> Self:
+        """Return the block with only the rows that a mask, or an array of positions, selects."""
+        return self.replace(cells=self.cells[chosen])
 
-    def of_tags(self, tags: Collection[str]) -> "Block":
+    def of_tags(self, tags: Collection[str]) -> Self:
         return self.take(np.array([row.tag in tags for row in self.rows], bool)[self.row])
 
     def call_of(self, position: int) -> Call:
-        """The call behind one row. A block does not know its `count`."""
+        """Return the call behind one row. A block does not know its `count`."""
         step, wall_time, clock, first_id, order = self.calls.item(self.cells["call"][position])
         row = self.rows[self.row[position]]
-        number, order = (first_id + row.offset) % (1 << 64), (order + row.offset,)
-        place = order, row.at, self.host, row.ignores_inf
-        return Call(self.job, number, 0, step, wall_time, clock, *place)
+        return Call(
+            job=self.job,
+            id=(first_id + row.offset) % (1 << 64),
+            count=0,
+            step=step,
+            wall_time=wall_time,
+            clock=clock,
+            order=(order + row.offset,),
+            at=row.at,
+            host=self.host,
+            ignores_inf=row.ignores_inf,
+        )
 
-    def compact(self) -> "Block":
-        """The same block without the calls and arrays that no row refers to."""
+    def compact(self) -> Self:
+        """Return the same block without the calls and arrays that no row refers to."""
         cells = self.cells.copy()
         calls, cells["call"] = np.unique(cells["call"], return_inverse=True)
         used, cells["row"] = np.unique(cells["row"], return_inverse=True)
         rows = tuple([self.rows[number] for number in used.tolist()])
-        return Block(self.job, self.host, rows, self.calls[calls], cells)
+        return self.replace(rows=rows, calls=self.calls[calls], cells=cells)
 
     def tag_numbers(self) -> tuple[list[str], np.ndarray]:
-        """The tags, and the number among them of each row's."""
+        """Return the tags, and the number among them of each row's."""
         numbers: dict[str, int] = {}
         of_rows = [numbers.setdefault(row.tag, len(numbers)) for row in self.rows]
         return list(numbers), np.array(of_rows, np.intp)[self.row]
 
     def tally(self) -> tuple[list[str], np.ndarray]:
-        """The tags that have rows, and a `TALLY` of each."""
+        """Return the tags that have rows, and a `TALLY` of each."""
         (tags, numbers), steps = self.tag_numbers(), self.step
         places: dict[tuple[int, ...], int] = {}
         described = [
@@ -133,6 +146,7 @@ class Block:
             for row in self.rows
         ]
         at, at_ndim, ignores_inf = np.array(described, np.int64).T
+        # Sorted like this, the rows of a tag lie together and a repeat follows its original.
         order = np.lexsort((at[self.row], steps, numbers))
         numbers, steps, rows = numbers[order], steps[order], self.row[order]
         is_first = np.diff(numbers, prepend=-1) != 0
@@ -163,31 +177,38 @@ class Gatherer:
         self._numbers: list[np.ndarray] = []
         self._values: list[np.ndarray] = []
         self._rows: dict[Row, int] = {}
-        # Keyed by the identity of a tuple of rows, which it therefore keeps alive.
-        self._seen: dict[tuple[Any, ...], tuple[np.ndarray, tuple[Row, ...]]] = {}
+        # A compiled step passes the same tuple of rows each time, so each row is looked up only
+        # once. The key has the tuple's identity, so the value keeps the tuple alive.
+        self._seen: dict[tuple[int, tuple[int, ...], bool], tuple[np.ndarray, tuple[Row, ...]]] = {}
 
-    def add(self, statistics: Statistics) -> None:
-        call, rows, values = statistics
+    def add(self, statistics: StepStatistics) -> None:
+        """Keep the rows of one step. Their `values` are not copied, and must not change."""
+        call, rows = statistics.call, statistics.rows
         key = id(rows), call.at, call.ignores_inf
         if key not in self._seen:
-            whole = rows
-            if call.at or call.ignores_inf:
-                whole = tuple(
-                    Row(tag, dtype, shape, call.at + at, offset, ignores_inf or call.ignores_inf)
-                    for tag, dtype, shape, at, offset, ignores_inf in rows
-                )
+            whole = [
+                row.replace(at=call.at + row.at, ignores_inf=row.ignores_inf or call.ignores_inf)
+                for row in rows
+            ]
             numbers = [self._rows.setdefault(row, len(self._rows)) for row in whole]
             self._seen[key] = np.array(numbers, np.uint32), rows
         self._calls.append((call.step, call.wall_time, call.clock, call.id, (*call.order, 0)[0]))
         self._numbers.append(self._seen[key][0])
-        self._values.append(values)
+        self._values.append(statistics.values)
 
     def blocks(self) -> Iterator[Block]:
+        """Cut what was added into blocks of similar size, with all rows of a tag in one."""
         counts = list(map(len, self._numbers))
         cells = np.empty(sum(counts), _CELL)
         cells["call"] = np.repeat(np.arange(len(counts)), counts)
         cells["row"], cells["values"] = np.concatenate(self._numbers), np.concatenate(self._values)
-        whole = Block(self._job, self._host, tuple(self._rows), np.array(self._calls, _CALL), cells)
+        whole = Block(
+            job=self._job,
+            host=self._host,
+            rows=tuple(self._rows),
+            calls=np.array(self._calls, _CALL),
+            cells=cells,
+        )
         _, tags = whole.tag_numbers()
         of_tags = np.bincount(tags)
         block_of_tag = (np.cumsum(of_tags) - of_tags) // max(_LEAST_CELLS, len(cells) // _BLOCKS)
@@ -197,41 +218,52 @@ class Gatherer:
             yield whole.take(part)
 
 
+class _BlockHeader(Frozen, frozen=True, kw_only=True, omit_defaults=True):
+    job: HexId
+    lengths: list[Count]
+    host: Host = 0
+
+
 def encode(writer: str, seq: int, block: Block) -> list[Buffer]:
-    """The record of a block that is compact and not empty."""
-    lengths, data = columns.pack([block.calls, block.cells], records.to_json(block.rows))
-    host = {"host": block.host} if block.host else {}
-    members = carriers.members(job=block.job, lengths=lengths, **host)
+    """Return the framed record of a block, which must be compact and not empty."""
+    text = headers.to_json([msgspec.structs.astuple(row) for row in block.rows])
+    lengths, data = columns.pack([block.calls, block.cells], text)
+    members = headers.dump(_BlockHeader(job=block.job, lengths=lengths, host=block.host))
     step, wall_time, *_ = block.calls.item(0)
-    return carriers.carrier(
-        wall_time, step, carriers.header(writer, seq, "statistics", members), data
-    )
+    return wire.carrier(wall_time, step, headers.header(writer, seq, "statistics", members), data)
 
 
-def decode(fields: Any, data: Buffer) -> Block:
-    """The block behind a parsed header. Raises one of `headers.MALFORMED`."""
-    (calls, cells), text = columns.unpack([_CALL, _CELL], headers.integers(fields["lengths"]), data)
+def read(payload: Buffer) -> Block:
+    """Return the block in a payload that the index points to, or raise `CorruptDataError`."""
+    header, data = wire.carried(payload)
+    with headers.parsing("a record of statistics"):
+        return decode(header, data)
+
+
+def decode(header: Buffer, data: Buffer) -> Block:
+    """Return the block with this header and data. Raises one of `headers.MALFORMED`."""
+    members = headers.parse(header, _BlockHeader)
+    (calls, cells), text = columns.unpack([_CALL, _CELL], members.lengths, data)
     rows = _parse_rows(text)
     if not len(cells) or cells["call"].max() >= len(calls) or cells["row"].max() >= len(rows):
         raise ValueError("a row names a call or an array that is not there")
-    counts = cells["values"][:, 4:]
+    counts = cells["values"][:, _ZERO_COUNT:]
     if not ((counts >= 0) & (counts < 2.0**63)).all():
         raise ValueError("the statistics' counts are not counts")
-    host = headers.bounded(fields.get("host", 0), 0, 1 << 32)
-    return Block(headers.parse_id(fields["job"]), host, rows, calls, cells)
+    return Block(job=members.job, host=members.host, rows=rows, calls=calls, cells=cells)
 
 
 @functools.lru_cache(maxsize=64)  # The blocks of some tags describe the same arrays each time.
 def _parse_rows(text: bytes) -> tuple[Row, ...]:
-    return tuple(map(headers.parse_row, records.parse_json(text)))
-
-
-def read(payload: Buffer) -> Block:
-    """The block in the payload that the index points to.
-
-    Raises:
-        CorruptDataError: It holds something else.
-    """
-    content, data = carriers.carried(payload)
-    with headers.parsing("a record of statistics"):
-        return decode(records.parse_json(content), data)
+    listed = headers.parse(text, list[tuple[str, str, Lengths, tuple[Int64, ...], Int64, bool]])
+    return tuple(
+        Row(
+            tag=tag,
+            dtype=dtype,
+            shape=headers.check_shape(shape),
+            at=at,
+            offset=offset,
+            ignores_inf=ignores_inf,
+        )
+        for tag, dtype, shape, at, offset, ignores_inf in listed
+    )

@@ -1,11 +1,17 @@
-"""The statistics that every chunk carries, so that finding a NaN reads no payloads."""
+"""Measures arrays on the host, and joins the measures of their parts.
+
+Every chunk carries the statistics of its box, so that finding a NaN reads no data. Measuring must
+keep up with the disk, so ordinary floats take a few quick passes, and only an array with NaN, Inf
+or extreme magnitudes is measured again with care.
+"""
 
 import dataclasses
 import itertools
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
+import msgspec
 import numpy as np
 
 from summarystore._format import boxes, dtypes
@@ -15,9 +21,14 @@ from summarystore._format import boxes, dtypes
 class Stats:
     """What an array holds, in brief.
 
-    `min`, `max` and `mean` cover the finite values, and are None if there are none. For
-    complex numbers they cover the magnitudes. `first_nonfinite` gives the coordinates of
-    the first NaN or Inf in row-major order.
+    Attributes:
+        min: The least finite value, or None if there is none. For complex numbers this, `max` and
+            `mean` are those of the magnitudes.
+        max: The greatest finite value, or None if there is none.
+        mean: The mean of the finite values, or None if there are none.
+        nan_count: How many values are NaN.
+        inf_count: How many values are infinite.
+        first_nonfinite: The coordinates of the first NaN or Inf in row-major order, or None.
     """
 
     min: float | int | None
@@ -28,7 +39,7 @@ class Stats:
     first_nonfinite: tuple[int, ...] | None = None
 
 
-class Measures(NamedTuple):
+class Measures(msgspec.Struct, frozen=True, gc=False):  # TEMPORARY: kw_only
     """All that is stored of an array's values. Version 1 has only `stats`."""
 
     stats: Stats
@@ -36,11 +47,14 @@ class Measures(NamedTuple):
     """The root mean square of the finite values, if there are any."""
     zero_count: int | None = None
 
+    def __iter__(self) -> Iterator[Any]:  # TEMPORARY: read by attribute
+        return iter((self.stats, self.rms, self.zero_count))
+
 
 _Reduced = tuple[float, float, float, float, int]
 """The bounds, the sum, the sum of squares and the number of zeros."""
 
-_EMPTY = Measures(Stats(None, None, None), None, 0)
+_EMPTY = Measures(stats=Stats(min=None, max=None, mean=None), zero_count=0)
 _ROW = 512
 _CACHED_ELEMENTS = 1 << 17
 _LARGEST = float(np.finfo(np.float64).max)
@@ -53,7 +67,7 @@ def measure(array: np.ndarray) -> Stats:
 
 
 def measures(array: np.ndarray, *, ignores_inf: bool = False) -> Measures:
-    """Measures `array`, with temporaries of a few times its size at worst.
+    """Measure `array`, with temporaries of a few times its size at worst.
 
     With `ignores_inf`, `first_nonfinite` is the first NaN.
     """
@@ -68,23 +82,28 @@ def measures(array: np.ndarray, *, ignores_inf: bool = False) -> Measures:
             largest = max(-low, high)
             fits = _SQUARES_FIT[0] < largest < _SQUARES_FIT[1] or not largest
             if fits and math.isfinite(total + squares):  # Any NaN or Inf is in the sum.
-                rms = math.sqrt(squares / flat.size)
-                return Measures(Stats(low, high, total / flat.size), rms, zeros)
+                found = Stats(min=low, max=high, mean=total / flat.size)
+                return Measures(stats=found, rms=math.sqrt(squares / flat.size), zero_count=zeros)
         return _measure_with_care(dtypes.widen(flat), array.shape, ignores_inf)
 
 
 def row(array: np.ndarray) -> np.ndarray:
-    """The min, max, mean and rms (NaN without finite values), and the zeros, NaNs and Infs."""
+    """Return the seven numbers of a row of statistics.
+
+    They are the min, max, mean and rms, which are NaN if no value is finite, and the counts of
+    zeros, NaNs and Infs.
+    """
     flat, stride = array.reshape(-1), max(1, boxes.CHUNK_BYTES // array.itemsize)
     parts = [flat[first : first + stride] for first in range(0, flat.size or 1, stride)]
     measured = [(measures(part), (), part.size) for part in parts]
-    found, rms, zeros = measured[0][0] if len(parts) == 1 else merge_measures(measured)
-    numbers = found.min, found.max, found.mean, rms, zeros, found.nan_count, found.inf_count
-    return np.array(numbers, np.float64)
+    whole = measured[0][0] if len(parts) == 1 else merge_measures(measured)
+    found = whole.stats
+    counts = whole.zero_count, found.nan_count, found.inf_count
+    return np.array([found.min, found.max, found.mean, whole.rms, *counts], np.float64)
 
 
 def _widening(flat: np.ndarray) -> _Reduced:
-    """Reduces small floats as float32, for which numpy has vector instructions."""
+    """Reduce small floats as float32, for which numpy has vector instructions."""
     if flat.size % _ROW or not flat.flags.c_contiguous or flat.dtype.name != "bfloat16":
         return _reduce(flat.astype(np.float32))
     # The extremes of the bits are the least and the greatest magnitude of each sign.
@@ -107,7 +126,7 @@ def _reduce(values: np.ndarray) -> _Reduced:
 
 
 def _sums(values: np.ndarray) -> tuple[float, float]:
-    """The sum of the values, and of their squares."""
+    """Return the sum of the values, and of their squares."""
     if values.size <= 16 * _ROW:
         wide = values.astype(np.float64, copy=False)
         return float(np.add.reduce(wide)), float(wide.dot(wide))
@@ -123,8 +142,9 @@ def _measure_integers(flat: np.ndarray) -> Measures:
     for first in range(0, flat.size, _CACHED_ELEMENTS):
         sums = _sums(flat[first : first + _CACHED_ELEMENTS].astype(np.float64))
         total, squares = total + sums[0], squares + sums[1]
-    found = Stats(int(flat.min()), int(flat.max()), total / flat.size)
-    return Measures(found, math.sqrt(squares / flat.size), flat.size - int(np.count_nonzero(flat)))
+    found = Stats(min=int(flat.min()), max=int(flat.max()), mean=total / flat.size)
+    zeros = flat.size - int(np.count_nonzero(flat))
+    return Measures(stats=found, rms=math.sqrt(squares / flat.size), zero_count=zeros)
 
 
 def _mean(finite: np.ndarray) -> float:
@@ -139,7 +159,7 @@ def _clip(value: float) -> float:
 
 
 def _rms(values: np.ndarray, weights: np.ndarray | None = None) -> float:
-    """Scales the values first, so that no square overflows or vanishes."""
+    """Return the root mean square. The values are scaled first, so that no square overflows or vanishes."""
     scale = float(np.abs(values).max())
     squares = np.square(values.astype(np.float64) / (scale or 1))
     return _clip(scale * math.sqrt(np.average(squares, weights=weights)))
@@ -154,18 +174,23 @@ def _measure_with_care(values: np.ndarray, shape: tuple[int, ...], ignores_inf: 
     if nan_count or (inf_count and not ignores_inf):
         position = np.argmax(is_nan) if ignores_inf else np.argmin(is_finite)
         first = tuple(int(i) for i in np.unravel_index(position, shape))
+    found = dataclasses.replace(
+        _EMPTY.stats, nan_count=nan_count, inf_count=inf_count, first_nonfinite=first
+    )
     if not finite.size:
-        return Measures(Stats(None, None, None, nan_count, inf_count, first), None, 0)
+        return Measures(stats=found, zero_count=0)
     if finite.dtype.kind == "c":
         finite = np.abs(finite.astype(np.promote_types(finite.dtype, np.complex128)))
     if finite.itemsize >= 8:  # A magnitude or a long double can be beyond float64.
         finite = finite.clip(-_LARGEST, _LARGEST)
-    bounds = float(finite.min()), float(finite.max())
-    return Measures(Stats(*bounds, _mean(finite), nan_count, inf_count, first), _rms(finite), zeros)
+    found = dataclasses.replace(
+        found, min=float(finite.min()), max=float(finite.max()), mean=_mean(finite)
+    )
+    return Measures(stats=found, rms=_rms(finite), zero_count=zeros)
 
 
 def merge(parts: Sequence[tuple[Stats, tuple[int, ...], int]]) -> Stats:
-    """Joins the statistics of boxes, each given with its first corner and element count."""
+    """Join the statistics of boxes, each given with its first corner and element count."""
     firsts = [
         tuple(a + b for a, b in zip(stats.first_nonfinite, _then_zeros(start), strict=False))
         for stats, start, _ in parts
@@ -178,20 +203,22 @@ def merge(parts: Sequence[tuple[Stats, tuple[int, ...], int]]) -> Stats:
     ]
     finite = sum(count for _, count in weighted)
     return Stats(
-        min((stats.min for stats, _, _ in parts if stats.min is not None), default=None),
-        max((stats.max for stats, _, _ in parts if stats.max is not None), default=None),
-        _clip(sum(mean * (count / finite) for mean, count in weighted)) if finite > 0 else None,
-        sum(stats.nan_count for stats, _, _ in parts),
-        sum(stats.inf_count for stats, _, _ in parts),
-        min(firsts, default=None),
+        min=min((stats.min for stats, _, _ in parts if stats.min is not None), default=None),
+        max=max((stats.max for stats, _, _ in parts if stats.max is not None), default=None),
+        mean=_clip(sum(mean * (count / finite) for mean, count in weighted))
+        if finite > 0
+        else None,
+        nan_count=sum(stats.nan_count for stats, _, _ in parts),
+        inf_count=sum(stats.inf_count for stats, _, _ in parts),
+        first_nonfinite=min(firsts, default=None),
     )
 
 
 def merge_measures(parts: Sequence[tuple[Measures, tuple[int, ...], int]]) -> Measures:
-    """Like `merge`. What one of the boxes lacks, the whole lacks."""
+    """Join measures as `merge` does. If one box lacks the rms and zeros, so does the whole."""
     merged = merge([(part.stats, start, count) for part, start, count in parts])
     if any(part.zero_count is None for part, _, _ in parts):
-        return Measures(merged)
+        return Measures(stats=merged)
     weighted = [
         (part.rms, finite)
         for part, _, count in parts
@@ -199,7 +226,9 @@ def merge_measures(parts: Sequence[tuple[Measures, tuple[int, ...], int]]) -> Me
         and (finite := count - part.stats.nan_count - part.stats.inf_count) > 0
     ]
     rms = _rms(*np.array(weighted, np.float64).T) if weighted else None
-    return Measures(merged, rms, sum(part.zero_count or 0 for part, _, _ in parts))
+    return Measures(
+        stats=merged, rms=rms, zero_count=sum(part.zero_count or 0 for part, _, _ in parts)
+    )
 
 
 def _then_zeros(start: tuple[int, ...]) -> Iterator[int]:
@@ -208,51 +237,17 @@ def _then_zeros(start: tuple[int, ...]) -> Iterator[int]:
 
 
 def stack(items: Sequence[Measures], item_shape: Sequence[int]) -> Measures:
-    """The measures of a batch, given those of its items."""
+    """Return the measures of a batch, given those of its items."""
     parts = []
     for number, item in enumerate(items):
         if (first := item.stats.first_nonfinite) is not None:
             within = dataclasses.replace(item.stats, first_nonfinite=(number, *first))
-            item = item._replace(stats=within)
+            item = msgspec.structs.replace(item, stats=within)
         parts.append((item, (), math.prod(item_shape)))
     return merge_measures(parts)
 
 
-def to_json(measured: Measures) -> bytes:
-    """Integer bounds become strings, which JavaScript does not round."""
-    stats, rms, zero_count = measured
-    members = []
-    if stats.mean is not None:
-        quote = '"' if isinstance(stats.min, int) else ""
-        members.append(f'"min":{quote}{stats.min}{quote},"max":{quote}{stats.max}{quote}')
-        members.append(f'"mean":{stats.mean}')
-    if rms is not None:
-        members.append(f'"rms":{rms}')
-    if zero_count is not None:
-        members.append(f'"zeros":{zero_count}')
-    if stats.nan_count or stats.inf_count:
-        members.append(f'"nan":{stats.nan_count},"inf":{stats.inf_count}')
-    if stats.first_nonfinite is not None:
-        members.append(f'"first":[{",".join(map(str, stats.first_nonfinite))}]')
-    return f"{{{','.join(members)}}}".encode()
+def from_json(fields: dict[str, Any]) -> Measures:  # TEMPORARY: use BoxHeader.measures
+    from summarystore._format import headers
 
-
-def from_json(fields: dict[str, Any]) -> Measures:
-    low, high, first = fields.get("min"), fields.get("max"), fields.get("first")
-    counts = fields.get("nan", 0), fields.get("inf", 0), fields.get("zeros", 0), *(first or ())
-    if any(type(count) is not int or not 0 <= count < 1 << 63 for count in counts):
-        raise ValueError("the statistics' counts are not counts")
-    if fields.keys() & {"min", "max", "mean", "rms"}:
-        bounds = (int(b) if isinstance(b, str) else b for b in (fields["min"], fields["max"]))
-        numbers = *bounds, fields["mean"], fields.get("rms", 0)
-        if not all(abs(number) <= _LARGEST for number in numbers):
-            raise ValueError("the statistics are not finite")
-    stats = Stats(
-        int(low) if isinstance(low, str) else low,
-        int(high) if isinstance(high, str) else high,
-        fields.get("mean"),
-        fields.get("nan", 0),
-        fields.get("inf", 0),
-        None if first is None else tuple(first),
-    )
-    return Measures(stats, fields.get("rms"), fields.get("zeros"))
+    return headers.parse(headers.to_json(fields), headers.StatsHeader).to_measures()
