@@ -144,7 +144,7 @@ def encode_png(image: np.ndarray) -> bytes:
 
 
 def animate_png(frames: Iterable[np.ndarray], count: int, fps: float) -> bytes:
-    """Return an animated PNG that loops over `count` frames, one at least, as `encode_png` takes."""
+    """Return an animated PNG that loops over `count` frames, of which there must be one."""
     ratio = Fraction(min(fps, 1 / fps)).limit_denominator(_MAX_DELAY).as_integer_ratio()
     delay = ratio if fps > 1 else ratio[::-1]
     parts: list[Buffer] = []

@@ -1,4 +1,4 @@
-"""TEMPORARY: this moves to `_repair`. Changes what a decoded record says, for a log that is written again."""
+"""TEMPORARY: this moves to `_repair`."""
 
 from collections.abc import Callable
 

@@ -1,4 +1,4 @@
-"""TEMPORARY: the bulk scan moves to `_foreign`. Scans many records of scalars at once, as the lines of a matrix of bytes.
+"""TEMPORARY: the bulk scan moves to `_foreign`.
 
 With the fields that vary blanked out, most records equal an earlier one. Only the first of each
 such pattern is packed, or parsed, on its own.

@@ -159,7 +159,7 @@ def _clip(value: float) -> float:
 
 
 def _rms(values: np.ndarray, weights: np.ndarray | None = None) -> float:
-    """Return the root mean square. The values are scaled first, so that no square overflows or vanishes."""
+    """Return the root mean square, scaling first so that no square overflows or vanishes."""
     scale = float(np.abs(values).max())
     squares = np.square(values.astype(np.float64) / (scale or 1))
     return _clip(scale * math.sqrt(np.average(squares, weights=weights)))

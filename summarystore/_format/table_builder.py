@@ -9,6 +9,9 @@ class TableBuilder(tables.TableBuilder):
     def series(self, *fields: Any) -> int:
         return super().series(headers.Series(*fields) if fields[1:] else fields[0])
 
+    def context(self, context: Any) -> int:
+        return super().context(tables.Context(job=context) if type(context) is str else context)
+
     def add_scalars(self, offset: int, sizes: Any, seq: int, batch: Any) -> None:
         self.add(batch[0], offset=offset, size=sizes[0], seq=seq)
 

@@ -459,7 +459,7 @@ class TableBuilder:
 
     def context_of(self, call: Call) -> int:
         """Return the number of the line of the call's `Context`."""
-        return self._context(
+        return self.context(
             Context(
                 job=call.job,
                 host=call.host,
@@ -470,7 +470,8 @@ class TableBuilder:
             )
         )
 
-    def _context(self, context: Context) -> int:
+    def context(self, context: Context) -> int:
+        """Return the number of the line of `context`."""
         number = self._contexts.get(context)
         if number is None:
             number = self._contexts[context] = self.line(headers.dump(context))
@@ -563,7 +564,7 @@ class TableBuilder:
             offset,
             size,
             seq,
-            self._context(Context(job=block.job, host=block.host, count=0, suborder=())),
+            self.context(Context(job=block.job, host=block.host, count=0, suborder=())),
             self.line(headers.to_json(tags)),
             self.line(headers.dump(tally.tolist())),
             first_step,
@@ -639,7 +640,7 @@ class TableBuilder:
         )
 
     def _foreign_context(self) -> int:
-        return self._context(Context(job=self.foreign_job))
+        return self.context(Context(job=self.foreign_job))
 
 
 def _is_copied_to_index(chunk: Chunk) -> bool:

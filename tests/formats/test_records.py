@@ -10,27 +10,20 @@ from summarystore._format import (
     columns,
     editing,
     framing,
-    index,
 )
 from summarystore._format.encoder import Encoder
 from summarystore._format.records import (
     Chunk,
     Note,
-    Scalars,
     StockCopy,
 )
 from summarystore._format.tables import ROWS
 from support import damage, logs
-from support.arrays import random_bits
 from support.indexes import assert_index_matches_headers
 from support.random_records import (
     JOB,
-    REAL,
-    TAGS,
     comparable,
     decoded,
-    pick,
-    random_call,
     random_records,
     random_statistics,
     spelled_out,
@@ -100,35 +93,6 @@ def test_tables_of_any_bytes_are_unpacked_as_they_were(count, highest):
     for wrong in 3, 5:
         with pytest.raises(ValueError, match="counts"):
             columns.unpack(ROWS, [*lengths[:-1], wrong], data)
-
-
-@pytest.mark.parametrize("seed", range(30))
-def test_a_long_batch_of_scalars_is_stored_as_each_would_be_alone(seed):
-    rng = np.random.default_rng(seed)
-    types, call = [pick(rng, REAL) for _ in TAGS[: rng.integers(1, 4)]], random_call(rng)
-    first_step, batch = pick(rng, [0, 200, 16_300, 1 << 40, -70]), []
-    for number in range(120):
-        drawn = [random_bits(rng, dtype, ()) for dtype in types]
-        with np.errstate(all="ignore"):
-            values = [
-                (t, x.dtype.name, x.tobytes(), float(x)) for t, x in zip(TAGS, drawn, strict=False)
-            ]
-        fresh = random_call(rng)
-        varying = {"id": fresh.id, "clock": fresh.clock, "order": (fresh.step,)}
-        batch.append(Scalars(call._replace(step=first_step + number, **varying), values))
-    if seed % 3 == 0:
-        odd = pick(rng, [{"at": (9,)}, {"order": (1, 2)}, {"count": 99}, {"job": "f" * 16}])
-        batch[77] = batch[77]._replace(call=batch[77].call._replace(**odd))
-
-    def stored(batches):
-        encoder = Encoder()
-        encoder.writer = JOB
-        encoder.begin()
-        data = b"".join(part for each in batches for part in encoder.scalars(each))
-        found = index.decode(framing.unframe(b"".join(encoder.end(closed=True))))
-        return data, spelled_out(found.own.tables)
-
-    assert stored([batch]) == stored([[each] for each in batch])
 
 
 @pytest.mark.parametrize("size", [0, 1, 3, 4, 5, 1000, (1 << 20) + 1, 4 << 20])

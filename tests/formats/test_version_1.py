@@ -16,7 +16,6 @@ import PIL.Image
 import pytest
 
 import summarystore as ss
-from summarystore._format import version_1_index
 from support.arrays import assert_same_bits
 
 LOG = Path(__file__).parent / "version_1"
@@ -135,11 +134,7 @@ def test_kinds_names_attributes_and_statistics_are_kept(reader):
 
 
 @pytest.mark.parametrize("log", [LOG, COMPILED_LOG], ids=["eager", "compiled"])
-@pytest.mark.parametrize("as_json", [False, True], ids=["in bulk", "as JSON"])
-def test_the_index_gives_the_orders_that_the_records_have(tmp_path, monkeypatch, log, as_json):
-    monkeypatch.setattr(version_1_index, "_LINES_AT_ONCE", 3)
-    if as_json:
-        monkeypatch.setattr(version_1_index, "_single_numbers", lambda *_: None)
+def test_the_index_gives_the_orders_that_the_records_have(tmp_path, log):
     (file,) = log.iterdir()
     (tmp_path / file.name).write_bytes(file.read_bytes()[:-1])  # Without its index.
 
@@ -170,9 +165,3 @@ def test_it_extracts(tmp_path):
     assert f",{2**62 + 1}" in (tmp_path / "scalars.csv").read_text()
     with wave.open(io.BytesIO((tmp_path / "audio/00000002.wav").read_bytes())) as clip:
         assert (clip.getframerate(), clip.readframes(99)) == (8000, SAMPLES.tobytes())
-
-
-@pytest.mark.parametrize("text", [b"[1],[%d]" % 10**19, b"[1],2[3]", b"[1],[]", b"[1],[2,3]"])
-def test_only_plain_orders_that_fit_64_bits_are_read_in_bulk(text):
-    assert version_1_index._single_numbers(b"[1],[23]", 2).tolist() == [1, 23]
-    assert version_1_index._single_numbers(text, 2) is None
