@@ -1,4 +1,4 @@
-"""Marks the submodules of a flax nnx model, and carries changes of state back to the original."""
+"""Marks the submodules of a flax nnx model for `tracing`, by giving each a marking subclass."""
 
 from collections.abc import Callable
 from typing import Any
@@ -6,63 +6,39 @@ from typing import Any
 import jax
 from flax import nnx
 
-from summarystore._capture import marks, subclasses
+from summarystore._capture import tracing
+from summarystore._jax import jaxprs
 
-_STATEFUL = (nnx.Pytree, nnx.Variable)
+with_state = jaxprs.with_nnx_state  # TEMPORARY: use _jax.jaxprs.with_nnx_state
+
+# A submodule may return these, and their arrays are not activations.
+_STATE_TYPES = (nnx.Pytree, nnx.Variable)
 
 
 def runs_model(name: str) -> bool:
+    """Say whether a method computes: the user's own do, `train`, `eval` and the like don't."""
     return not hasattr(nnx.Module, name)
 
 
-def call_marked(model: Any, call: Callable[[Any], Any], *, stacked: bool) -> Any:
-    """`model` is a copy from `with_state`."""
+def call_marked(model: nnx.Module, call: Callable[[Any], Any], *, stacked: bool) -> Any:
+    """Return `call(model)`, with each submodule's output marked.
+
+    The classes are changed in place, which the user never sees: `model` is a copy that
+    `jaxprs.with_nnx_state` has made. They are changed back because the call may return a module.
+    """
     modules = {
         tuple(map(str, place)): node
         for place, node in nnx.iter_graph(model)
         if place and isinstance(node, nnx.Module) and callable(node)
     }
-    for place, path in subclasses.paths(modules, stacked=stacked).items():
+    for place, path in tracing.module_paths(modules, stacked=stacked).items():
         module = modules[place]
-        # A subclass does not inherit this choice.
+        # A class may opt out of being a pytree, and a subclass does not inherit that choice.
         is_pytree = not jax.tree_util.treedef_is_leaf(jax.tree.structure(module))
-        subclass = subclasses.marking(type(module), path, _STATEFUL, pytree=is_pytree)
-        object.__setattr__(module, "__class__", subclass)
+        subclass = tracing.marking_class(type(module), path, _STATE_TYPES, pytree=is_pytree)
+        object.__setattr__(module, "__class__", subclass)  # nnx would take it for an attribute.
     try:
         return call(model)
     finally:
         for module in modules.values():
-            object.__setattr__(module, "__class__", subclasses.original(module))
-
-
-def with_state(
-    run: Callable[[Callable[[], Any]], Any], function: Callable[[Any], Any], arguments: Any
-) -> Any:
-    """`run(lambda: function(arguments))`, where `run` traces and the arguments may be changed.
-
-    nnx lets an object change only within the trace that made it, so `function` gets copies.
-    """
-    leaves, tree = jax.tree.flatten(arguments, lambda node: isinstance(node, _STATEFUL))
-    others = [None if isinstance(leaf, _STATEFUL) else leaf for leaf in leaves]
-    originals = tuple(leaf for leaf in leaves if isinstance(leaf, _STATEFUL))
-    if not originals:
-        return run(lambda: function(arguments))
-
-    def on_copies() -> tuple[Any, Any]:
-        copies = nnx.clone(originals)
-        before = {path: jax.tree.leaves(value) for path, value in _state(copies)}
-        result = function(jax.tree.unflatten(tree, marks.filled(others, copies)))
-        changes = [
-            (path, value)
-            for path, value in _state(copies)
-            if list(map(id, jax.tree.leaves(value))) != list(map(id, before.get(path, ())))
-        ]
-        return result, nnx.from_flat_state(changes)
-
-    result, changes = run(on_copies)
-    nnx.update(originals, changes)
-    return result
-
-
-def _state(objects: Any) -> Any:
-    return nnx.to_flat_state(nnx.state(objects))
+            object.__setattr__(module, "__class__", tracing.original_class(module))
