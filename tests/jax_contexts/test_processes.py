@@ -99,7 +99,8 @@ def test_the_public_route_stores_the_same_data(tmp_path):
         internal = jax._src.callback._callback_op_sharding
         del jax._src.callback._callback_op_sharding
         with ss.Writer(logdir + "-first") as writer:
-            jax.jit(lambda x: writer.write(0, {"x": x}))(1.0)
+            jax.make_jaxpr(lambda x: writer.write(0, {"x": x}))(1.0)
+        # summarystore has looked for it by now, and jax itself needs it to compile.
         jax._src.callback._callback_op_sharding = internal
         sys.exit(pytest.main(["-q", "-x", "-p", "no:cacheprovider", "--basetemp", *sys.argv[1:]]))
     """
