@@ -1,7 +1,11 @@
-"""The `summarystore` command, with a module for each subcommand.
+"""The `summarystore` command: its arguments and its messages. The work is done by other packages.
 
-Each has `add_to(commands)`, which declares its arguments. Help must start without numpy, so they
-import the other rooms inside the functions that use them.
+`extract` has that command, `logs` has `ls`, `verify` and `repair`, and `analysis` has `nans`,
+`diff` and `runs`. Each command is two functions: one declares it with `arguments`, and one runs it
+and prints with `terminal`. To add one, write those two and list the first in `_COMMANDS`.
+
+`--help` must be quick, so nothing here imports numpy until a command runs. That is why the other
+packages are imported inside functions.
 """
 
 import argparse
@@ -10,11 +14,19 @@ import sys
 from collections.abc import Sequence
 
 import summarystore
-from summarystore._cli import arguments, diff, extract, ls, nans, repair, runs, terminal, verify
-from summarystore._cli.results import Exit
+from summarystore._cli import analysis, arguments, extract, logs, terminal
+from summarystore._cli.terminal import Exit
 from summarystore._errors import SummaryStoreError
 
-_COMMANDS = (extract, ls, verify, repair, nans, diff, runs)
+_COMMANDS = (
+    extract.add_extract,
+    logs.add_ls,
+    logs.add_verify,
+    logs.add_repair,
+    analysis.add_nans,
+    analysis.add_diff,
+    analysis.add_runs,
+)
 _DEBUG = "SUMMARYSTORE_DEBUG"
 
 _EPILOG = """\
@@ -25,18 +37,23 @@ exit status:
   1  failed
   2  wrong usage
   3  finished, but data was damaged or missing
-  4  the logs differ (diff)"""
+  4  the logs differ (diff)
+
+examples:
+  summarystore ls logs
+  summarystore extract logs out
+  summarystore nans --help"""
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Runs a command and returns its exit status. Bad usage raises SystemExit(2)."""
+    """Run a command and return its exit status. Wrong usage raises SystemExit(2)."""
     options = argparse.Namespace(command=None)
     try:
         try:
             options = _parse(sys.argv[1:] if argv is None else argv)
             return options.execute(options)
         finally:
-            terminal.write()
+            terminal.write()  # This flushes what argparse printed, while a failure can be reported.
     except KeyboardInterrupt:
         resumes = " Run the same command to go on." if options.command == "extract" else ""
         terminal.complain(f"Interrupted.{resumes}")
@@ -77,8 +94,8 @@ def _parse(argv: Sequence[str]) -> argparse.Namespace:
         "--version", action="version", version=f"%(prog)s {summarystore.__version__}"
     )
     commands = parser.add_subparsers(dest="command", metavar="COMMAND", title="commands")
-    for command in _COMMANDS:
-        command.add_to(commands)
+    for add_command in _COMMANDS:
+        add_command(commands)
     options = parser.parse_args(arguments.join_negative_steps(argv))
     if options.command is None:
         parser.exit(Exit.USAGE, parser.format_help())

@@ -1,18 +1,17 @@
-"""The arguments that commands share, and the log and selection that they stand for."""
+"""Declares the arguments that the commands share, and turns them into a log and a `Selection`."""
 
 from __future__ import annotations
 
 import argparse
 import json
 import re
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from summarystore._cli import terminal
 
 if TYPE_CHECKING:
-    from summarystore._read import LogReader
-    from summarystore._read.selection import Selection
+    from summarystore._read import Reader, Selection
 
 Commands: TypeAlias = "argparse._SubParsersAction[argparse.ArgumentParser]"
 
@@ -24,22 +23,38 @@ _PATHS = {
 }
 
 
-def command(
+FILTERS = "--run", "--tag", "--exclude", "--kind", "--steps", "--at-most", "--latest", "--current"
+
+
+def add_command(
     commands: Commands,
     name: str,
     execute: Callable[[argparse.Namespace], int],
+    *,
     summary: str,
     details: str,
-    *,
+    examples: Sequence[str],
     paths: Sequence[str] = ("SOURCE",),
-    examples: str = "",
+    filters: Sequence[str] = FILTERS,
 ) -> argparse.ArgumentParser:
-    """Adds a command with the options that all have. `options.usage_error(text)` exits with 2."""
+    """Add a command with the options that all have, and return its parser for any more.
+
+    Args:
+        commands: The main parser's subcommands.
+        name: What the user types.
+        execute: Runs it and returns the exit status. It may call `options.usage_error(text)`,
+            which prints the usage and exits with 2.
+        summary: Its line in the list of commands.
+        details: What its own help says beside that.
+        examples: The arguments of two or three calls, with which its help ends.
+        paths: Its positional arguments.
+        filters: Which of `FILTERS` it takes.
+    """
     parser = commands.add_parser(
         name,
         help=summary,
         description=f"{summary[0].upper()}{summary[1:]}.\n{details}",
-        epilog=examples,
+        epilog="examples:" + "".join(f"\n  summarystore {name} {line}" for line in examples),
         formatter_class=argparse.RawDescriptionHelpFormatter,
         usage=f"%(prog)s {' '.join(paths)} [options]",
         allow_abbrev=False,
@@ -62,26 +77,28 @@ def command(
         metavar="KEY=VALUE",
         help="passed to fsspec for URLs, such as anon=true",
     )
+    _add_filters(parser, filters)
     return parser
 
 
-def add_filters(
-    parser: argparse.ArgumentParser,
-    *,
-    only: Container[str] | None = None,
-    without: Container[str] = (),
-) -> None:
+def _add_filters(parser: argparse.ArgumentParser, wanted: Sequence[str]) -> None:
     group = parser.add_argument_group("filters (those with names and steps may be repeated)")
 
     def add(flag: str, **options: Any) -> None:
-        if flag not in without and (only is None or flag in only):
+        if flag in wanted:
             group.add_argument(flag, **options)
 
     globs: dict[str, Any] = {"action": "append", "metavar": "GLOB"}
-    add("--run", **globs, help="only these runs; the root run is '.'")
-    add("--tag", **globs, help="only these tags; * also matches /")
+    add("--run", dest="runs", **globs, help="only these runs; the root run is '.'")
+    add("--tag", dest="tags", **globs, help="only these tags; * also matches /")
     add("--exclude", **globs, help="not these tags")
-    add("--kind", action="append", help="only this kind: scalar, tensor, image, text, ...")
+    add(
+        "--kind",
+        dest="kinds",
+        action="append",
+        metavar="KIND",
+        help="only this kind: scalar, tensor, image, text, ...",
+    )
     add(
         "--steps",
         action="extend",
@@ -99,38 +116,35 @@ def add_filters(
     add("--current", action="store_true", help="leave out the steps that a restart abandoned")
 
 
+def add_copy_beside(group: argparse._ArgumentGroup) -> None:
+    group.add_argument(
+        "--copy-beside",
+        action="store_true",
+        help="also copy what other tools keep beside the event files, such as profiles",
+    )
+
+
 def filters(options: argparse.Namespace) -> dict[str, Any]:
-    """Returns the filters as keywords of `Selection.of` and `ss.extract`."""
-    plurals = {"run": "runs", "tag": "tags", "kind": "kinds"}
-    names = *plurals, "exclude", "steps", "at_most", "latest", "current"
-    return {plurals.get(name, name): getattr(options, name) for name in names if name in options}
+    """Return the filters that were given, as keywords of `Selection` and of `ss.extract`."""
+    names = "runs", "tags", "exclude", "kinds", "steps", "at_most", "latest", "current"
+    return {name: getattr(options, name) for name in names if name in options}
 
 
 def selection(options: argparse.Namespace) -> Selection:
-    from summarystore._read.selection import Selection
+    from summarystore._read import Selection
 
-    return Selection.of(**filters(options))
+    return Selection(**filters(options))
 
 
-def open_source(options: argparse.Namespace, path: str = "source") -> LogReader:
-    from summarystore._read.source import open_log
+def open_log(path: str, options: argparse.Namespace) -> Reader:
+    from summarystore._read import open_log
 
     with terminal.status("Opening the log..."):
-        return open_log(
-            getattr(options, path), storage_options=dict(options.storage_option), live=options.live
-        )
-
-
-def shown(path: str) -> str:
-    """Returns a local path as it was typed, and a URL without its credentials."""
-    from summarystore._storage import Location
-
-    location = Location(path)
-    return path if location.local_path else str(location)
+        return open_log(path, storage_options=dict(options.storage_option), live=options.live)
 
 
 def join_negative_steps(argv: Sequence[str]) -> list[str]:
-    """Lets `--steps -5:0` through, which argparse would take for two options."""
+    """Let `--steps -5:0` through, which argparse would take for two options."""
     joined: list[str] = []
     for word in argv:
         if joined[-1:] == ["--steps"] and re.match(r"-\d", word):

@@ -1,4 +1,4 @@
-"""`summarystore extract`."""
+"""The command `extract`: its arguments, its report, and its connection to a Dask cluster."""
 
 from __future__ import annotations
 
@@ -9,9 +9,8 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 import summarystore
-from summarystore._cli import arguments, results, terminal
-from summarystore._cli.results import Exit
-from summarystore._cli.terminal import count, size
+from summarystore._cli import arguments, terminal
+from summarystore._cli.terminal import Exit, count, size
 from summarystore._errors import SummaryStoreError
 
 if TYPE_CHECKING:
@@ -21,28 +20,22 @@ if TYPE_CHECKING:
 
 _CONNECT_SECS = 15
 
-_EXAMPLES = """\
-examples:
-  summarystore extract logs out
-  summarystore extract logs out --kind image --steps 1000:2000
-  summarystore extract gs://bucket/runs out --run train --tag 'grad/*' --latest
-  summarystore extract logs worst --tag out --sort psnr --top 20
-  summarystore extract logs out --one-per-name --where "psnr < 20 and label == 'cat'"
-"""
 
-
-def add_to(commands: arguments.Commands) -> None:
-    parser = arguments.command(
+def add_extract(commands: arguments.Commands) -> None:
+    parser = arguments.add_command(
         commands,
         "extract",
-        _execute,
-        "write every summary as an ordinary file",
-        "Run it again to resume, or to add what a log has gained. It never overwrites\n"
+        _extract,
+        summary="write every summary as an ordinary file",
+        details="Run it again to resume, or to add what a log has gained. It never overwrites\n"
         "a file that it did not write, or that has been changed since.",
+        examples=[
+            "logs out",
+            "gs://bucket/runs out --run train --tag 'grad/*' --steps 1000:2000",
+            "logs worst --tag out --where \"label == 'cat'\" --sort psnr --top 20",
+        ],
         paths=("SOURCE", "DEST"),
-        examples=_EXAMPLES,
     )
-    arguments.add_filters(parser)
     add = parser.add_argument_group("items").add_argument
     add("--name", action="append", metavar="GLOB", help="only items with such a name; repeatable")
     add(
@@ -57,9 +50,10 @@ def add_to(commands: arguments.Commands) -> None:
     add(
         "--one-per-name",
         action="store_true",
-        help="only the newest intact item of each name; what was written again is no loss",
+        help="only the newest intact item of each name; damage to older ones is not reported",
     )
-    add = parser.add_argument_group("output").add_argument
+    output = parser.add_argument_group("output")
+    add = output.add_argument
     add(
         "--format",
         choices=["files", "tfrecord"],
@@ -78,30 +72,26 @@ def add_to(commands: arguments.Commands) -> None:
         metavar="MIB",
         help="of a TFRecord shard (default: 128)",
     )
-    add(
-        "--copy-beside",
-        action="store_true",
-        help="also copy what other tools keep beside the event files, such as profiles",
-    )
+    arguments.add_copy_beside(output)
     add = parser.add_argument_group("workers").add_argument
     add("-j", "--jobs", type=arguments.positive, metavar="N", help="how many (default: every core)")
     add("--scheduler", metavar="ADDRESS", help="run on this Dask cluster")
 
 
-def _execute(options: Namespace) -> Exit:
-    from summarystore._extract import conditions, extract
-    from summarystore._extract.planned import SHARD_BYTES
-    from summarystore._extract.report import BlockedError
+def _extract(options: Namespace) -> Exit:
+    from summarystore._extract import extract
+    from summarystore._extract.planned import SHARD_BYTES  # TEMPORARY: use _extract
+    from summarystore._extract.report import BlockedError  # TEMPORARY: use _extract
+    from summarystore._read import Selection
 
     if options.shard_size and options.format != "tfrecord":
         options.usage_error("--shard-size goes with --format tfrecord")
     if options.descending and options.sort is None:
         options.usage_error("--descending goes with --sort FIELD")
-    for text in options.where or ():
-        try:
-            conditions.parse(text)
-        except ValueError as error:
-            options.usage_error(f"--{error}")
+    try:
+        Selection(where=options.where)
+    except ValueError as error:
+        options.usage_error(f"--{error}")
     blocked = None
     with _cluster(options.scheduler) as executor, terminal.progress("Extracting") as progress:
         try:
@@ -125,12 +115,12 @@ def _execute(options: Namespace) -> Exit:
                 storage_options=dict(options.storage_option),
                 progress=progress,
             )
-        except BlockedError as error:
+        except BlockedError as error:  # The rest was written, so the report comes first.
             report, blocked = error.report, error
-    status = results.show(
+    status = terminal.show(
         options,
         {**dataclasses.asdict(report), "blocked": blocked.paths if blocked else []},
-        _lines(report, arguments.shown(options.dest)),
+        _lines(report, terminal.path(options.dest)),
         report.losses,
     )
     if blocked:
@@ -169,6 +159,7 @@ def _lines(report: Report, dest: str) -> Iterator[str]:
 
 @contextlib.contextmanager
 def _cluster(address: str | None) -> Iterator[Executor | None]:
+    """Give an executor on the Dask cluster at `address`, once its workers are known to be fit."""
     if address is None:
         yield None
         return

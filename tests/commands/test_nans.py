@@ -74,7 +74,7 @@ def test_the_first_nan_has_its_layer_and_the_growth_before_it(tmp_path):
         (150, 140, 3.0, 1, 0),
         (150, 100, 1.2, 1, 1),
         (30_000, 29_000, 1.01, 200, 200),
-        (900, 300, 1.01, 1, 30),
+        pytest.param(900, 300, 1.01, 1, 30, marks=pytest.mark.slow),
     ],
 )
 def test_growth_is_traced_to_its_cause_and_start(tmp_path, steps, first, rate, stride, slack):
