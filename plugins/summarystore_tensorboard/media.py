@@ -303,6 +303,8 @@ def serve_drawing(library: Library, query: Query) -> Json:
     """
     found, item = _requested_item(library, query)
     summary, stats = found.summary, found.summary.stats
+    if arrays.is_text(summary.dtype):
+        raise RequestError(400, f"{summary.tag!r} holds text, not numbers.")
     dtype = arrays.plain_dtype(summary.dtype)
     default = (0, 65535 if dtype == np.uint16 else 255 if dtype.kind in "iu" else 1)
     levels = summary.attrs.get("value_range") or default

@@ -15,6 +15,7 @@ from playwright.sync_api import expect, sync_playwright
 
 import summarystore as ss
 from support import missing
+from support.tensorboard import API
 
 _FLAGS = [
     "--disable-gpu",
@@ -53,7 +54,7 @@ _CHOOSE_DARK_THEME = """if (location.protocol === "http:")
   localStorage.setItem("_tb_global_settings", '{"theme": "dark"}');"""
 
 POINT_CLOUD = Path(__file__).resolve().parents[2] / "plugins" / "point-cloud"
-RUNS = "data/plugin/summarystore/api/runs"
+RUNS = API + "runs"
 SCREEN = (1400, 900)
 SETTLED = "main[aria-busy=false]:not(:has([aria-busy=true]))"
 NAN, INF, MINUS_INF = (255, 31, 206), (255, 230, 0), (0, 229, 192)
@@ -232,17 +233,17 @@ class Runs:
 
     def open(self, run="run", **state):
         """Opens the tab once the server has seen what was written."""
-        # The server looks for new data at most twice a second, and a run that is written last
-        # shows that it has looked since.
-        self.write({0: {"written": 1}}, "~")
-        for present in (True, False):
-            self.server.wait_for(RUNS, lambda log, p=present: ("~" in str(_labels(log))) == p)
-            shutil.rmtree(self.path / "~", ignore_errors=True)
+        # The server looks for new data at most twice a second, so its first answer may be stale.
+        reader = ss.Reader(self.path, live=True)
+        written = {name: sum(i.count for i in reader.describe(name)) for name in reader.runs()}
+
+        def count(label):
+            return sum(tag["count"] for tag in self.server.json(API + "tags", run=label))
+
+        self.server.wait_for(
+            RUNS, lambda log: {run["label"]: count(run["label"]) for run in log["runs"]} == written
+        )
         return self._tab.open(self.server, alone=True, **({"run": run} if run else {}), **state)
-
-
-def _labels(log):
-    return [run["label"] for run in log["runs"]]
 
 
 def _fragment(state):

@@ -1,4 +1,4 @@
-"""A real TensorBoard process on loopback."""
+"""A real TensorBoard process on loopback, and the tab's routes without one."""
 
 import contextlib
 import dataclasses
@@ -14,6 +14,8 @@ import urllib.error
 import urllib.parse
 import urllib.request
 from pathlib import Path
+
+API = "data/plugin/summarystore/api/"
 
 # TensorBoard's own entry point, less the plugins that it finds through entry points.
 _STOCK_MAIN = (
@@ -58,7 +60,34 @@ class TensorBoard:
             assert time.monotonic() < deadline, (
                 f"{route} still answers {body[:500]}\n{self.log.read_text()}"
             )
-            time.sleep(0.2)
+            time.sleep(0.05)
+
+
+class TabRoutes:
+    """The tab's routes in this process, loaded the way TensorBoard loads them."""
+
+    def __init__(self, logdir):
+        from tensorboard.plugins.base_plugin import TBContext
+        from werkzeug.test import Client
+
+        from summarystore_tensorboard import Loader
+
+        plugin = Loader().load(TBContext(logdir=str(logdir)))
+        self._client = Client(plugin.get_plugin_apps()["/api/*"])
+
+    def get(self, route, headers=None, **query):
+        """The werkzeug response to `route`, whatever its status. A list travels as JSON."""
+        query = {k: json.dumps(v) if isinstance(v, list) else v for k, v in query.items()}
+        return self._client.get(f"/api/{route}", query_string=query, headers=headers)
+
+    def read(self, route, **query):
+        """The body of `route`, which must answer 200."""
+        response = self.get(route, **query)
+        assert response.status_code == 200, f"{route} answered {response.status}: {response.text}"
+        return response.data
+
+    def json(self, route, **query):
+        return json.loads(self.read(route, **query))
 
 
 @contextlib.contextmanager

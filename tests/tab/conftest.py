@@ -10,7 +10,7 @@ from PIL import Image
 
 import summarystore as ss
 from support.browser import POINT_CLOUD, RUNS, Runs, Tab, chromium, firefox
-from support.tensorboard import tensorboard
+from support.tensorboard import TabRoutes, tensorboard
 
 MARKUP = "<img src=x onerror=top.ran=1><script>top.ran=1</script>"
 SVG = b'<svg xmlns="http://www.w3.org/2000/svg" onload="top.ran=1"><script>top.ran=1</script></svg>'
@@ -108,8 +108,14 @@ def log(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def routes(log):
+    return TabRoutes(log.path)
+
+
+@pytest.fixture(scope="session")
 def server(log):
-    with tensorboard(log.path) as running:
+    # The log never changes, so TensorBoard's own loader need not keep looking.
+    with tensorboard(log.path, "--reload_interval=0") as running:
         yield running
 
 

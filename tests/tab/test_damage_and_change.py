@@ -4,14 +4,16 @@ import io
 import shutil
 
 import numpy as np
+import pytest
 from playwright.sync_api import expect
 
 import summarystore as ss
 from support import corpus
 from support.browser import where
 
+pytestmark = pytest.mark.slow
+
 HOLE = (242, 166, 0)
-# Records a short clip in the browser, and gives its bytes.
 
 
 def photos(count, shade=0):

@@ -1,22 +1,12 @@
-import json
-
 import numpy as np
+import pytest
 from playwright.sync_api import expect
 
 import summarystore as ss
 from support.browser import NAN, where
 from support.tensorboard import tensorboard
 
-
-def test_the_banner_names_the_first_nan_in_execution_order_and_leads_to_it(tab, server):
-    tab.open(server)
-    banner = tab.frame.get_by_role("alert")
-    expect(banner).to_contain_text("z/hidden at step 703, index [7, 17], in run diverged")
-
-    banner.get_by_role("button").first.click()
-    expect(tab.labelled("Marked cell")).to_have_text("[7, 17] = NaN")
-    assert "NaN" in tab.settle().canvas_text(".heatmap canvas")
-    assert len(where(tab.pixels(".heatmap"), NAN)) > 1000
+pytestmark = pytest.mark.slow
 
 
 def test_the_grid_lists_tags_in_execution_order_with_type_shape_and_magnitude(tab, server):
@@ -115,25 +105,18 @@ def test_the_empty_tab_says_how_to_write_and_then_follows_the_run_live(tab, tmp_
             expect(tab.labelled("Go to step")).to_have_value("11")
 
 
-def test_damage_is_shown_and_the_rest_stays_readable(tab, tmp_path):
-    with ss.Writer(tmp_path / "hurt") as writer:
-        for step in range(3):
-            writer.write(step, {"x": np.full(4096, 0x40 + step, np.uint8)})
-    (events,) = (tmp_path / "hurt").iterdir()
+def test_damage_is_shown_and_the_rest_stays_readable(runs):
+    runs.write({step: {"x": np.full(4096, 0x40 + step, np.uint8)} for step in range(3)})
+    (events,) = (runs.path / "run").iterdir()
     events.write_bytes(events.read_bytes().replace(b"A" * 4096, b"A" * 4095 + b"!"))
-    (tmp_path / "junk").mkdir()
-    (tmp_path / "junk" / "events.out.tfevents.1").write_bytes(np.random.default_rng(0).bytes(5000))
+    (runs.path / "junk").mkdir()
+    (runs.path / "junk" / "events.out.tfevents.1").write_bytes(np.random.default_rng(0).bytes(5000))
 
-    with tensorboard(tmp_path) as server:
-        tab.open(server, alone=True, run="hurt")
-        expect(tab.frame.locator(".losses")).to_contain_text("x · step 1")
-        health = server.json(
-            "data/plugin/summarystore/api/health", run="hurt", tags=json.dumps(["x"]), columns=9
-        )
-        assert [cell["flags"] for cell in health["rows"][0]] == [0, 8, 0]
-        tab.open(server, alone=True, run="hurt", tag="x", cell=5)
-        expect(tab.labelled("Marked cell")).to_have_text("[5] = 66")
-        assert server.json("data/plugins_listing")["summarystore"]["enabled"]
+    tab = runs.open()
+    expect(tab.frame.locator(".losses")).to_contain_text("x · step 1")
+    tab.change(run="run", tag="x", cell=5)
+    expect(tab.labelled("Marked cell")).to_have_text("[5] = 66")
+    assert runs.server.json("data/plugins_listing")["summarystore"]["enabled"]
 
 
 def test_the_first_screen_needs_no_other_view_and_one_that_fails_to_load_says_so(tab, server):

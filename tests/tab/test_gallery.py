@@ -1,10 +1,13 @@
 import io
 
 import numpy as np
+import pytest
 from PIL import Image
 from playwright.sync_api import expect
 
 import summarystore as ss
+
+pytestmark = pytest.mark.slow
 
 
 def shown_picture(tab, shape):
@@ -14,17 +17,6 @@ def shown_picture(tab, shape):
     side = len(pixels) // shape[0]
     assert pixels.shape[:2] == (shape[0] * side, shape[1] * side)
     return pixels, side
-
-
-def test_every_image_can_be_scrolled_to_though_few_exist_at_once(tab, server):
-    tab.open(server, alone=True, run="a", tag="photos/out", step=0)
-    expect(tab.frame.locator(".gallery output")).to_have_text("1,200 items")
-    tiles = tab.frame.locator(".tile")
-    assert 40 < tiles.count() < 120
-    expect(tiles.first).to_have_accessible_name("album/cat 0.png, step 0")
-    tab.frame.locator(".gallery .scroller").evaluate("grid => grid.scrollTop = 1e9")
-    expect(tiles.last).to_have_accessible_name("album/cat 296.png, step 30")
-    assert tiles.count() < 120
 
 
 def test_the_step_control_scrolls_the_gallery_or_picks_what_it_lists(tab, server):

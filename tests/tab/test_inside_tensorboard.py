@@ -1,6 +1,5 @@
 import io
-import subprocess
-import sys
+import json
 
 import numpy as np
 import pytest
@@ -8,12 +7,19 @@ from PIL import Image
 from playwright.sync_api import expect
 
 import summarystore as ss
+from support import corpus
 from support.browser import Tab
-from support.tensorboard import tensorboard
+from support.tensorboard import API, tensorboard
+
+pytestmark = pytest.mark.slow
 
 
-@pytest.mark.parametrize("plugin", [True, False], ids=["with the plugin", "without it"])
-@pytest.mark.parametrize("fast", ["true", "false"], ids=["Rust loader", "Python loader"])
+# The plugin does nothing to the Rust loader, so that one runs only with it.
+@pytest.mark.parametrize(
+    ("fast", "plugin"),
+    [("true", True), ("false", True), ("false", False)],
+    ids=["Rust loader", "Python loader", "Python loader without the plugin"],
+)
 def test_the_stock_dashboards_show_scalars_text_and_image_previews(tmp_path, fast, plugin):
     photos = np.random.default_rng(0).integers(0, 256, (2, 5, 7, 3), np.uint8)
     with ss.Writer(tmp_path) as writer:
@@ -40,15 +46,6 @@ def test_a_log_of_nothing_but_tensors_lights_the_tab(tmp_path, fast):
         writer.write(0, {"weights": np.ones(9)})
     with tensorboard(tmp_path, f"--load_fast={fast}") as server:
         server.wait_for("data/plugins_listing", lambda tabs: tabs["summarystore"]["enabled"])
-
-
-def test_loading_the_plugin_imports_nothing_heavy():
-    script = (
-        "import sys, summarystore_tensorboard as p; from tensorboard.plugins import base_plugin;"
-        "p.Loader().load(base_plugin.TBContext()).get_plugin_apps();"
-        "print({'summarystore', 'jax', 'PIL', 'fsspec'} & set(sys.modules))"
-    )
-    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "set()\n"
 
 
 def test_a_link_and_the_back_button_restore_the_view(tab, server, log):
@@ -120,3 +117,30 @@ def test_it_reads_a_bucket(tab, s3):
             expect(tab.labelled("Marked cell")).to_have_text("[1] = 4.5")
             tab.click("treeitem", "out").choose("Sort by", "psnr")
             expect(tab.frame.locator(".caption")).to_have_text(["bad", "good"])
+
+
+def test_only_the_tabs_own_static_files_are_served(server):
+    for path in ("../plugin.py", "%2e%2e/plugin.py", "../types.d.ts"):
+        assert server.get(f"data/plugin/summarystore/static/{path}").status == 404
+
+
+def test_every_kind_of_tag_in_other_writers_logs_opens(tab):
+    corpus.logdir("any")
+    with tensorboard(corpus.ROOT, "--reload_interval=0") as server:
+        places = {}
+        for run in server.json(API + "runs")["runs"]:
+            tags = server.json(API + "tags", run=run["label"])
+            names = json.dumps([tag["name"] for tag in tags[:64]])
+            server.json(API + "health", run=run["label"], tags=names, columns=50)
+            for tag in tags:
+                case = "any" if tag["kind"] in ("scalar", "text") else run["label"].split("/")[1]
+                places[case, tag["kind"]] = run["label"], tag["name"]
+        assert {"image", "audio", "histogram", "graph", "hparams"} <= {kind for _, kind in places}
+        tab.open(server, alone=True)
+        for run, tag in places.values():
+            tab.change(run=run, tag=tag)
+            expect(tab.frame.get_by_role("heading", level=1)).to_have_text(tag)
+            tab.settle()
+            failures = tab.frame.locator(".failure:visible, .card + .bad, .sheet > .bad")
+            assert [t for t in failures.all_inner_texts() if "is empty" not in t] == [], (run, tag)
+        assert "summarystore route" not in server.log.read_text()

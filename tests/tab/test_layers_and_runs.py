@@ -5,6 +5,8 @@ from playwright.sync_api import expect
 import summarystore as ss
 from support.browser import INF, NAN, where
 
+pytestmark = pytest.mark.slow
+
 
 def write_diverging_scan(runs):
     """Six layers, of which layer 3 grows from step 40 on, and has a NaN at step 50."""

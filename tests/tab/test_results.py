@@ -10,6 +10,8 @@ from playwright.sync_api import expect
 import summarystore as ss
 from support.browser import POINT_CLOUD, where
 
+pytestmark = pytest.mark.slow
+
 HAS_GREY = """grey => {
   const context = new OffscreenCanvas(1, 1).getContext("2d");
   context.drawImage(document.querySelector("video"), 0, 0);

@@ -1,17 +1,18 @@
+"""The routes that serve arrays and files, and the refusals of all routes."""
+
 import io
 import itertools
 import json
+import subprocess
+import sys
 
 import ml_dtypes
 import numpy as np
 import pytest
-from playwright.sync_api import expect
 
 import summarystore as ss
-from support import corpus
-from support.tensorboard import tensorboard
+from support.tensorboard import TabRoutes
 
-API = "data/plugin/summarystore/api/"
 WEIGHTS = {"run": "a", "tag": "weights", "step": 30}
 LARGE = {"run": "diverged", "tag": "large", "step": 999, "axes": "-1,0,1"}
 PHOTOS = {"run": "a", "tag": "photos/out", "step": 30}
@@ -22,20 +23,18 @@ DTYPES = [
 ]
 
 
-def window(server, **query):
-    with server.get(API + "window", **query) as response:
-        assert response.status == 200, response.read()
-        return np.frombuffer(response.read(), response.headers["X-Dtype"])
+def window(routes, **query):
+    response = routes.get("window", **query)
+    assert response.status_code == 200, response.text
+    return np.frombuffer(response.data, response.headers["X-Dtype"])
 
 
 def extremes(array, down, across):
-    """The slow and obvious way to shrink blocks."""
-    blocks = (
-        array[y : y + down, x : x + across].ravel()
-        for y in range(0, array.shape[0], down)
-        for x in range(0, array.shape[1], across)
-    )
-    return np.array([block[np.abs(block).argmax()] for block in blocks])
+    """The value of largest magnitude in each block. argmax takes a NaN for the largest."""
+    padded = np.pad(array, [(0, -array.shape[0] % down), (0, -array.shape[1] % across)])
+    blocks = padded.reshape(len(padded) // down, down, -1, across).swapaxes(1, 2)
+    blocks = blocks.reshape(-1, down * across)
+    return blocks[np.arange(len(blocks)), np.abs(blocks).argmax(axis=1)]
 
 
 @pytest.mark.parametrize(
@@ -44,12 +43,12 @@ def extremes(array, down, across):
 )
 @pytest.mark.parametrize("transposed", [False, True])
 def test_a_window_keeps_the_most_extreme_value_of_each_block(
-    server, log, region, block, transposed
+    routes, log, region, block, transposed
 ):
     query = {**LARGE, "axes": "-1,1,0" if transposed else "-1,0,1", "region": region}
     array = (log.large.T if transposed else log.large)[None]
     expected = extremes(eval(f"array[{region or 0}]", {"array": array}), *block)
-    cells = window(server, **query, block=",".join(map(str, block)))
+    cells = window(routes, **query, block=",".join(map(str, block)))
     assert np.array_equal(cells, expected, equal_nan=True)
 
 
@@ -60,19 +59,20 @@ def test_blocks_keep_their_extremes_whichever_axes_are_panels_rows_and_columns(t
     with ss.Writer(tmp_path) as writer:
         writer.write(0, {"x": array})
 
-    with tensorboard(tmp_path) as server:
-        for axes in itertools.permutations(range(3)):
-            expected = np.concatenate([extremes(panel, 4, 8) for panel in array.transpose(axes)])
-            query = {"run": ".", "tag": "x", "step": 0, "axes": ",".join(map(str, axes))}
-            assert np.array_equal(window(server, **query, block="4,8"), expected, equal_nan=True)
+    routes = TabRoutes(tmp_path)
+    for axes in itertools.permutations(range(3)):
+        expected = np.concatenate([extremes(panel, 4, 8) for panel in array.transpose(axes)])
+        query = {"run": ".", "tag": "x", "step": 0, "axes": ",".join(map(str, axes))}
+        assert np.array_equal(window(routes, **query, block="4,8"), expected, equal_nan=True)
 
 
-def test_a_large_slice_has_exact_counts_and_downloads_whole(server, log):
-    facts = server.json(API + "slice", **LARGE)
+def test_a_large_slice_has_exact_counts_and_downloads_whole(routes, log):
+    facts = routes.json("slice", **LARGE)
     assert (facts["nanCount"], facts["infCount"], facts["finite"]["max"]) == (1, 2, 1e9)
-    assert np.load(io.BytesIO(server.read(API + "npy", **LARGE))).tobytes() == log.large.tobytes()
+    assert np.load(io.BytesIO(routes.read("npy", **LARGE))).tobytes() == log.large.tobytes()
 
 
+@pytest.mark.filterwarnings("error")
 def test_random_bits_of_every_dtype_are_drawn_and_spelled_exactly(tmp_path):
     random, arrays = np.random.default_rng(0), {}
     for name in DTYPES:
@@ -85,20 +85,20 @@ def test_random_bits_of_every_dtype_are_drawn_and_spelled_exactly(tmp_path):
     with ss.Writer(tmp_path) as writer:
         writer.write(0, arrays)
 
-    with tensorboard(tmp_path) as server, np.errstate(all="ignore"):
-        for tag, array in arrays.items():
-            query = {"run": ".", "tag": tag, "step": 0, "axes": "-1,0,1"}
-            strings = server.json(API + "values", **query)
-            parse = {"b": "True".__eq__, "c": complex}.get(array.dtype.kind, float)
+    routes = TabRoutes(tmp_path)
+    for tag, array in arrays.items():
+        query = {"run": ".", "tag": tag, "step": 0, "axes": "-1,0,1"}
+        strings = routes.json("values", **query)
+        parse = {"b": "True".__eq__, "c": complex}.get(array.dtype.kind, float)
+        with np.errstate(all="ignore"):
             back = np.array([(int if "int" in tag else parse)(s) for s in strings], array.dtype)
             assert np.array_equal(back, array.ravel(), equal_nan=array.dtype.kind != "b"), tag
             drawn = np.abs(array.astype(complex)) if "complex" in tag else array.astype(float)
-            cells = window(server, **query, block="1,1")
-            assert np.array_equal(cells, drawn.ravel(), equal_nan=True), tag
-            assert server.json(API + "slice", **query)["nanCount"] == np.isnan(drawn).sum()
-            server.json(API + "slice", **query, vs_run=".", vs_tag=tag, vs_step=0)
-        server.json(API + "health", run=".", tags=json.dumps(list(arrays)), columns=1)
-        assert "Warning" not in server.log.read_text()
+        cells = window(routes, **query, block="1,1")
+        assert np.array_equal(cells, drawn.ravel(), equal_nan=True), tag
+        assert routes.json("slice", **query)["nanCount"] == np.isnan(drawn).sum()
+        routes.json("slice", **query, vs_run=".", vs_tag=tag, vs_step=0)
+    routes.json("health", run=".", tags=json.dumps(list(arrays)), columns=1)
 
 
 @pytest.mark.parametrize(
@@ -130,57 +130,44 @@ def test_random_bits_of_every_dtype_are_drawn_and_spelled_exactly(tmp_path):
         ("item", {**PHOTOS, "name": "dog"}, 404, "no item named"),
         ("content", {**PHOTOS, "item": 300}, 400, "0 to 299"),
         ("thumbnail", {**WEIGHTS, "side": 64}, 422, "no picture"),
+        ("drawing", {**WEIGHTS, "tag": "notes"}, 400, "holds text"),
+        ("items", {**PHOTOS, "count": 1, "sort": "psnr"}, 404, "no field 'psnr'"),
+        ("items", {**PHOTOS, "count": 1, "where": ["step", "<"]}, 400, "where needs"),
+        ("items", {**PHOTOS, "count": 1, "where": ["step", "~", "1"]}, 400, "<= > >="),
+        ("items", {**PHOTOS, "count": 1, "where": ["step", "<", "x"]}, 400, "holds numbers"),
         ("hparams", WEIGHTS, 400, "not hparams"),
     ],
 )
-def test_a_bad_or_oversized_request_is_refused_with_the_reason(server, route, query, status, why):
-    with server.get(API + route, **query) as response:
-        assert (response.status, response.headers.get_content_type()) == (status, "text/plain")
-        assert why in response.read().decode()
-
-
-def test_only_the_tabs_own_static_files_are_served(server):
-    for path in ("../plugin.py", "%2e%2e/plugin.py", "../types.d.ts"):
-        assert server.get(f"data/plugin/summarystore/static/{path}").status == 404
+def test_a_bad_or_oversized_request_is_refused_with_the_reason(routes, route, query, status, why):
+    response = routes.get(route, **query)
+    assert (response.status_code, response.mimetype) == (status, "text/plain")
+    assert why in response.text
 
 
 @pytest.mark.parametrize("tag", ["files/page", "files/drawing", "notes"])
-def test_stored_markup_is_only_ever_a_download(server, tag):
-    with server.get(API + "content", run="a", tag=tag, step=30) as response:
-        assert response.headers["Content-Type"] == "application/octet-stream"
-        assert response.headers["Content-Disposition"].startswith("attachment")
-        assert "sandbox" in response.headers["Content-Security-Policy"]
+def test_stored_markup_is_only_ever_a_download(routes, tag):
+    response = routes.get("content", run="a", tag=tag, step=30)
+    assert response.headers["Content-Type"] == "application/octet-stream"
+    assert response.headers["Content-Disposition"].startswith("attachment")
+    assert "sandbox" in response.headers["Content-Security-Policy"]
 
 
 def test_a_large_file_is_streamed_and_can_be_read_from_the_middle(tmp_path):
     data = np.random.default_rng(0).bytes(33 * 2**20)
     with ss.Writer(tmp_path) as writer:
         writer.write(0, {"weights": ss.File(data, "weights.bin")})
-    with tensorboard(tmp_path) as server:
-        query = {"run": ".", "tag": "weights", "step": 0}
-        assert server.read(API + "content", **query) == data
-        with server.get(API + "content", {"Range": "bytes=5000000-5000009"}, **query) as response:
-            assert (response.status, response.read()) == (206, data[5_000_000:5_000_010])
-        assert server.json(API + "preview", **query)["hex"] == data[:1024].hex()
+    routes = TabRoutes(tmp_path)
+    query = {"run": ".", "tag": "weights", "step": 0}
+    assert routes.read("content", **query) == data
+    response = routes.get("content", {"Range": "bytes=5000000-5000009"}, **query)
+    assert (response.status_code, response.data) == (206, data[5_000_000:5_000_010])
+    assert routes.json("preview", **query)["hex"] == data[:1024].hex()
 
 
-def test_every_kind_of_tag_in_other_writers_logs_opens(tab):
-    corpus.logdir("any")
-    with tensorboard(corpus.ROOT, "--reload_interval=0") as server:
-        places = {}
-        for run in server.json(API + "runs")["runs"]:
-            tags = server.json(API + "tags", run=run["label"])
-            names = json.dumps([tag["name"] for tag in tags[:64]])
-            server.json(API + "health", run=run["label"], tags=names, columns=50)
-            for tag in tags:
-                case = "any" if tag["kind"] in ("scalar", "text") else run["label"].split("/")[1]
-                places[case, tag["kind"]] = run["label"], tag["name"]
-        assert {"image", "audio", "histogram", "graph", "hparams"} <= {kind for _, kind in places}
-        tab.open(server, alone=True)
-        for run, tag in places.values():
-            tab.change(run=run, tag=tag)
-            expect(tab.frame.get_by_role("heading", level=1)).to_have_text(tag)
-            tab.settle()
-            failures = tab.frame.locator(".failure:visible, .card + .bad, .sheet > .bad")
-            assert [t for t in failures.all_inner_texts() if "is empty" not in t] == [], (run, tag)
-        assert "summarystore route" not in server.log.read_text()
+def test_loading_the_plugin_imports_nothing_heavy():
+    script = (
+        "import sys, summarystore_tensorboard as p; from tensorboard.plugins import base_plugin;"
+        "p.Loader().load(base_plugin.TBContext()).get_plugin_apps();"
+        "print({'summarystore', 'jax', 'PIL', 'fsspec'} & set(sys.modules))"
+    )
+    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "set()\n"

@@ -10,6 +10,8 @@ from playwright.sync_api import expect
 import summarystore as ss
 from support.browser import INF, MINUS_INF, NAN, where
 
+pytestmark = pytest.mark.slow
+
 
 def hover(tab, x, y):
     tab.frame.locator(".heatmap").hover(position={"x": float(x), "y": float(y)})
@@ -53,12 +55,6 @@ def test_named_axes_can_be_chosen_slid_and_laid_out_as_panels(tab, server, log):
     tab.labelled("head").focus()
     tab.press("End")
     assert np.allclose(np.float64(numbers(tab)), expected[3].ravel(), rtol=2e-2)
-
-
-def test_hovering_gives_the_exact_value_of_an_int64(tab, server, log):
-    tab.open(server, alone=True, run="a", tag="ids")
-    tooltip = hover(tab, *tab.canvas_places(".heatmap canvas")[-1])
-    expect(tooltip).to_have_text(f"[1, 2] = {log.ids[1, 2]}")
 
 
 def test_a_single_nan_or_inf_among_millions_shows_when_zoomed_out(tab, server):

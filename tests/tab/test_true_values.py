@@ -15,6 +15,8 @@ from tensorboard.summary.writer.event_file_writer import EventFileWriter
 import summarystore as ss
 from support.browser import NAN, where
 
+pytestmark = pytest.mark.slow
+
 
 def write_events(folder, describe):
     """One event as other writers make it. `describe` fills in its value."""
