@@ -1,8 +1,16 @@
-"""Durable append and ranged read, on a disk or a bucket."""
+"""Durable appends and ranged reads, on a disk or in a bucket.
 
-from summarystore._storage.base import Buffer, DeletedError, Sink
-from summarystore._storage.lister import Lister
-from summarystore._storage.location import Entry, Location
-from summarystore._storage.sinks import open_sink
+The rest of the package sees a `Location`, which is a file or folder anywhere, and a `Sink`, which
+takes a writer's files. A local path goes straight to `disk`. A URL goes to `remote`, which retries
+under our own deadline and keeps credentials out of errors, and from there to a `store.Store`,
+which makes one attempt at one request.
+
+`Store` is the seam. Any fsspec filesystem works through it as it is. To support one better,
+subclass it, as `s3` and `gcs` do, and name the subclass in `store.connect`.
+"""
+
+from summarystore._format.framing import Buffer
+from summarystore._storage.location import Entry, Lister, Location
+from summarystore._storage.sinks import DeletedError, Sink, open_sink
 
 __all__ = ["Buffer", "DeletedError", "Entry", "Lister", "Location", "Sink", "open_sink"]

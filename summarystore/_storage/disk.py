@@ -1,39 +1,64 @@
-"""Listing, reading and atomic writing of local files. Failures are plain OSErrors."""
+"""Lists, reads and writes local files, and tells a mounted bucket from a disk.
+
+Everything here raises plain OSErrors. Callers wrap it in `reporting`, which adds the remedy.
+"""
 
 import collections
 import contextlib
 import errno
+import functools
 import os
+import re
 import stat as stat_module
+import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from summarystore._errors import SummaryStoreError
-from summarystore._storage.base import Buffer, Info
+from summarystore._format.framing import Buffer
+from summarystore._format.records import Frozen
 
-_IOV_MAX = 1024  # On Linux, macOS and the BSDs.
+_IOV_MAX = 1024  # The most buffers for one `writev`, on Linux, macOS and the BSDs.
 _MAX_CALL_BYTES = 1 << 30  # macOS refuses, and Linux shortens, a call for 2 GiB or more.
-_BATCH_BYTES = 1 << 20
+_TRUSTED_READ_BYTES = 1 << 20
 _WRITE_BACK_BYTES = 4 << 20
 _REUSE_BYTES = 64 << 20
-CREATE_FLAGS = os.O_WRONLY | os.O_CREAT | os.O_EXCL | getattr(os, "O_BINARY", 0)
+BINARY = getattr(os, "O_BINARY", 0)  # Windows would otherwise translate line ends.
 _UNNAMED_FILES = hasattr(os, "O_TMPFILE") and os.path.isdir("/proc/self/fd")
 _UNSUPPORTED = {errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP}
 
 
-def stat(path: str) -> Info | None:
+class FileStatus(Frozen, frozen=True, kw_only=True):
+    """What a listing says about one file or folder, on a disk or in a bucket."""
+
+    relative: str = ""
+    """Its path below the folder that was listed."""
+    size_bytes: int
+    is_folder: bool = False
+    version: str
+    """A text that changes when the content does."""
+
+
+def stat(path: str) -> FileStatus | None:
     try:
-        return _info(os.stat(path))
+        return _status(os.stat(path))
     except (FileNotFoundError, NotADirectoryError):
         return None
 
 
-def _info(status: os.stat_result) -> Info:
-    is_folder = stat_module.S_ISDIR(status.st_mode)
-    return Info(status.st_size, is_folder, f"{status.st_ino}-{status.st_mtime_ns}")
+def _status(status: os.stat_result, relative: str = "") -> FileStatus:
+    return FileStatus(
+        relative=relative,
+        size_bytes=status.st_size,
+        is_folder=stat_module.S_ISDIR(status.st_mode),
+        version=f"{status.st_ino}-{status.st_mtime_ns}",
+    )
 
 
-def walk(root: str, on_error: Callable[[str, OSError], None]) -> Iterator[tuple[str, Info]]:
-    """Yields the relative path of each regular file below `root`, visiting each folder once."""
+def walk(root: str, on_error: Callable[[str, OSError], None]) -> Iterator[FileStatus]:
+    """Yield each regular file below `root`, following links but visiting each folder once.
+
+    `on_error` gets the relative path of whatever could not be listed.
+    """
     seen = set()
     # Links wait at the back, so that `latest -> run3` does not take run3's name.
     folders = collections.deque([""])
@@ -63,7 +88,7 @@ def walk(root: str, on_error: Callable[[str, OSError], None]) -> Iterator[tuple[
                     on_error(relative, error)
                 continue
             if stat_module.S_ISREG(status.st_mode):
-                yield relative, _info(status)
+                yield _status(status, relative)
             elif stat_module.S_ISDIR(status.st_mode):
                 (folders if child.is_symlink() else subfolders).append(relative + "/")
         folders.extendleft(reversed(subfolders))
@@ -71,7 +96,7 @@ def walk(root: str, on_error: Callable[[str, OSError], None]) -> Iterator[tuple[
 
 def read(path: str, offset: int, size: int | None) -> bytes:
     with open(path, "rb", buffering=0) as file:
-        if size is None or size > _BATCH_BYTES:
+        if size is None or size > _TRUSTED_READ_BYTES:
             # A length taken from a damaged file must not become an allocation.
             available = max(os.fstat(file.fileno()).st_size - offset, 0)
             size = available if size is None else min(size, available)
@@ -94,14 +119,16 @@ class Appender:
         for start in range(0, len(buffers), _IOV_MAX):
             self._write_all(buffers[start : start + _IOV_MAX])
         if self.size_bytes - self._advised >= _WRITE_BACK_BYTES and hasattr(os, "posix_fadvise"):
-            # The disk then works while we do, which doubles the rate up to the last fsync.
-            # Reaching back frees the pages that it has finished with, so that they are used again.
+            # This advice starts the write-back, so the disk works while we do. That doubles the
+            # rate up to the last fsync. Reaching back also frees the pages that are on the disk
+            # by now, and the kernel reuses those more quickly than it finds new ones.
             start = max(0, self._advised - _REUSE_BYTES)
             with contextlib.suppress(OSError):
                 os.posix_fadvise(self.descriptor, start, 0, os.POSIX_FADV_DONTNEED)
             self._advised = self.size_bytes
 
     def _write_all(self, buffers: Sequence[Buffer]) -> None:
+        """Try one system call for all buffers, and write what it leaves one buffer at a time."""
         total = sum(map(len, buffers))
         gathers = hasattr(os, "writev") and total <= _MAX_CALL_BYTES
         done = os.writev(self.descriptor, buffers) if gathers else 0
@@ -115,7 +142,10 @@ class Appender:
 
 
 def write(path: str, buffers: Iterable[Buffer], *, overwrite: bool, durable: bool) -> None:
-    """Writes a file that appears whole or not at all."""
+    """Write a file that appears whole or not at all, and make its folders."""
+    if is_bucket(path):
+        _write_in_place(path, buffers, overwrite=overwrite)
+        return
     folder = os.path.dirname(path)
     try:
         descriptor, temporary = _open_temporary(folder)
@@ -124,17 +154,14 @@ def write(path: str, buffers: Iterable[Buffer], *, overwrite: bool, durable: boo
         descriptor, temporary = _open_temporary(folder)
     try:
         try:
-            appender = Appender(descriptor)
-            for batch in _batches(buffers):
-                appender.append(batch)
-            if durable:
-                sync_file(descriptor)
+            _fill(descriptor, buffers, durable=durable)
             if temporary is None:
                 try:
                     _link_descriptor(descriptor, path)
                 except FileExistsError:
                     if not overwrite:
                         raise
+                    # A link cannot replace a file, so this takes a name and a rename after all.
                     temporary = _temporary_name(folder)
                     _link_descriptor(descriptor, temporary)
         finally:
@@ -150,17 +177,13 @@ def write(path: str, buffers: Iterable[Buffer], *, overwrite: bool, durable: boo
         sync_folder(folder)
 
 
-def write_in_place(path: str, buffers: Iterable[Buffer], *, overwrite: bool) -> None:
-    """Writes to a mounted bucket, which commits a file on close and cannot cheaply rename."""
+def _write_in_place(path: str, buffers: Iterable[Buffer], *, overwrite: bool) -> None:
+    """Write to a mounted bucket, which commits a file on close and cannot cheaply rename."""
     make_folders(os.path.dirname(path), durable=False)
-    flags = CREATE_FLAGS & ~os.O_EXCL | os.O_TRUNC if overwrite else CREATE_FLAGS
-    descriptor = os.open(path, flags, 0o666)
+    descriptor = _create(path, os.O_TRUNC if overwrite else os.O_EXCL)
     try:
         try:
-            appender = Appender(descriptor)
-            for batch in _batches(buffers):
-                appender.append(batch)
-            sync_file(descriptor)
+            _fill(descriptor, buffers, durable=True)
         finally:
             os.close(descriptor)
     except BaseException:
@@ -169,21 +192,20 @@ def write_in_place(path: str, buffers: Iterable[Buffer], *, overwrite: bool) -> 
         raise
 
 
-def _batches(buffers: Iterable[Buffer]) -> Iterator[list[Buffer]]:
-    batch: list[Buffer] = []
-    size = 0
-    for buffer in buffers:
-        batch.append(buffer)
-        size += len(buffer)
-        # Anything but bytes may be scratch space that the producer is about to reuse.
-        if size >= _BATCH_BYTES or len(batch) == _IOV_MAX or type(buffer) is not bytes:
-            yield batch
-            batch, size = [], 0
-    yield batch
+def _create(path: str, if_there: int) -> int:
+    return os.open(path, os.O_WRONLY | os.O_CREAT | BINARY | if_there, 0o666)
+
+
+def _fill(descriptor: int, buffers: Iterable[Buffer], *, durable: bool) -> None:
+    appender = Appender(descriptor)
+    for buffer in buffers:  # One at a time, since the producer may reuse a buffer.
+        appender.append([buffer])
+    if durable:
+        sync_file(descriptor)
 
 
 def _open_temporary(folder: str) -> tuple[int, str | None]:
-    """Opens a file without a name if it can: a kill then leaves nothing behind."""
+    """Return a new file and its name. On Linux it has none, so a kill leaves nothing behind."""
     if _UNNAMED_FILES:
         try:
             return os.open(folder, os.O_WRONLY | os.O_TMPFILE, 0o666), None
@@ -191,7 +213,7 @@ def _open_temporary(folder: str) -> tuple[int, str | None]:
             if error.errno not in _UNSUPPORTED and error.errno != errno.EISDIR:
                 raise
     name = _temporary_name(folder)
-    return os.open(name, CREATE_FLAGS, 0o666), name
+    return _create(name, os.O_EXCL), name
 
 
 def _temporary_name(folder: str) -> str:
@@ -244,7 +266,7 @@ def sync_file(descriptor: int) -> None:
 
 
 def sync_folder(path: str) -> None:
-    """Makes the folder's list of names durable: fsync of a file does not cover its name."""
+    """Make the folder's list of names durable, since fsync of a file does not cover its name."""
     try:
         descriptor = os.open(path, os.O_RDONLY)
     except PermissionError:
@@ -253,6 +275,41 @@ def sync_folder(path: str) -> None:
         sync_file(descriptor)
     finally:
         os.close(descriptor)
+
+
+MOUNT_TABLE = "/proc/self/mounts"
+# Mountpoint for S3, blobfuse and Kubernetes' gcsfuse driver all call themselves plain "fuse".
+# Taking a disk for a bucket only makes its files smaller.
+_BUCKET_TYPES = re.compile(
+    r"fuse|(fuse\.)?(gcsfuse|s3fs|mountpoint-s3|goofys|geesefs|tigrisfs|rclone|blobfuse2?|ossfs)"
+)
+
+
+def is_bucket(path: str) -> bool:
+    """Return whether Linux's mount table puts `path`, which need not exist, in a bucket."""
+    # The table is read at most once a second, since extraction asks for each of many files.
+    mounts = _mounts(MOUNT_TABLE, int(time.monotonic()))
+    if not any(mounts.values()):
+        return False
+    path = os.path.realpath(path)
+    while path not in mounts and path != os.path.dirname(path):
+        path = os.path.dirname(path)
+    return mounts.get(path, False)
+
+
+@functools.lru_cache(maxsize=1)
+def _mounts(table: str, second: int) -> dict[str, bool]:
+    """Return for each mount point whether it is a bucket. `second` only expires the cache."""
+    try:
+        with open(table, errors="surrogateescape") as file:
+            rows = [line.split(" ") for line in file]
+    except OSError:
+        return {}
+    return {_unescape(row[1]): bool(_BUCKET_TYPES.fullmatch(row[2])) for row in rows if row[2:]}
+
+
+def _unescape(path: str) -> str:
+    return re.sub(r"\\([0-7]{3})", lambda escape: chr(int(escape[1], 8)), path)
 
 
 _NO_ROOM = " Free some space, or write somewhere else."
@@ -269,6 +326,15 @@ _REMEDIES = {
 
 
 def failure(verb: str, path: str, error: OSError) -> SummaryStoreError:
-    """Says what could not be done, why, and what would help."""
+    """Return an error that says what could not be done, why, and what would help."""
     remedy = _REMEDIES.get(error.errno or 0, "") if verb.startswith("write") else ""
     return SummaryStoreError(f"Cannot {verb} {path}: {error.strerror or error}.{remedy}")
+
+
+@contextlib.contextmanager
+def reporting(verb: str, path: str) -> Iterator[None]:
+    """Turn an OSError into its `failure`."""
+    try:
+        yield
+    except OSError as error:
+        raise failure(verb, path, error) from error

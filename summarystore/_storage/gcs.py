@@ -22,18 +22,22 @@ from gcsfs.retry import HttpError, is_retriable
 
 from summarystore._errors import SummaryStoreError
 from summarystore._storage import disk
-from summarystore._storage.base import Info
-from summarystore._storage.client import PART_BYTES, RETRY_STATUSES, Client, Page
-from summarystore._storage.staging import RequestData
+from summarystore._storage.disk import FileStatus
+from summarystore._storage.store import PART_BYTES, RETRY_STATUSES, ListingPage, RequestData, Store
 
 _RESUMABLE_BYTES = 4 << 20
 _PART_PAUSES_SECS = (0.1, 0.5, 2.0, 4.0)
+_Answer = tuple[Mapping[str, str], bytes]
+"""The headers and the body of a response."""
+
 _BINARY = "application/octet-stream"
 _MISMATCH = re.compile(r"(md5|crc32c|checksum).*match", re.I)
 _ZONAL = re.compile(r"appendable object|zonal (bucket|object)", re.I)
 
 
-class GcsClient(Client):
+class GcsStore(Store):
+    """Adds listing by range, and uploads with a checksum that the server verifies."""
+
     def __init__(self, options: Mapping[str, Any]) -> None:
         super().__init__(GCSFileSystem(**options))
         self._has_timeouts = True
@@ -61,8 +65,8 @@ class GcsClient(Client):
             raise
 
     def list_page(
-        self, path: str, after: str, token: str | None, count: int, timeout: float
-    ) -> Page:
+        self, path: str, *, after: str, token: str | None, count: int, timeout: float
+    ) -> ListingPage:
         bucket, key, _ = self.filesystem.split_path(path)
         prefix = key and key + "/"
         page = self._call(
@@ -81,10 +85,14 @@ class GcsClient(Client):
         if "error" in page:  # gcsfs takes HTTP 499 for success.
             raise ConnectionError("the server cancelled the listing")
         files = [
-            (each["name"][len(prefix) :], Info(int(each["size"]), False, str(each["generation"])))
+            FileStatus(
+                relative=each["name"][len(prefix) :],
+                size_bytes=int(each["size"]),
+                version=str(each["generation"]),
+            )
             for each in page.get("items", ())
         ]
-        return Page(files, page.get("nextPageToken"))
+        return ListingPage(files=files, token=page.get("nextPageToken"))
 
     def lists_ranges(self, path: str) -> bool:
         return True
@@ -97,14 +105,15 @@ class GcsClient(Client):
                 return b""
             raise
 
-    def put(self, path: str, source: memoryview | str, overwrite: bool, timeout: float) -> None:
+    def put(self, path: str, source: memoryview | str, *, overwrite: bool, timeout: float) -> None:
         bucket, key, _ = self.filesystem.split_path(path)
         content_type = _BINARY if isinstance(source, memoryview) else mimetypes.guess_type(key)[0]
         metadata = {"name": key, "md5Hash": _md5(source), "contentType": content_type or _BINARY}
         service = self.filesystem.base.removesuffix("/storage/v1/")
         url = f"{service}/upload/storage/v1/b/{urllib.parse.quote(bucket, safe='')}/o"
         url += "?" if overwrite else "?ifGenerationMatch=0&"
-        # A resumable upload saves a copy, and keeps a last "\r", which a multipart one can lose.
+        # A multipart upload is one request instead of two. A resumable one saves a copy of the
+        # data, and keeps a last "\r", which a server can take for part of a multipart boundary.
         try:
             if isinstance(source, str) or len(source) >= _RESUMABLE_BYTES or source[-1:] == b"\r":
                 answer = self._put_resumable(url, metadata, source, timeout)
@@ -168,8 +177,8 @@ class GcsClient(Client):
         start: int,
         end: int,
         timeout: float,
-    ) -> tuple[Any, bytes]:
-        def send() -> tuple[Any, bytes]:
+    ) -> _Answer:
+        def send() -> _Answer:
             if isinstance(source, memoryview):
                 data = RequestData(source, slice(start, end))
                 return self._post(session, timeout, headers=headers, data=data)
@@ -186,7 +195,7 @@ class GcsClient(Client):
             time.sleep(pause)
         return send()
 
-    def _post(self, url: str, timeout: float, **request: Any) -> tuple[Any, bytes]:
+    def _post(self, url: str, timeout: float, **request: Any) -> _Answer:
         return self._call("call", timeout, "POST", url, **request)
 
     def is_transient(self, error: Exception) -> bool:

@@ -1,22 +1,31 @@
-"""A file or folder, on disk or behind a URL."""
+"""A file or folder, on a disk or behind a URL, and the listing of what lies below one."""
 
+import contextlib
 import dataclasses
+import operator
 import os
 import posixpath
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 from summarystore._errors import SummaryStoreError
-from summarystore._storage import disk, mounts, urls
-from summarystore._storage.base import Buffer, Info
+from summarystore._format.framing import Buffer
+from summarystore._storage import disk, urls
+from summarystore._storage.disk import FileStatus
 from summarystore._storage.remote import Remote
+
+OnError = Callable[["Location", SummaryStoreError], None]
 
 
 class Location:
-    """A file or folder. Immutable, hashable, picklable and usable after a fork.
+    """A file or folder. It is immutable, hashable and picklable, and usable after a fork.
 
-    Failures are SummaryStoreError, and neither they nor `str` show credentials. A pickle holds
-    them, since another process needs them.
+    Its methods raise `SummaryStoreError`, and neither that nor `str` shows credentials. A pickle
+    does hold them, since the process that loads it needs them.
+
+    Args:
+        path: A local path, an fsspec URL, a `UPath`, or another `Location`.
+        storage_options: What fsspec needs to reach a URL, such as an endpoint or a key.
     """
 
     __slots__ = ("_address", "_remote")
@@ -56,8 +65,7 @@ class Location:
     def parent(self) -> "Location":
         if isinstance(self._address, str):
             return self._at(os.path.dirname(self._address))
-        path = posixpath.dirname(self._address.path)
-        return self._at(dataclasses.replace(self._address, path=path))
+        return self._at(self._address.replace(path=posixpath.dirname(self._address.path)))
 
     def __truediv__(self, relative: str) -> "Location":
         if relative in ("", "."):
@@ -66,7 +74,7 @@ class Location:
             return self._at(os.path.join(self._address, relative))
         url = self._address
         path = url.path + (relative if url.path in ("", "/") else "/" + relative)
-        return self._at(urls.Url(url.links, url.scheme, url.user, path, url.tail))
+        return self._at(url.replace(path=path))
 
     def __str__(self) -> str:
         return str(self._address)
@@ -80,104 +88,170 @@ class Location:
     def __hash__(self) -> int:
         return hash(self._address)
 
-    def stat(self) -> "Entry | None":
-        """Returns what is there now, or None if nothing is."""
-        if isinstance(self._address, str):
-            try:
-                info = disk.stat(self._address)
-            except OSError as error:
-                raise disk.failure("look up", self._address, error) from error
-        else:
-            info = self._remote.stat(self._address)
-        return None if info is None else Entry(self, self.name, *info)
-
-    def walk(
-        self, on_error: Callable[["Location", SummaryStoreError], None] | None = None
-    ) -> Iterator["Entry"]:
-        """Yields every regular file below, from a fresh listing; nothing if this is no folder.
-
-        Follows links, and visits each folder once. A local folder that cannot be listed goes to
-        `on_error` if that is given, and otherwise raises.
-        """
-        for relative, info in self.files(on_error):
-            yield Entry(self / relative, relative, *info)
-
-    def files(
-        self, on_error: Callable[["Location", SummaryStoreError], None] | None = None
-    ) -> Iterable[tuple[str, Info]]:
-        """What `walk` yields, in a form that is cheaper to make: by relative path."""
-
-        def report(relative: str, error: OSError) -> None:
-            failure = disk.failure("list", str(self / relative), error)
-            if on_error is None:
-                raise failure from error
-            on_error(self / relative, failure)
-
-        if isinstance(self._address, str):
-            return disk.walk(self._address, report)
-        return self._remote.find(self._address)
-
-    def list_range(self, after: str, until: str | None, expected: int) -> list[tuple[str, Info]]:
-        """Lists a bucket's files after one relative path and up to another, in order."""
-        assert not isinstance(self._address, str)
-        return self._remote.find(self._address, after, until, expected)
-
-    @property
-    def lists_ranges(self) -> bool:
-        """Whether this is a bucket that can `list_range`."""
-        return not isinstance(self._address, str) and self._remote.lists_ranges(self._address)
-
     def read(self, offset: int = 0, size: int | None = None) -> bytes:
-        """Returns a range of the file, which is short only where the file ends."""
-        if not isinstance(self._address, str):
+        """Return a range of the file, which is short only where the file ends."""
+        if isinstance(self._address, urls.Url):
             return self._remote.read(self._address, offset, size)
-        try:
+        with disk.reporting("read", self._address):
             return disk.read(self._address, offset, size)
-        except OSError as error:
-            raise disk.failure("read", self._address, error) from error
 
     def write(self, buffers: Iterable[Buffer], *, overwrite: bool, durable: bool = False) -> None:
-        """Streams a file that appears whole or not at all, and makes its folders.
+        """Stream a file that appears whole or not at all, and make its folders.
 
-        Without `overwrite`, a file that is there raises FileExistsError, except that on S3 one
-        with the same bytes counts as written. `durable` adds an fsync, which buckets do not need.
+        Args:
+            buffers: The content. A buffer may be reused once the next is asked for.
+            overwrite: Whether to replace a file that is there.
+            durable: Whether to fsync a local file. A bucket's files are always durable.
+
+        Raises:
+            FileExistsError: A file is there, and `overwrite` is false. On S3, one with the same
+                bytes counts as written instead.
         """
-        if not isinstance(self._address, str):
-            return self._remote.write(self._address, buffers, overwrite)
+        if isinstance(self._address, urls.Url):
+            return self._remote.write(self._address, buffers, overwrite=overwrite)
         try:
-            if mounts.is_bucket(self._address):
-                disk.write_in_place(self._address, buffers, overwrite=overwrite)
-            else:
-                disk.write(self._address, buffers, overwrite=overwrite, durable=durable)
+            disk.write(self._address, buffers, overwrite=overwrite, durable=durable)
         except FileExistsError:
             raise
         except OSError as error:
             raise disk.failure("write", self._address, error) from error
 
     def commit(self, segment: memoryview, patience_secs: float) -> None:
-        """Stores a segment whose name nobody else has. Needs no right to list or read."""
-        if isinstance(self._address, str):
-            return self.write([segment], overwrite=False, durable=True)
-        self._remote.put(self._address, segment, False, patience_secs)
+        """Store a segment whose name nobody else has, retrying for up to `patience_secs`.
+
+        Unlike `write`, this neither copies the bytes nor looks first whether the name is free.
+        """
+        if isinstance(self._address, urls.Url):
+            self._remote.put(self._address, segment, overwrite=False, patience_secs=patience_secs)
+        else:
+            self.write([segment], overwrite=False, durable=True)
 
     def remove(self) -> None:
-        """Removes the file, if it is there."""
-        if not isinstance(self._address, str):
+        """Remove the file, if it is there."""
+        if isinstance(self._address, urls.Url):
             return self._remote.remove(self._address)
-        try:
+        with disk.reporting("remove", self._address), contextlib.suppress(FileNotFoundError):
             os.unlink(self._address)
-        except FileNotFoundError:
-            pass
-        except OSError as error:
-            raise disk.failure("remove", self._address, error) from error
+
+    def stat(self) -> "Entry | None":
+        """Return what is there now, or None if nothing is."""
+        if isinstance(self._address, urls.Url):
+            status = self._remote.stat(self._address)
+        else:
+            with disk.reporting("look up", self._address):
+                status = disk.stat(self._address)
+        return None if status is None else _entry(self, status.replace(relative=self.name))
+
+    def walk(self, on_error: OnError | None = None) -> Iterator["Entry"]:
+        """Yield every regular file below, from a fresh listing, or nothing if this is no folder.
+
+        Links are followed, and each folder is visited once. A local folder that cannot be listed
+        goes to `on_error` if that is given, and otherwise raises.
+        """
+        for status in self._list(on_error):
+            yield _entry(self / status.relative, status)
+
+    def _list(self, on_error: OnError | None) -> Iterable[FileStatus]:
+        def report(relative: str, error: OSError) -> None:
+            failure = disk.failure("list", str(self / relative), error)
+            if on_error is None:
+                raise failure from error
+            on_error(self / relative, failure)
+
+        if isinstance(self._address, urls.Url):
+            return self._remote.find(self._address)
+        return disk.walk(self._address, report)
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class Entry:
-    """A file or folder as it was when listed. `version` changes when its content does."""
+    """A file or folder as it was when it was listed."""
 
     location: Location
     relative: str
+    """Its path below the folder that was listed."""
     size_bytes: int
     is_folder: bool
     version: str
+    """A text that changes when the content does."""
+
+
+def _entry(location: Location, status: FileStatus) -> Entry:
+    return Entry(
+        location=location,
+        relative=status.relative,
+        size_bytes=status.size_bytes,
+        is_folder=status.is_folder,
+        version=status.version,
+    )
+
+
+_LEAST_SERIES = 400  # Parsing fewer names costs less than the request that jumps over them.
+_SPARE_NAMES = 16
+
+
+class Lister:
+    """Lists the files below `root` again and again, at a cost that follows what is new.
+
+    In a bucket, a long series of consecutively numbered names is taken for a writer's segments,
+    which never change. Once it has been seen, only its first and last are listed again.
+    """
+
+    def __init__(self, root: Location) -> None:
+        self._root = root
+        self._files: list[FileStatus] = []
+        self._entries: list[Entry] = []
+        self._series: list[tuple[int, int]] = []
+        """The positions in `_files` of the first and the last name of each long series."""
+
+    def entries(self, on_error: OnError | None = None) -> list[Entry]:
+        """List afresh, in order of relative path. `on_error` is that of `Location.walk`.
+
+        An unchanged entry, and an unchanged list, is the same object as before.
+        """
+        root, files = self._root, None
+        if self._series and isinstance(root._address, urls.Url):
+            files = self._list_between_series(root._address)
+        if files is None:
+            files = sorted(root._list(on_error), key=operator.attrgetter("relative"))
+        if files != self._files:
+            known = dict(zip(self._files, self._entries, strict=True))
+            self._entries = [known.get(f) or _entry(root / f.relative, f) for f in files]
+            self._files = files
+            if isinstance(root._address, urls.Url) and root._remote.lists_ranges(root._address):
+                self._series = _long_series([file.relative for file in files])
+        return self._entries
+
+    def _list_between_series(self, url: urls.Url) -> list[FileStatus] | None:
+        """List each gap with the names at its ends. Return None if one of those has changed."""
+        known, files = self._files, []
+        start = 0  # Where the gap starts: at the last name of the series before it.
+        for first, last in [*self._series, (len(known), None)]:
+            found = self._root._remote.find(
+                url,
+                after=known[start - 1].relative if start else "",
+                until=None if last is None else known[first].relative,
+                expected=first - start + _SPARE_NAMES,
+            )
+            if start and found[:1] != [known[start]]:
+                return None
+            files += found
+            if last is not None:
+                if found[-1:] != [known[first]]:
+                    return None
+                files += known[first + 1 : last]
+                start = last
+        return files
+
+
+def _long_series(names: list[str]) -> list[tuple[int, int]]:
+    series, first, successor = [], 0, None
+    for at, name in enumerate([*names, ""]):
+        if name != successor:
+            if at - first >= _LEAST_SERIES:
+                series.append((first, at - 1))
+            first = at
+        stem = name.rstrip("0123456789")
+        digits = name[len(stem) :]
+        successor = stem + str(int(digits) + 1).zfill(len(digits)) if digits else None
+    return series

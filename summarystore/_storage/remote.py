@@ -1,10 +1,16 @@
-"""Operations on URLs, retried under our own deadline. Failures never show credentials."""
+"""Operations on URLs, retried under our own deadline, with errors that show no credentials.
+
+The clients' own retries nest, last minutes and turn every cause into a time-out. So each `Store`
+makes single attempts, and `Remote._retry` is the one place that decides how long to go on.
+"""
 
 import contextlib
 import errno
 import functools
 import itertools
 import math
+import mmap
+import operator
 import os
 import random
 import tempfile
@@ -12,14 +18,16 @@ import time
 from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, TypeVar
 
+import numpy as np
+
 from summarystore._errors import SummaryStoreError
+from summarystore._format.framing import Buffer
 from summarystore._storage import disk, urls
-from summarystore._storage.base import Buffer, Info
-from summarystore._storage.staging import Staged
+from summarystore._storage.disk import FileStatus
 from summarystore._storage.urls import Url
 
 if TYPE_CHECKING:
-    from summarystore._storage.client import Client
+    from summarystore._storage.store import ListingPage, Store
 
 _T = TypeVar("_T")
 
@@ -32,11 +40,11 @@ _SLOWEST_BYTES_PER_SEC = 1 << 20
 _IN_MEMORY_BYTES = 64 << 20
 _COMPARE_BYTES = 8 << 20
 _PAGE_FILES = 1000
-_jitter = random.SystemRandom()  # Leaves the program's seeded generator alone.
+_jitter = random.SystemRandom()  # This leaves the program's seeded generator alone.
 
 
 def retry_secs(default: float) -> float:
-    """How long to go on trying: what the environment says, or else `default`."""
+    """Return how long to go on trying: what the environment says, or else `default`."""
     text = os.environ.get(RETRY_VARIABLE)
     if not text:
         return default
@@ -47,68 +55,81 @@ def retry_secs(default: float) -> float:
 
 
 class Remote:
-    """The settings behind a URL, and a client made from them on first use in each process."""
+    """The options behind a URL, and a `Store` made from them on first use in each process."""
 
     def __init__(self, options: Mapping[str, Any]) -> None:
         self._options = dict(options)
-        self._clients: dict[int, Client] = {}
+        self._stores: dict[int, Store] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Remote, (self._options,)
 
-    def stat(self, url: Url) -> Info | None:
-        def attempt(client: "Client", timeout: float) -> Info | None:
+    def stat(self, url: Url) -> FileStatus | None:
+        def attempt(store: "Store", timeout: float) -> FileStatus | None:
             try:
-                return client.stat(client.path(url), timeout)
+                return store.stat(store.path(url), timeout)
             except FileNotFoundError as error:
-                if error.__cause__ and client.is_transient(error):
+                if error.__cause__ and store.is_transient(error):
                     raise
                 return None
 
         return self._retry("look up", url, attempt)
 
     def find(
-        self, url: Url, after: str = "", until: str | None = None, expected: int = _PAGE_FILES
-    ) -> list[tuple[str, Info]]:
-        """Lists the files below `url` in order of name. A range needs `lists_ranges`."""
+        self, url: Url, *, after: str = "", until: str | None = None, expected: int = _PAGE_FILES
+    ) -> list[FileStatus]:
+        """List the files below `url`, in order of name.
 
-        def attempt(token: str | None, client: "Client", timeout: float) -> Any:
+        Args:
+            url: The folder.
+            after: Only later names are listed. This is cheap only if the store `lists_ranges`.
+            until: The last name to list.
+            expected: How many files to ask for at first.
+        """
+
+        def attempt(token: str | None, store: "Store", timeout: float) -> "ListingPage | None":
             count = _PAGE_FILES if token else min(expected, _PAGE_FILES)
-            try:
-                return client.list_page(client.path(url), after, token, count, timeout)
-            except FileNotFoundError:
-                return [], None
+            with contextlib.suppress(FileNotFoundError):
+                path = store.path(url)
+                return store.list_page(path, after=after, token=token, count=count, timeout=timeout)
+            return None
 
-        files, token = self._retry("list", url, functools.partial(attempt, None))
-        while token and not (until is not None and files and files[-1][0] >= until):
-            more, token = self._retry("list", url, functools.partial(attempt, token))
-            files += more
-        return sorted(
+        files: list[FileStatus] = []
+        token = None
+        while page := self._retry("list", url, functools.partial(attempt, token)):
+            files += page.files
+            token = page.token
+            if not token or (until is not None and files and files[-1].relative >= until):
+                break
+        wanted = [
             file
             for file in files
-            # An object whose name ends in a slash stands for a folder.
-            if file[0] > after and file[0][-1] != "/" and (until is None or file[0] <= until)
-        )
+            if after < file.relative
+            and (until is None or file.relative <= until)
+            and not file.relative.endswith("/")  # Such an object stands for a folder.
+        ]
+        return sorted(wanted, key=operator.attrgetter("relative"))
 
     def lists_ranges(self, url: Url) -> bool:
-        client = self._client(url)
-        return client.lists_ranges(client.path(url))
+        store = self._store(url)
+        return store.lists_ranges(store.path(url))
 
     def read(self, url: Url, offset: int, size: int | None) -> bytes:
         if size is None or size > _IN_MEMORY_BYTES:
-            info = self.stat(url)
-            available = info.size_bytes - offset if info else 1  # If missing, fail below.
+            # A length taken from a damaged file must not become an allocation.
+            status = self.stat(url)
+            available = status.size_bytes - offset if status else 1  # If missing, fail below.
             size = available if size is None else min(size, available)
         if size <= 0:
             return b""
         wanted = size
 
-        def attempt(client: "Client", timeout: float) -> bytes:
-            path = client.path(url)
-            data = client.read(path, offset, offset + wanted, timeout)
+        def attempt(store: "Store", timeout: float) -> bytes:
+            path = store.path(url)
+            data = store.read(path, offset, offset + wanted, timeout)
             if len(data) == wanted:
                 return data
-            total = client.stat(path, timeout).size_bytes
+            total = store.stat(path, timeout).size_bytes
             if len(data) == total:
                 return data[offset : offset + wanted]  # A web server that knows no ranges.
             if len(data) != min(wanted, max(total - offset, 0)):
@@ -117,9 +138,9 @@ class Remote:
 
         return self._retry("read", url, attempt, wanted)
 
-    def write(self, url: Url, buffers: Iterable[Buffer], overwrite: bool) -> None:
-        """Stores a stream. A large one goes through a temporary file, so that it can be resent."""
-        if not overwrite and not self._client(url).refuses_to_replace and self.stat(url):
+    def write(self, url: Url, buffers: Iterable[Buffer], *, overwrite: bool) -> None:
+        """Store a stream. A large one goes through a temporary file, so that it can be resent."""
+        if not overwrite and not self._store(url).refuses_to_replace and self.stat(url):
             raise _exists(url)
         held = Staged()
         stream = iter(buffers)
@@ -129,7 +150,7 @@ class Remote:
                     rest = itertools.chain([held.view(), buffer], stream)
                     return self._put_by_way_of_disk(url, rest, overwrite)
                 held.append(buffer)
-            self.put(url, held.view(), overwrite)
+            self.put(url, held.view(), overwrite=overwrite)
         finally:
             held.discard()
 
@@ -141,7 +162,7 @@ class Remote:
                 # Closed before the client opens it: Windows opens a temporary file only once.
                 with open(os.path.join(folder, "upload"), "wb") as spool:
                     spool.writelines(buffers)
-                self.put(url, spool.name, overwrite)
+                self.put(url, spool.name, overwrite=overwrite)
         except FileExistsError:
             raise
         except OSError as error:
@@ -154,19 +175,20 @@ class Remote:
         self,
         url: Url,
         source: memoryview | str,
+        *,
         overwrite: bool,
         patience_secs: float | None = None,
     ) -> None:
-        """Stores bytes, or the local file at a path. Storing the same bytes twice is no error."""
+        """Store bytes, or the local file at a path. Storing the same bytes twice is no error."""
         size = len(source) if isinstance(source, memoryview) else os.path.getsize(source)
 
-        def attempt(client: "Client", timeout: float) -> bool:
-            path = client.path(url)
+        def attempt(store: "Store", timeout: float) -> bool:
+            path = store.path(url)
             try:
-                client.put(path, source, overwrite, timeout)
+                store.put(path, source, overwrite=overwrite, timeout=timeout)
             except FileExistsError:
                 # It may be our own success, whose acknowledgement was lost.
-                is_ours = _holds(client, path, source, size, timeout)
+                is_ours = _holds(store, path, source, size, timeout)
                 if overwrite and not is_ours:
                     raise PermissionError("replacing an object needs the right to delete") from None
                 return is_ours
@@ -176,19 +198,19 @@ class Remote:
             raise _exists(url)
 
     def remove(self, url: Url) -> None:
-        def attempt(client: "Client", timeout: float) -> None:
+        def attempt(store: "Store", timeout: float) -> None:
             with contextlib.suppress(FileNotFoundError):
-                client.remove(client.path(url), timeout)
+                store.remove(store.path(url), timeout)
 
         self._retry("remove", url, attempt)
 
-    def _client(self, url: Url) -> "Client":
-        client = self._clients.get(os.getpid())
-        if client is None:
-            from summarystore._storage.connect import connect
+    def _store(self, url: Url) -> "Store":
+        store = self._stores.get(os.getpid())
+        if store is None:
+            from summarystore._storage.store import connect
 
             try:
-                client = self._clients[os.getpid()] = connect(url, self._options)
+                store = self._stores[os.getpid()] = connect(url, self._options)
             except SummaryStoreError:
                 raise
             except Exception as error:
@@ -196,18 +218,22 @@ class Remote:
                     f"Cannot open {url}: {self._cause(url, error)}. "
                     "Check the URL and storage_options."
                 ) from None
-        return client
+        return store
 
     def _retry(
         self,
         verb: str,
         url: Url,
-        attempt: Callable[["Client", float], _T],
+        attempt: Callable[["Store", float], _T],
         size: int = 0,
         patience_secs: float | None = None,
     ) -> _T:
-        client = self._client(url)
-        default = patience_secs or (_OTHER_SECS if client.has_answered else FIRST_CONTACT_SECS)
+        """Call `attempt` with the store and a time-out until it succeeds or fails for good.
+
+        An attempt that moves `size` bytes gets time for them on top of the deadline.
+        """
+        store = self._store(url)
+        default = patience_secs or (_OTHER_SECS if store.has_answered else FIRST_CONTACT_SECS)
         patience = retry_secs(default)
         start = time.monotonic()
         transfer = size / _SLOWEST_BYTES_PER_SEC
@@ -216,13 +242,13 @@ class Remote:
         while True:
             left = start + patience - time.monotonic()
             try:
-                result = attempt(client, min(timeout, max(left, min(patience, 2.0)) + transfer))
+                result = attempt(store, min(timeout, max(left, min(patience, 2.0)) + transfer))
             except SummaryStoreError as error:
                 raise SummaryStoreError(f"Cannot {verb} {url}: {error}") from None
             except Exception as error:
                 # The client's exception stays out of the traceback: it may quote credentials.
                 failure = f"Cannot {verb} {url}: {self._cause(url, error)}."
-                if not client.is_transient(error):
+                if not store.is_transient(error):
                     raise SummaryStoreError(failure + _remedy(verb, error)) from None
                 elapsed = time.monotonic() - start
                 if elapsed >= patience:
@@ -234,7 +260,7 @@ class Remote:
                 if isinstance(error, TimeoutError):
                     timeout *= 2  # The link may be slow rather than dead.
             else:
-                client.has_answered = True
+                store.has_answered = True
                 return result
             time.sleep(min(pause * _jitter.uniform(0.5, 1.0), patience - elapsed))
             pause = min(2 * pause, 4.0)
@@ -247,10 +273,9 @@ class Remote:
         return f"{type(error).__name__}: {text[:500]}" if text else type(error).__name__
 
 
-def _holds(
-    client: "Client", path: str, source: memoryview | str, size: int, timeout: float
-) -> bool:
-    if client.stat(path, timeout).size_bytes != size:
+def _holds(store: "Store", path: str, source: memoryview | str, size: int, timeout: float) -> bool:
+    """Return whether the object at `path` has the bytes of `source`."""
+    if store.stat(path, timeout).size_bytes != size:
         return False
     for start in range(0, size, _COMPARE_BYTES):
         end = min(start + _COMPARE_BYTES, size)
@@ -259,7 +284,7 @@ def _holds(
             if isinstance(source, memoryview)
             else disk.read(source, start, end - start)
         )
-        if client.read(path, start, end, timeout) != ours:
+        if store.read(path, start, end, timeout) != ours:
             return False
     return True
 
@@ -277,3 +302,51 @@ def _remedy(verb: str, error: Exception) -> str:
     if any(word in text for word in ("permission", "forbidden", "credential", "anonymous")):
         return f" Check that credentials are set, and that they may {verb} there."
     return ""
+
+
+_FIRST_BYTES = 1 << 16
+_LARGE_BYTES = 64 << 20  # Only the pages that are written to cost anything.
+_PRIVATE = {"flags": mmap.MAP_PRIVATE} if hasattr(mmap, "MAP_PRIVATE") else {}
+
+
+class Staged:
+    """The bytes of an upload, in memory that is given back the moment the upload is done.
+
+    The clients leave each request in reference cycles, so ordinary bytes would pile up, by the
+    gigabyte, until Python's next full collection. Mapped pages can be unmapped regardless.
+    """
+
+    def __init__(self) -> None:
+        self.size_bytes = 0
+        self._pages = mmap.mmap(-1, _FIRST_BYTES, **_PRIVATE)
+        self._views: list[memoryview] = []
+
+    def append(self, buffer: Buffer) -> None:
+        start, end = self.size_bytes, self.size_bytes + len(buffer)
+        if end > len(self._pages):
+            larger = mmap.mmap(-1, end + _LARGE_BYTES, **_PRIVATE)
+            # Faulting small pages in costs ten times what the copy does.
+            with contextlib.suppress(AttributeError, OSError):
+                larger.madvise(mmap.MADV_HUGEPAGE)
+            larger[:start] = self.view()
+            self.discard()
+            self._pages = larger
+        if len(buffer) < _FIRST_BYTES:
+            self._pages[start:end] = buffer
+        else:
+            # numpy lets other threads run while it copies.
+            np.frombuffer(self._pages, np.uint8)[start:end] = np.frombuffer(buffer, np.uint8)
+        self.size_bytes = end
+
+    def view(self) -> memoryview:
+        self._views.append(memoryview(self._pages)[: self.size_bytes])
+        return self._views[-1]
+
+    def discard(self) -> None:
+        """Free the memory, and end the views that were handed out."""
+        # Unmapping frees it everywhere. MADV_DONTNEED does only on Linux: macOS takes it for a
+        # hint, and Windows has no madvise.
+        with contextlib.suppress(BufferError):  # Still being read. It goes with its last reader.
+            while self._views:
+                self._views.pop().release()
+            self._pages.close()

@@ -1,21 +1,21 @@
-"""S3, through s3fs."""
+"""S3 and the servers that speak its protocol, through s3fs."""
 
 import base64
 import contextlib
-import functools
 import os
 import zlib
 from typing import Any
-from xml.etree import ElementTree
 
 from botocore import exceptions
+from s3fs import S3FileSystem
 
-from summarystore._storage.base import Info
-from summarystore._storage.client import PART_BYTES, RETRY_STATUSES, Client, Page
-from summarystore._storage.staging import RequestData
+from summarystore._storage.disk import FileStatus
+from summarystore._storage.store import PART_BYTES, RETRY_STATUSES, ListingPage, RequestData, Store
 
 
-class S3Client(Client):
+class S3Store(Store):
+    """Adds listing by range, uploads that only create, and checksums that the server verifies."""
+
     refuses_to_replace = True
     _RETRY_CODES = frozenset(
         {
@@ -28,7 +28,7 @@ class S3Client(Client):
         }
     )
 
-    def __init__(self, filesystem: Any) -> None:
+    def __init__(self, filesystem: S3FileSystem) -> None:
         super().__init__(filesystem)
         # The defaults nest two loops of retries, 25 requests in all, inside ours.
         filesystem.retries = 1
@@ -39,8 +39,8 @@ class S3Client(Client):
         }
 
     def list_page(
-        self, path: str, after: str, token: str | None, count: int, timeout: float
-    ) -> Page:
+        self, path: str, *, after: str, token: str | None, count: int, timeout: float
+    ) -> ListingPage:
         bucket, key, _ = self.filesystem.split_path(path)
         prefix = key and key + "/"
         options: dict[str, Any] = {"Bucket": bucket, "Prefix": prefix, "MaxKeys": count}
@@ -48,15 +48,16 @@ class S3Client(Client):
             options["ContinuationToken"] = token
         elif after:
             options["StartAfter"] = prefix + after
-        self.filesystem.connect(timeout=timeout).meta.events.register(
-            "before-parse.s3.ListObjectsV2", _parse_objects, unique_id=__name__
-        )
         page = self._call("call_s3", timeout, "list_objects_v2", **options)
         files = [
-            (each["Key"][len(prefix) :], Info(each["Size"], False, each.get("ETag", "")))
+            FileStatus(
+                relative=each["Key"][len(prefix) :],
+                size_bytes=each["Size"],
+                version=each.get("ETag", ""),
+            )
             for each in page.get("Contents", ())
         ]
-        return Page(files, page.get("NextContinuationToken"))
+        return ListingPage(files=files, token=page.get("NextContinuationToken"))
 
     def lists_ranges(self, path: str) -> bool:
         return not path.partition("/")[0].endswith("--x-s3")  # Directory buckets keep no order.
@@ -65,15 +66,15 @@ class S3Client(Client):
         try:
             return super().read(path, start, end, timeout)
         except OSError as error:
-            if _status(error)[0] == 416:
+            if _http_status(error)[0] == 416:
                 return b""
             raise
 
-    def put(self, path: str, source: memoryview | str, overwrite: bool, timeout: float) -> None:
+    def put(self, path: str, source: memoryview | str, *, overwrite: bool, timeout: float) -> None:
         try:
             self._put(path, source, overwrite or not self.refuses_to_replace, timeout)
         except OSError as error:
-            status = _status(error)[0]
+            status = _http_status(error)[0]
             if status == 412:
                 raise FileExistsError(path) from None
             if status != 501 or overwrite:
@@ -98,7 +99,7 @@ class S3Client(Client):
             self._call("put_file", timeout, source, path, **options)
 
     def is_transient(self, error: Exception) -> bool:
-        status, code = _status(error)
+        status, code = _http_status(error)
         if status:
             return status in RETRY_STATUSES or code in self._RETRY_CODES
         broken = (
@@ -110,33 +111,10 @@ class S3Client(Client):
         return isinstance(error, broken) or super().is_transient(error)
 
 
-def _status(error: Exception) -> tuple[int | None, str | None]:
-    """The HTTP status and S3's code, which s3fs blurs when it turns them into an errno."""
+def _http_status(error: Exception) -> tuple[int | None, str | None]:
+    """Return the HTTP status and S3's code, which s3fs blurs when it turns them into an errno."""
     response = getattr(error.__cause__ or error, "response", None)
     if not isinstance(response, dict):
         return None, None
     status = response.get("ResponseMetadata", {}).get("HTTPStatusCode")
     return status, response.get("Error", {}).get("Code")
-
-
-def _parse_objects(
-    response_dict: dict[str, Any], customized_response_dict: dict[str, Any], **_: Any
-) -> None:
-    """Takes a listing's objects away from botocore's parser, which is many times slower."""
-    body = response_dict["body"]
-    start, end = body.find(b"<Contents>"), body.rfind(b"</Contents>") + len(b"</Contents>")
-    if response_dict["status_code"] == 200 and 0 <= start < end:
-        with contextlib.suppress(ElementTree.ParseError):  # botocore reports it.
-            customized_response_dict["Contents"] = [
-                {"Key": key, "Size": size, "ETag": etag}
-                for key, size, etag in _objects(body[start:end])
-            ]
-            response_dict["body"] = body[:start] + body[end:]
-
-
-@functools.lru_cache(maxsize=16)  # A poll that finds nothing gets the pages that the last one did.
-def _objects(elements: bytes) -> list[tuple[str, int, str]]:
-    return [
-        (each.findtext("Key", ""), int(each.findtext("Size", "0")), each.findtext("ETag", ""))
-        for each in ElementTree.fromstring(b"<Page>%b</Page>" % elements).findall("Contents")
-    ]

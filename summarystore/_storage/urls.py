@@ -1,12 +1,12 @@
 """Tells URLs from local paths, and keeps credentials out of what is said about them."""
 
-import dataclasses
 import os
 import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 from summarystore._errors import SummaryStoreError
+from summarystore._format.records import Frozen
 
 # Links of an fsspec chain, the scheme, and "user:password@". A password may hold a slash, as AWS
 # secrets do, which only a port number tells from a path with an "@" in it.
@@ -27,32 +27,35 @@ _SECRET_VARIABLE = re.compile(r"(AWS|AZURE|FSSPEC|GOOGLE|HF)_.*(KEY|SECRET|TOKEN
 _NOT_SECRET = {"anon", "browser", "cache", "cloud", "google_default"}  # gcsfs's kinds of `token`.
 
 
-@dataclasses.dataclass(frozen=True, repr=False)
-class Url:
+class Url(Frozen, frozen=True, kw_only=True):
     """A URL in parts, so that a path can grow between what comes before and after it."""
 
     links: str
+    """The links of an fsspec chain before the scheme, such as `simplecache::`."""
     scheme: str
     user: str
+    """Any `user:password@`."""
     path: str
-    tail: str  # An HTTP query, or the later links of a chain.
+    tail: str
+    """An HTTP query, or the later links of a chain."""
 
     @property
     def is_chained(self) -> bool:
         return bool(self.links) or self.tail.startswith("::")
 
     def for_fsspec(self) -> str:
-        """The URL to make a filesystem from: with credentials, and no "::" but a chain's."""
+        """Return the URL to make a filesystem from, with credentials and no "::" but a chain's."""
         return f"{self.links}{self.scheme}://{self.user}{_COLONS.sub('_', self.path)}{self.tail}"
 
-    def __str__(self) -> str:
+    def __repr__(self) -> str:
+        """Show the URL without its credentials. This is its `str` too."""
         is_secret = ":" in self.user or (self.user and self.scheme.startswith("http"))
         tail = "?***" if self.tail.startswith("?") else _hide_in_urls(self.tail)
         return f"{self.links}{self.scheme}://{'***@' if is_secret else self.user}{self.path}{tail}"
 
 
 def parse(text: str) -> Url | str:
-    """Returns the URL that `text` is, or else its absolute local path."""
+    """Return the URL that `text` is, or else its absolute local path."""
     head = _HEAD.match(text)
     if head is None:
         return _absolute(text)
@@ -66,7 +69,7 @@ def parse(text: str) -> Url | str:
     elif scheme in _WRAPPERS or (scheme not in _BUCKETS and "://" in rest):
         end = _COLONS.search(rest)
     path, tail = (rest[: end.start()], rest[end.start() :]) if end else (rest, "")
-    return Url(links, scheme, user, path.rstrip("/") or path[:1], tail)
+    return Url(links=links, scheme=scheme, user=user, path=path.rstrip("/") or path[:1], tail=tail)
 
 
 def _absolute(path: str) -> str:
@@ -84,7 +87,7 @@ def _absolute(path: str) -> str:
 
 
 def scrub(text: str, url: Url, options: Mapping[str, Any]) -> str:
-    """Returns a client's message without the credentials that it may quote."""
+    """Return a client's message without the credentials that it may quote."""
     secrets = set(_secrets_in(options))
     secrets.update(value for name, value in os.environ.items() if _SECRET_VARIABLE.match(name))
     if ":" in url.user:
@@ -103,7 +106,7 @@ def _hide_in_urls(text: str) -> str:
     return _QUERY.sub(r"\1?***", _USER.sub("***@", text))
 
 
-def _secrets_in(value: Any, is_secret: bool = False) -> Iterator[str]:
+def _secrets_in(value: object, is_secret: bool = False) -> Iterator[str]:
     if isinstance(value, Mapping):
         for name, item in value.items():
             yield from _secrets_in(item, is_secret or bool(_SECRET_NAME.search(str(name))))

@@ -2,13 +2,13 @@
 
 import pytest
 
-from summarystore._storage import Lister, Location, lister, remote
+from summarystore._storage import Lister, Location, location, remote
 
 
 @pytest.fixture(autouse=True)
 def small_limits(monkeypatch):
-    monkeypatch.setattr(lister, "_LEAST_SERIES", 10)
-    monkeypatch.setattr(lister, "_SPARE_NAMES", 2)
+    monkeypatch.setattr(location, "_LEAST_SERIES", 10)
+    monkeypatch.setattr(location, "_SPARE_NAMES", 2)
     monkeypatch.setattr(remote, "_PAGE_FILES", 7)
 
 

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 from summarystore._errors import SummaryStoreError
-from summarystore._storage import Location, disk, mounts, remote, staging
+from summarystore._storage import Location, disk, remote, store
 
 
 @pytest.fixture(
@@ -29,7 +29,7 @@ def folder(request, tmp_path, monkeypatch):
         monkeypatch.setattr(disk, "_UNNAMED_FILES", False)
     if request.param == "mounted":
         (tmp_path / "mounts").write_text(f"b {tmp_path.resolve()} fuse.gcsfuse rw 0 0\n")
-        monkeypatch.setattr(mounts, "MOUNT_TABLE", str(tmp_path / "mounts"))
+        monkeypatch.setattr(disk, "MOUNT_TABLE", str(tmp_path / "mounts"))
     return Location(tmp_path / "logs")
 
 
@@ -151,10 +151,10 @@ def test_two_colons_in_a_path_are_part_of_a_name(url):
 
 
 def test_staged_memory_is_unmapped_though_a_client_still_holds_the_request():
-    staged = staging.Staged()
+    staged = remote.Staged()
     staged.append(b"0123" * 100_000)
     pages = staged.view().obj
-    request = staging.RequestData(staged.view(), slice(2, 6))
+    request = store.RequestData(staged.view(), slice(2, 6))
     assert request.read() == b"2301"
     staged.discard()
     assert pages.closed
@@ -219,6 +219,6 @@ def test_a_url_is_shown_without_its_credentials(url, shown):
 )
 def test_the_nearest_mount_decides_what_is_a_bucket(tmp_path, monkeypatch, row, is_bucket):
     (tmp_path / "mounts").write_text(row.format(tmp_path.resolve()) + " rw 0 0\n")
-    monkeypatch.setattr(mounts, "MOUNT_TABLE", str(tmp_path / "mounts"))
+    monkeypatch.setattr(disk, "MOUNT_TABLE", str(tmp_path / "mounts"))
     (tmp_path / "link").symlink_to("my data")
-    assert mounts.is_bucket(str(tmp_path / "link/run")) == is_bucket
+    assert disk.is_bucket(str(tmp_path / "link/run")) == is_bucket

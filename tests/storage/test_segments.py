@@ -12,7 +12,7 @@ import pytest
 from tensorboard.backend.event_processing.event_file_loader import EventFileLoader
 
 import summarystore as ss
-from summarystore._storage import Location, mounts
+from summarystore._storage import Location, disk
 from support import scripts
 
 
@@ -117,7 +117,7 @@ def test_flush_and_close_fsync_the_file_and_every_new_name(tmp_path, synced):
 @pytest.mark.skipif(sys.platform != "linux", reason="Only Linux has the mount table")
 def test_a_mounted_bucket_gets_files_that_never_change(tmp_path, monkeypatch):
     (tmp_path / "mounts").write_text(f"b {tmp_path.resolve()} fuse.gcsfuse rw 0 0\n")
-    monkeypatch.setattr(mounts, "MOUNT_TABLE", str(tmp_path / "mounts"))
+    monkeypatch.setattr(disk, "MOUNT_TABLE", str(tmp_path / "mounts"))
     seen = {}
     with ss.Writer(tmp_path / "run") as writer:
         for step in range(3):
