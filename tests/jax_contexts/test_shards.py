@@ -32,18 +32,20 @@ def test_an_array_reads_back_whole_and_is_stored_once(writer, read, mesh, how):
         mesh = jax.sharding.Mesh(mesh.devices, mesh.axis_names, axis_types=(AxisType.Explicit,) * 2)
     big = np.arange(256 * 256, dtype=np.float32).reshape(256, 256)
 
-    def f(step, arrays):
-        for spec, x in zip(SPECS, arrays, strict=True):
+    for spec in SPECS:
+
+        def f(step, x, spec=spec):
             given = {"spec": spec, "sharding": NamedSharding(mesh, spec)}.get(how)
             value = x + 1 if how == "bare" else ss.Sharded(x + 1, given)
             writer.write(step, {str(spec): value}, every=2, on_nonfinite=True)
 
-    arrays = [place(big, mesh, spec) for spec in SPECS]
-    if how != "eager":
-        f = jit(f).lower(0, arrays).compile()
-        assert how == "bare" or "all-gather" not in f.as_text()
-    f(1, arrays)
-    f(2, arrays)
+        x = place(big, mesh, spec)
+        if how != "eager":
+            f = jit(f).lower(0, x).compile()
+            assert how == "bare" or "all-gather" not in f.as_text()
+        f(1, x)
+        f(2, x)
+        writer.flush()
 
     reader = read()
     for spec in SPECS:
