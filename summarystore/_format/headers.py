@@ -5,13 +5,11 @@ does not fit them. Limits that involve several members are checked where a heade
 the types of `records`, in the methods named `to_...`.
 """
 
-import contextlib
 import functools
 import json
 import math
 import struct
 import sys
-from collections.abc import Iterator
 from typing import Annotated, Any, NoReturn, Self, TypeVar
 
 import msgspec
@@ -47,13 +45,21 @@ MALFORMED = ArithmeticError, AttributeError, LookupError, TypeError, ValueError,
 """What code that takes untrusted bytes apart can raise. `parsing` makes it one error."""
 
 
-@contextlib.contextmanager
-def parsing(what: str) -> Iterator[None]:
-    """Turn each of `MALFORMED` into a `CorruptDataError` that blames `what`."""
-    try:
-        yield
-    except MALFORMED as error:
-        raise CorruptDataError(f"{what} is malformed ({error!r:.300})") from None
+class parsing:
+    """A context that turns each of `MALFORMED` into a `CorruptDataError` which blames `what`.
+
+    Reading one chunk enters it several times, and a class is quicker than a generator.
+    """
+
+    def __init__(self, what: str) -> None:
+        self._what = what
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, _type: object, error: BaseException | None, _traceback: object) -> None:
+        if isinstance(error, MALFORMED):
+            raise CorruptDataError(f"{self._what} is malformed ({error!r:.300})") from None
 
 
 def parse(text: Buffer, expected: type[_T]) -> _T:

@@ -54,21 +54,20 @@ class ScalarLayout(Frozen, frozen=True, kw_only=True):
 def layout_of(writer: str, record: Scalars) -> ScalarLayout:
     call = record.call
     return _layout(
-        writer=writer,
-        job=call.job,
-        count=call.count,
-        host=call.host,
-        ignores_inf=call.ignores_inf,
-        step_bytes=len(wire.step_field(call.step)),
-        order_length=len(call.order),
-        at_length=len(call.at),
-        tags_and_dtypes=tuple([(value.tag, value.dtype) for value in record.values]),
+        writer,
+        call.job,
+        call.count,
+        call.host,
+        call.ignores_inf,
+        len(wire.step_field(call.step)),
+        len(call.order),
+        len(call.at),
+        tuple([(value.tag, value.dtype) for value in record.values]),
     )
 
 
 @functools.lru_cache(maxsize=4096)
 def _layout(
-    *,
     writer: str,
     job: str,
     count: int,

@@ -91,6 +91,7 @@ def time_field(wall_time: float) -> bytes:
     return struct.pack("<Bd", WALL_TIME_KEY, wall_time)
 
 
+@functools.lru_cache(maxsize=16)  # A step's records follow each other.
 def step_field(step: int) -> bytes:
     return b"\x10" + varint(step)
 

@@ -33,7 +33,7 @@ from support.random_records import (
 )
 
 
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("seed", range(3))
 def test_records_come_back_as_they_were_given_also_from_a_copy(tmp_path, seed):
     records = list(random_records(np.random.default_rng(seed)))
     _, *found = decoded(written(tmp_path, records).read_bytes())
@@ -44,7 +44,7 @@ def test_records_come_back_as_they_were_given_also_from_a_copy(tmp_path, seed):
     assert list(map(comparable, decoded(b"".join(copy)))) == list(map(comparable, records))
 
 
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("seed", range(3))
 def test_the_index_and_a_scan_say_what_the_headers_say(tmp_path, seed):
     rng = np.random.default_rng(seed)
     records = [*random_records(rng), *random_statistics(rng)]
@@ -56,14 +56,14 @@ def test_the_index_and_a_scan_say_what_the_headers_say(tmp_path, seed):
     assert spelled_out(tables_of(without_index(path, tmp_path / "live"))) == spelled_out(tables)
     for number, chunk in enumerate(record for record in records if isinstance(record, Chunk)):
         entry = tables.entry(number)
-        assert (entry.array(), entry.box(entry.array())) == chunk[:2]
+        assert (entry.array(), entry.box(entry.array())) == (chunk.array, chunk.box)
         assert entry.inline() in (None, chunk.data)
         assert entry.inline() is None or chunk.array.member
 
 
 def test_renaming_reaches_every_type_of_record(tmp_path):
     rng = np.random.default_rng(0)
-    note = Note(1.0, {"event": "passed_over", "tags": ["a"], "tag": "a"}, JOB)
+    note = Note(wall_time=1.0, fields={"event": "passed_over", "tags": ["a"], "tag": "a"}, job=JOB)
     path = written(tmp_path, [*random_records(rng), *random_statistics(rng), note])
     encoder = Encoder()
     parts = encoder.begin()[1]

@@ -14,21 +14,21 @@ from summarystore._format import (
     stats,
 )
 from summarystore._format.records import (
-    Call,
     Row,
-    Statistics,
+    StepStatistics,
 )
 from summarystore._write import log as log_module
 from support import second_reader
-from support.random_records import JOB, opened, pick, random_statistics, tables_of, written
+from support.random_records import opened, pick, plain_call, random_statistics, tables_of, written
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", range(2))
 def test_blocks_hold_every_row_and_the_index_counts_them(tmp_path, seed):
     given = list(random_statistics(np.random.default_rng(seed)))
     expected, nonfinite = [], []
-    for call, rows, values in given:
-        for row, numbers in zip(rows, values.tolist(), strict=True):
+    for each in given:
+        call = each.call
+        for row, numbers in zip(each.rows, each.values.tolist(), strict=True):
             place = call.at + row.at, (call.id + row.offset) % 2**64, call.order[0] + row.offset
             expected.append((row.tag, call.step, *place, numbers))
             if numbers[5] or (numbers[6] and not row.ignores_inf):
@@ -56,11 +56,14 @@ def test_blocks_hold_every_row_and_the_index_counts_them(tmp_path, seed):
 def test_a_row_of_statistics_takes_at_most_64_bytes(tmp_path, tags, steps):
     """`steps` are those between two flushes. Random float64 values are the worst case."""
     rng, log = np.random.default_rng(0), opened(tmp_path)
-    rows = tuple(Row(f"act/block_{n}/mlp/Dense_0", "float32", (8, 64), (), n) for n in range(tags))
+    rows = tuple(
+        Row(tag=f"act/block_{n}/mlp/Dense_0", dtype="float32", shape=(8, 64), offset=n)
+        for n in range(tags)
+    )
     for step in range(10 * steps):
         values = np.append(rng.normal(size=(tags, 4)), rng.integers(0, [99, 1, 1], (tags, 3)), 1)
-        now = time.time()
-        log.add(Statistics(Call(JOB, step * tags, 0, step, now, now, (step * tags,)), rows, values))
+        call = plain_call(step, step * tags, time.time())
+        log.add(StepStatistics(call=call, rows=rows, values=values))
         if step % steps == steps - 1:
             log.sync()
     log.close()

@@ -7,15 +7,19 @@ The files under version_1/ and version_1_compiled/ are never written again. `wri
 import dataclasses
 import io
 import json
+import re
 import wave
+import zlib
 from pathlib import Path
 
 import ml_dtypes
 import numpy as np
 import PIL.Image
 import pytest
+from tensorboard.compat.proto.event_pb2 import Event
 
 import summarystore as ss
+from support import damage
 from support.arrays import assert_same_bits
 
 LOG = Path(__file__).parent / "version_1"
@@ -165,3 +169,27 @@ def test_it_extracts(tmp_path):
     assert f",{2**62 + 1}" in (tmp_path / "scalars.csv").read_text()
     with wave.open(io.BytesIO((tmp_path / "audio/00000002.wav").read_bytes())) as clip:
         assert (clip.getframerate(), clip.readframes(99)) == (8000, SAMPLES.tobytes())
+
+
+@pytest.mark.parametrize("order", [b"[%d]" % 2**63, b"2[3]", b"[1],[2]", b"[0.5]"])
+def test_an_index_with_an_impossible_order_is_not_believed(tmp_path, order):
+    (file,) = LOG.iterdir()
+    data = file.read_bytes()
+    start, end = damage.spans(data)[-1]
+    event = Event.FromString(data[start + 12 : end - 4])
+    plugin, tensor = event.summary.value[0].metadata.plugin_data, event.summary.value[0].tensor
+    header, trailer = json.loads(plugin.content), tensor.tensor_content[-16:]
+    tables = zlib.decompress(tensor.tensor_content[:-16])
+    forged, count = re.subn(rb"\n\[\d+\]\n", b"\n%b\n" % order, tables, count=1)
+    assert count == 1
+    header["text_bytes"] += len(forged) - len(tables)
+    plugin.content = json.dumps(header).encode()
+    tensor.tensor_content = zlib.compress(forged) + trailer
+    (tmp_path / file.name).write_bytes(data[:start] + damage.frame(event.SerializeToString()))
+
+    reader = ss.Reader(tmp_path)
+
+    assert [s.order for s in reader.summaries()] == [s.order for s in ss.Reader(LOG).summaries()]
+    assert any(
+        "index is malformed" in loss.reason or "one value" in loss.reason for loss in reader.losses
+    )

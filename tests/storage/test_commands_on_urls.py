@@ -10,6 +10,7 @@ import pytest
 import summarystore as ss
 from summarystore._cli import main
 from summarystore._storage import Location
+from support.buckets import slow
 
 IMAGES = np.random.default_rng(0).integers(256, size=(2, 8, 8, 3), dtype=np.uint8)
 
@@ -26,7 +27,7 @@ def files(folder):
     return {entry.relative: entry.location.read() for entry in Location(folder).walk()}
 
 
-@pytest.mark.parametrize("jobs", ["1", "2"])
+@pytest.mark.parametrize("jobs", ["1", slow("2")])
 def test_every_command_works_from_url_to_url(url, tmp_path, capsys, jobs):
     write(f"{url}/log/run")
     for command in ("ls", "verify", "nans"):

@@ -13,6 +13,7 @@ import pytest
 import summarystore as ss
 from summarystore._storage import remote, sinks
 from support import scripts, servers
+from support.buckets import slow
 
 
 def tensor(step, size=2000):
@@ -28,12 +29,17 @@ def assert_stored_once(url, count, size=2000):
     assert reader.verify() == []
 
 
+@pytest.fixture(autouse=True)
+def short_pauses(monkeypatch):
+    monkeypatch.setattr(remote._jitter, "uniform", lambda low, high: 0.1)
+
+
 @pytest.fixture
 def short_time_outs(monkeypatch):
     monkeypatch.setattr(remote, "_ANSWER_SECS", 1.0)
 
 
-@pytest.mark.parametrize("fault", [503, 500, 429, 499, "reset", "lose_ack", "silent"])
+@pytest.mark.parametrize("fault", [503, 499, "lose_ack", *map(slow, [500, 429, "reset", "silent"])])
 def test_nothing_is_lost_or_doubled_through_a_fault(bucket, proxied, fault, short_time_outs):
     proxy = proxied(bucket)
     with ss.Writer(bucket.url) as writer:
@@ -64,6 +70,7 @@ def test_a_server_without_create_only_uploads_can_be_written_to(s3, proxied):
     assert_stored_once(s3.url, 1)
 
 
+@pytest.mark.slow
 def test_segments_uploaded_side_by_side_survive_a_mix_of_faults(s3, proxied, monkeypatch):
     monkeypatch.setattr(sinks.SegmentSink, "max_file_bytes", 4 << 20)
     proxy = proxied(s3)
@@ -76,18 +83,20 @@ def test_segments_uploaded_side_by_side_survive_a_mix_of_faults(s3, proxied, mon
     assert_stored_once(s3.url, 60, 1 << 18)
 
 
-def test_reading_goes_on_through_faults(bucket, proxied, short_time_outs):
+@pytest.mark.parametrize("faults", [(503, 499, "reset", "cut"), slow(("silent",))], ids=str)
+def test_reading_goes_on_through_faults(bucket, proxied, short_time_outs, faults):
     with ss.Writer(bucket.url) as writer:
         writer.write(0, {"x": tensor(0, 1 << 18)})
     proxy = proxied(bucket)
     proxy.fail_downloads(503, None, "reset")
     summary = ss.Reader(bucket.url).get("x", 0)
-    for fault in (503, 499, "reset", "cut", "silent"):
+    for fault in faults:
         proxy.fail_downloads(fault)
         np.testing.assert_array_equal(summary.read(), tensor(0, 1 << 18))
     assert proxy.faults_left == 0
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="Reads /proc")
 def test_an_outage_loses_nothing_and_memory_stays_bounded(bucket, proxied):
     script = """
@@ -120,7 +129,7 @@ def test_an_outage_loses_nothing_and_memory_stays_bounded(bucket, proxied):
     bucket.empty()
 
 
-@pytest.mark.parametrize("fault", [503, "silent", 403])
+@pytest.mark.parametrize("fault", [403, slow(503), slow("silent")])
 def test_a_lasting_failure_is_sticky_and_says_what_is_safe(bucket, proxied, fault, monkeypatch):
     proxy = proxied(bucket)
     writer = ss.Writer(bucket.url)
@@ -211,7 +220,7 @@ def test_a_missing_bucket_fails_on_opening_and_is_not_created(bucket):
 
 
 def test_an_address_where_nothing_listens_fails_on_opening(bucket, monkeypatch):
-    monkeypatch.setenv("SUMMARYSTORE_RETRY_SECS", "1")
+    monkeypatch.setenv("SUMMARYSTORE_RETRY_SECS", "0.2")
     with socket.socket() as unused:
         unused.bind(("127.0.0.1", 0))
         options = {**bucket.options, "endpoint_url": f"http://127.0.0.1:{unused.getsockname()[1]}"}
@@ -227,7 +236,7 @@ def test_a_file_in_place_of_the_folder_fails_on_opening(tmp_path):
             ss.Writer(path)
 
 
-@pytest.mark.parametrize(("scheme", "extra"), [("s3", "s3"), ("gs", "gcs"), ("typo", None)])
+@pytest.mark.parametrize(("scheme", "extra"), [("s3", "s3"), slow("gs", "gcs"), slow("typo", None)])
 def test_a_missing_extra_gives_the_install_command_and_no_folder(tmp_path, scheme, extra):
     script = f"""
     os.chdir(logdir)

@@ -3,6 +3,7 @@
 import pytest
 
 from summarystore._storage import Lister, Location, location, remote
+from support.buckets import slow
 
 
 @pytest.fixture(autouse=True)
@@ -21,7 +22,7 @@ def series(stem, numbers):
     return [f"{stem}.{number:04}" for number in numbers]
 
 
-@pytest.mark.parametrize("place", ["minio", "moto", "gcs", "disk"])
+@pytest.mark.parametrize("place", ["minio", slow("moto"), "gcs", "disk"])
 def test_every_change_beside_a_series_shows(place, request, tmp_path):
     folder = Location(tmp_path if place == "disk" else request.getfixturevalue(place).url) / "logs"
     names = {*series("a b/é+", range(12)), *series("c", [*range(11), *range(12, 24)])}

@@ -13,10 +13,11 @@ import pytest
 
 from summarystore._errors import SummaryStoreError
 from summarystore._storage import Location, disk, remote, store
+from support.buckets import slow
 
 
 @pytest.fixture(
-    params=["disk", "named-temporaries", "mounted", "memory", "dir", "minio", "moto", "gcs"]
+    params=["disk", "named-temporaries", "mounted", "memory", "dir", "minio", slow("moto"), "gcs"]
 )
 def folder(request, tmp_path, monkeypatch):
     if request.param == "memory":
@@ -92,12 +93,14 @@ def test_a_removed_file_cannot_be_read(folder):
             file.read(0, size)
 
 
-def test_a_large_stream_from_a_reused_buffer_arrives_whole(folder):
+def test_a_large_stream_from_a_reused_buffer_arrives_whole(folder, monkeypatch):
+    """It goes by way of a temporary file, and to a bucket in several parts."""
+    monkeypatch.setattr(remote, "_IN_MEMORY_BYTES", 2 << 20)
     digest = hashlib.sha256()
 
     def stream():
         scratch = bytearray(np.random.default_rng(0).bytes(1 << 19))
-        for number in range(140):
+        for number in range(70):
             scratch[0] = number
             digest.update(scratch)
             yield scratch

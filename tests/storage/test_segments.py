@@ -39,6 +39,7 @@ def test_storage_options_reach_the_client(bucket, monkeypatch):
     assert ss.Reader(bucket.url, storage_options=bucket.options).get("loss", 0).read() == 0.5
 
 
+@pytest.mark.slow
 def test_40_flushes_upload_each_byte_once_in_files_that_stand_alone(bucket, proxied, tmp_path):
     proxy = proxied(bucket)
     with ss.Writer(bucket.url) as writer:
@@ -57,6 +58,7 @@ def test_40_flushes_upload_each_byte_once_in_files_that_stand_alone(bucket, prox
         assert ss.Reader(alone).get("x", step).read()[0] == step
 
 
+@pytest.mark.slow
 def test_one_slice_from_a_closed_gibibyte_fetches_under_16_mib(s3, proxied):
     array = np.arange(16 << 20, dtype=np.int32).reshape(4096, 4096)
     with ss.Writer(s3.url) as writer:
@@ -129,6 +131,7 @@ def test_a_mounted_bucket_gets_files_that_never_change(tmp_path, monkeypatch):
     assert ss.Reader(tmp_path / "run").steps().tolist() == [0, 1, 2]
 
 
+@pytest.mark.slow
 def test_gcs_works_without_the_variable_that_picks_the_client(gcs, monkeypatch):
     monkeypatch.delenv("GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT")
     script = """

@@ -9,6 +9,7 @@ import pytest
 import summarystore as ss
 from summarystore_tensorboard import stock
 from support import damage
+from support.buckets import slow
 from support.tensorboard import tensorboard
 
 SCALARS = "data/plugin/scalars/scalars"
@@ -21,6 +22,7 @@ def wait_for_steps(board, tag, count):
     board.wait_for(SCALARS, has_all, run="run", tag=tag)
 
 
+@pytest.mark.slow
 def test_tensorboard_without_the_plugin_follows_a_live_run_in_a_bucket(bucket):
     with (
         ss.Writer(f"{bucket.url}/logs/run") as writer,
@@ -32,6 +34,7 @@ def test_tensorboard_without_the_plugin_follows_a_live_run_in_a_bucket(bucket):
             wait_for_steps(board, "loss", step + 1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("server", [None, "s3", "gcs"])
 def test_with_the_plugin_it_follows_every_writer_of_a_run(server, request, tmp_path):
     logdir = request.getfixturevalue(server).url + "/logs" if server else tmp_path
@@ -47,7 +50,7 @@ def test_with_the_plugin_it_follows_every_writer_of_a_run(server, request, tmp_p
                 wait_for_steps(board, tag, step + 1)
 
 
-@pytest.mark.parametrize("load_fast", ["true", "false"], ids=["rust", "python"])
+@pytest.mark.parametrize("load_fast", [slow("true"), "false"], ids=["rust", "python"])
 def test_both_loaders_show_every_scalar_of_a_write(tmp_path, load_fast):
     numbers = {"a": np.float32(0.25), "b": 0.5, "c": 2**40, "d": True, "e": np.float16(3)}
     with ss.Writer(tmp_path / "run") as writer:

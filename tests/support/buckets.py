@@ -16,6 +16,11 @@ from support.proxy import Proxy
 servers.stay_offline()
 
 
+def slow(*values):
+    """A case of a parametrised test that only the slow tier runs."""
+    return pytest.param(*values, marks=pytest.mark.slow)
+
+
 @pytest.fixture(scope="session")
 def bucket_server():
     """Starts each kind of server once, when a test first needs it."""

@@ -1,9 +1,8 @@
 """Seeded records of every type, and logs filled with them by way of `Log`."""
 
-import dataclasses
-
 import numpy as np
 
+import summarystore as ss
 from summarystore._format import (
     codecs,
     dtypes,
@@ -19,11 +18,11 @@ from summarystore._format.records import (
     Note,
     Row,
     Scalars,
+    ScalarValue,
     Source,
-    Statistics,
+    StepStatistics,
     StockCopy,
 )
-from summarystore._read import LogReader
 from summarystore._storage import Location
 from summarystore._write.log import Log
 from support import damage, logs
@@ -32,6 +31,7 @@ from support.arrays import DTYPES, random_bits
 JOB = "0123456789abcdef"
 REAL = [d for d in map(np.dtype, DTYPES) if "complex" not in d.name and d.itemsize <= 8]
 TAGS = ["a", "bb", "loss", 'é\n"', "t" * 200]
+NAMES = ["a", 'é\n"', "not UTF-8 \udce9"]
 EXTREMES = [
     0,
     127,
@@ -55,10 +55,24 @@ def random_call(rng):
     def numbers():
         return tuple(pick(rng, EXTREMES) for _ in range(rng.integers(3)))
 
-    number, now = int(rng.integers(1 << 64, dtype=np.uint64)), rng.uniform(0, 2e9)
-    times = now, pick(rng, [now, 5.0])
-    rest = numbers(), numbers(), pick(rng, [0, 3]), pick(rng, [False, True])
-    return Call(JOB, number, int(rng.integers(1, 9)), pick(rng, EXTREMES), *times, *rest)
+    now = rng.uniform(0, 2e9)
+    return Call(
+        job=JOB,
+        id=int(rng.integers(1 << 64, dtype=np.uint64)),
+        count=int(rng.integers(1, 9)),
+        step=pick(rng, EXTREMES),
+        wall_time=now,
+        clock=pick(rng, [now, 5.0]),
+        order=numbers(),
+        at=numbers(),
+        host=pick(rng, [0, 3]),
+        ignores_inf=pick(rng, [False, True]),
+    )
+
+
+def plain_call(step, number, now):
+    """A call of statistics, whose id and order are `number`."""
+    return Call(job=JOB, id=number, count=0, step=step, wall_time=now, clock=now, order=(number,))
 
 
 def random_scalars(rng):
@@ -69,12 +83,14 @@ def random_scalars(rng):
         with np.errstate(all="ignore"):
             drawn = [random_bits(rng, dtype, ()) for dtype in types]
             values = [
-                (t, x.dtype.name, x.tobytes(), float(x)) for t, x in zip(tags, drawn, strict=True)
+                ScalarValue(tag=t, dtype=x.dtype.name, bits=x.tobytes(), number=float(x))
+                for t, x in zip(tags, drawn, strict=True)
             ]
         fresh = random_call(rng)
         order = fresh.order[:1] + call.order[1:] if fresh.order and call.order else call.order
         step = pick(rng, [call.step, call.step ^ 1, call.step ^ 64, fresh.step])
-        yield Scalars(call._replace(id=fresh.id, step=step, order=order, clock=fresh.clock), values)
+        again = call.replace(id=fresh.id, step=step, order=order, clock=fresh.clock)
+        yield Scalars(call=again, values=values)
 
 
 def random_chunk(rng):
@@ -87,15 +103,24 @@ def random_chunk(rng):
     is_cropped = items == 1 and not is_text
     size = (1, 5, 5) if is_cropped else data.shape
     shape, start = (items + 2, *size[1:]), (2, *[0] * (data.ndim - 1))
-    array = Array(call, pick(rng, TAGS), "tensor", dtype, shape, True, {}, "fields/x")
-    box = Box(start, size, codec, extent=data.shape if is_cropped else None)
+    array = Array(
+        call=call,
+        tag=pick(rng, TAGS),
+        kind="tensor",
+        dtype=dtype,
+        shape=shape,
+        batch=True,
+        attrs={},
+        member="fields/x",
+    )
+    box = Box(start=start, size=size, codec=codec, extent=data.shape if is_cropped else None)
     if not is_text and rng.random() < 0.7:
-        source = pick(rng, [None, Source((7, 1), "int8")])
-        about = {"member": "", "members": ("ids",), "attrs": {"k": [1]}, "source": source}
-        array = dataclasses.replace(array, **about)
+        source = pick(rng, [None, Source(shape=(7, 1), dtype="int8")])
+        attrs = {"k": [1, pick(rng, NAMES)]}
+        array = array.replace(member="", members=("ids",), attrs=attrs, source=source)
         measures = stats.measures(data, ignores_inf=call.ignores_inf)
-        box = dataclasses.replace(box, names=tuple(TAGS[:items]), stats=measures)
-    return Chunk(array, box, bytes(codecs.encode(codec, data)))
+        box = box.replace(names=tuple(NAMES[:items]), stats=measures)
+    return Chunk(array=array, box=box, data=bytes(codecs.encode(codec, data)))
 
 
 def random_records(rng):
@@ -103,8 +128,8 @@ def random_records(rng):
         yield from random_scalars(rng)
         yield random_chunk(rng)
     value = damage.Summary.Value(tag="a/3", simple_value=1).SerializeToString()
-    yield StockCopy(random_call(rng), "a", "tensor", value)
-    yield Note(4.0, {"event": "restart", "step": 7}, JOB)
+    yield StockCopy(call=random_call(rng), tag="a", kind="tensor", value=value)
+    yield Note(wall_time=4.0, fields={"event": "restart", "step": 7}, job=JOB)
 
 
 def opened(folder):
@@ -131,12 +156,12 @@ def decoded(data):
 def comparable(record):
     """A scalar's float may be NaN, and its bits say more."""
     if isinstance(record, Scalars):
-        return record.call, [value[:3] for value in record.values]
+        return record.call, [value.replace(number=0.0) for value in record.values]
     return record
 
 
 def tables_of(path):
-    (file,) = LogReader(path).files()
+    (file,) = ss.Reader(path).log.files()
     return file.tables
 
 
@@ -157,7 +182,14 @@ def without_index(path, folder):
 
 def random_statistics(rng, tags=40, steps=60):
     rows = tuple(
-        Row(f"layer{n % tags}", "bfloat16", (2, n), (n // tags,), n, n % 3 == 0)
+        Row(
+            tag=f"layer{n % tags}",
+            dtype="bfloat16",
+            shape=(2, n),
+            at=(n // tags,),
+            offset=n,
+            ignores_inf=n % 3 == 0,
+        )
         for n in range(2 * tags)
     )
     for step in range(steps):
@@ -166,5 +198,6 @@ def random_statistics(rng, tags=40, steps=60):
             rng.normal(size=(len(some), 7)).astype(pick(rng, [np.float32, float])).astype(float)
         )
         values[:, 4:] = rng.random((len(some), 3)) < 0.02
-        call = Call(JOB, (step * 99 - 50) % 2**64, 0, 3 * step, step, step, (step * 99,))
-        yield Statistics(call._replace(at=pick(rng, [(), (5,)])), some, values)
+        call = plain_call(3 * step, step * 99, step)
+        call = call.replace(id=(call.id - 50) % 2**64, at=pick(rng, [(), (5,)]))
+        yield StepStatistics(call=call, rows=some, values=values)

@@ -15,7 +15,7 @@ from pathlib import Path
 import numpy as np
 
 from summarystore._format import codecs, dtypes
-from summarystore._format.records import Array, Box, Call, Chunk, Row, Statistics
+from summarystore._format.records import Array, Box, Call, Chunk, Row, StepStatistics
 from summarystore._storage import Location
 from summarystore._write.log import Log
 
@@ -43,20 +43,24 @@ _BATCH = 64
 
 def _call(step: int, count: int, calls_a_step: int = 1) -> Call:
     clock, number = 1.7e9 + step, step * calls_a_step
-    return Call(_JOB, number, count, step, clock, clock, (number,))
+    return Call(
+        job=_JOB, id=number, count=count, step=step, wall_time=clock, clock=clock, order=(number,)
+    )
 
 
 def write_statistics(folder: Path, tags: int, steps: int) -> None:
     """One tag starts to grow 60 steps before the end, and 10 later all after it hold NaN."""
     rng, log = np.random.default_rng(0), Log(Location(folder), _JOB)
-    rows = tuple(Row(f"act/layer_{n}", "float32", (8, 512), offset=n) for n in range(tags))
+    rows = tuple(
+        Row(tag=f"act/layer_{n}", dtype="float32", shape=(8, 512), offset=n) for n in range(tags)
+    )
     log.open()
     for step in range(steps):
         values = np.zeros((tags, 7))
         values[:, :4] = rng.normal([-4, 4, 0, 1], 0.05, (tags, 4)).astype(np.float32)
         values[tags // 2, :4] *= 4.0 ** min(10, max(0, step - steps + 60))
         values[tags // 2 :, 5] = step >= steps - 50
-        log.add(Statistics(_call(step, 0, tags), rows, values))
+        log.add(StepStatistics(call=_call(step, 0, tags), rows=rows, values=values))
     log.close()
 
 
@@ -67,14 +71,24 @@ def write_items(folder: Path, items: int) -> None:
     png = codecs.encode(codecs.PNG, rng.integers(0, 32, size[1:], np.uint8))
     log.open()
     for step in range(items // _BATCH):
-        of_call, members = (_call(step, 1), "out", "image"), ("fields/psnr",)
-        photos = Array(*of_call, "uint8", (_BATCH, *size[1:]), True, {}, members=members)
+        photos = Array(
+            call=_call(step, 1),
+            tag="out",
+            kind="image",
+            dtype="uint8",
+            shape=(_BATCH, *size[1:]),
+            batch=True,
+            attrs={},
+            members=("fields/psnr",),
+        )
         for item in range(_BATCH):
             names = (f"photos/{step * _BATCH + item:07d}.png",)
-            log.add(Chunk(photos, Box((item, 0, 0, 0), size, codecs.PNG, names), png))
-        scores = Array(*of_call, "float32", (_BATCH,), True, {}, member=members[0])
+            box = Box(start=(item, 0, 0, 0), size=size, codec=codecs.PNG, names=names)
+            log.add(Chunk(array=photos, box=box, data=png))
+        scores = photos.replace(dtype="float32", shape=(_BATCH,), member="fields/psnr", members=())
         data = dtypes.as_bytes(rng.normal(30, 5, _BATCH).astype(np.float32))
-        log.add(Chunk(scores, Box((0,), (_BATCH,), codecs.RAW), data))
+        box = Box(start=(0,), size=(_BATCH,), codec=codecs.RAW)
+        log.add(Chunk(array=scores, box=box, data=data))
     log.close()
 
 

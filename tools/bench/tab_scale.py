@@ -18,7 +18,7 @@ from summarystore._format import records
 from summarystore._storage import Location
 from summarystore._write.log import Log
 from summarystore_tensorboard import routes
-from summarystore_tensorboard.library import Library, Logdir
+from summarystore_tensorboard.library import Library
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[2] / "tests"))
 from support import servers
@@ -33,14 +33,20 @@ Figures = list[tuple[str, str]]
 def write_statistics(logdir: Path, tags: int, steps: int) -> None:
     """Appends the rows directly, as computing ten million of them would take minutes."""
     random, job = np.random.default_rng(0), "1" * 16
-    rows = tuple(records.Row(f"act/{n // 10}/{n}", "float32", (8, 64), (), n) for n in range(tags))
+    rows = tuple(
+        records.Row(tag=f"act/{n // 10}/{n}", dtype="float32", shape=(8, 64), offset=n)
+        for n in range(tags)
+    )
     log = Log(Location(logdir / "run"), job)
     log.open()
     for step in range(steps):
         peaks = random.uniform(1, 2, (tags, 1)).astype(np.float32)
         values = peaks * np.array([-1, 1, 0.125, 0.5, 0, 0, 0])
-        call = records.Call(job, step * tags, 0, step, time.time(), time.time(), (step * tags,))
-        log.add(records.Statistics(call, rows, values))
+        number, now = step * tags, time.time()
+        call = records.Call(
+            job=job, id=number, count=0, step=step, wall_time=now, clock=now, order=(number,)
+        )
+        log.add(records.StepStatistics(call=call, rows=rows, values=values))
     log.close()
 
 
@@ -115,7 +121,7 @@ def poll(scratch: str, scale: float) -> Figures:
         bucket = server.new_bucket()
         segments.upload(bucket, segments.written(count + 1, 1, 256)[:-1])
         os.environ.update(bucket.environment)
-        library, secs = Library([Logdir(bucket.url)]), []
+        library, secs = Library(bucket.url), []
         for _ in range(1 + POLLS):
             library._fresh_until = 0  # Otherwise a poll so soon after another would not look.
             began = time.process_time()
