@@ -1,6 +1,11 @@
-"""Turns a log into ordinary files."""
+"""Turns a log into ordinary files. Start reading at `extraction.extract`.
 
-from summarystore._extract.extraction import extract
-from summarystore._extract.report import Report
+`plan` lists the files that a selection comes to, with `choice` to choose among items and `names`
+to give them paths. `worker` writes those that are missing, through `destination`, and `manifest`
+records them. `csv_text` and `formats` make the bytes that no kind makes.
+"""
 
-__all__ = ["Report", "extract"]
+from summarystore._extract import csv_text
+from summarystore._extract.extraction import SHARD_BYTES, BlockedError, Report, extract
+
+__all__ = ["SHARD_BYTES", "BlockedError", "Report", "csv_text", "extract"]

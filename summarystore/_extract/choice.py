@@ -1,63 +1,126 @@
-"""What a filter comes to for one tag: the items to extract, and those that bear on their paths."""
+"""Chooses among a tag's items, for `names`, `where`, `sort`, `top` and `one_per_name`.
+
+`Selection` does the matching and the ranking. This module adds what only an extraction needs: which
+tags the options apply to, which item of a name is the newest intact one, which other items bear on
+the paths of the chosen ones, and which damage a later job has made good.
+"""
 
 import collections
-from collections.abc import Sequence
+import dataclasses
+import functools
+from collections.abc import Collection, Iterable, Sequence
 
 import numpy as np
 
-from summarystore._errors import CorruptDataError
-from summarystore._extract import naming
-from summarystore._extract.item_filter import ItemFilter
-from summarystore._extract.planned import entries_of
-from summarystore._read import body_of
-from summarystore._read.sequences import Items
-
-
-class Choice:
-    """Chooses among `items`. `all_steps` has those too, and `jobs` are the run's, oldest first.
-
-    Attributes:
-        rows: The chosen items, in the order to list them in.
-        chosen: Their positions, by their summary's entry.
-        rivals: Likewise those and the others that need a path for these to get their usual one.
-        passed_over: The entries that have no such item.
-    """
-
-    def __init__(
-        self, item_filter: ItemFilter, items: Items, all_steps: Items, jobs: Sequence[str]
-    ) -> None:
-        self.items = items
-        flaws = _flaws(items)
-        candidates = np.flatnonzero(flaws < _LOST)
-        if item_filter.one_per_name:
-            candidates = _newest_of_each_name(items, candidates, flaws, jobs)
-        self.rows = item_filter.rows(items, candidates)
-        self.chosen = _by_entry(items, self.rows)
-        # Those that lose to a newer item of their name take no path, so that it gets the plain one.
-        pool = items if item_filter.one_per_name else all_steps
-        rivals = candidates if item_filter.one_per_name else np.arange(len(pool))
-        if len(self.rows) < len(rivals):
-            rivals = _contesting(pool, rivals, {_contest(items, row) for row in self.rows.tolist()})
-        self.rivals = _by_entry(pool, rivals)
-        self.passed_over = np.setdiff1d(
-            entries_of(all_steps.summaries), np.fromiter(self.rivals, np.int64)
-        )
-
+from summarystore._errors import CorruptDataError, SummaryStoreError
+from summarystore._extract import names
+from summarystore._read import (
+    TORN,
+    Items,
+    Loss,
+    Reader,
+    Selection,
+    body_of,
+    composed,
+    describe,
+    incomplete_summaries,
+    list_items,
+    list_summaries,
+    require_matches,
+)
 
 _INTACT, _LACKS_A_PART, _LOST = range(3)
 
 
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ItemChoice:
+    """The items to extract of one run's tag.
+
+    Attributes:
+        items: The tag's items at the selected steps.
+        rows: Which of `items` are chosen, in the order to list them in.
+        chosen: The same, as positions within each summary, by the summary's entry in the run.
+        competing: Likewise those, and the others that must be given a path first so that the
+            chosen ones get the same path as in a full extraction.
+        passed_over: The entries of the tag's summaries that have no competing item.
+    """
+
+    items: Items
+    rows: np.ndarray
+    chosen: dict[int, list[int]]
+    competing: dict[int, list[int]]
+    passed_over: set[int]
+
+
+def check_names_and_fields(selection: Selection, tags: Collection[Items]) -> None:
+    """Raise SummaryStoreError, saying what exists, for a name or a field that no tag has."""
+    for pattern in selection.names or ():
+        if not any(Selection(names=pattern).has_names(items.names).any() for items in tags):
+            examples = {name for items in tags for name in items.names[:10_000] if name}
+            require_matches("name", [pattern], examples)
+    if not selection.fields or any(selection.has_fields(items.fields) for items in tags):
+        return
+    existing = sorted({field for items in tags for field in items.fields})
+    if unknown := [field for field in selection.fields if field not in map(composed, existing)]:
+        listed = ", ".join(map(repr, [*existing, "name", "step", "item"]))
+        raise SummaryStoreError(f"There is no field {unknown[0]!r}. The fields are {listed}.")
+    raise SummaryStoreError(
+        f"No one tag has all of the fields {', '.join(map(repr, selection.fields))}. "
+        "Extract their tags one at a time."
+    )
+
+
+def applies_to(selection: Selection, items: Items) -> bool:
+    """Tell whether a tag has what the selection, or else `one_per_name`, judges items by."""
+    if selection.fields and not selection.has_fields(items.fields):
+        return False
+    if selection.names is not None:
+        return bool(selection.has_names(items.names).any())
+    return selection.chooses_items or any(name is not None for name in items.names)
+
+
+def choose(
+    selection: Selection, items: Items, at_all_steps: Items, newest_of: Sequence[str] | None
+) -> ItemChoice:
+    """Choose among a tag's items, reading none of their data unless it is damaged.
+
+    Args:
+        items: Those at the selected steps.
+        at_all_steps: Those and the rest, which compete for the same paths.
+        newest_of: For `one_per_name` the run's jobs, oldest first, and otherwise None.
+    """
+    flaws = _flaws(items)
+    candidates = np.flatnonzero(flaws < _LOST)
+    if newest_of is None:
+        pool, competing = at_all_steps, np.arange(len(at_all_steps))
+    else:
+        # An older item takes no path, so that the newest of its name gets the plain one.
+        candidates = _newest_of_each_name(items, candidates, flaws, newest_of)
+        pool, competing = items, candidates
+    rows = selection.choose_items(items.table(), candidates)
+    if len(rows) < len(competing):
+        competing = _clashing(pool, competing, {_clash_key(items, row) for row in rows.tolist()})
+    by_entry = _by_entry(pool, competing)
+    return ItemChoice(
+        items=items,
+        rows=rows,
+        chosen=_by_entry(items, rows),
+        competing=by_entry,
+        passed_over=set(at_all_steps.entries.tolist()) - by_entry.keys(),
+    )
+
+
 def _flaws(items: Items) -> np.ndarray:
+    """Grade each item. Only those of a damaged call need a closer look."""
     flaws = np.full(len(items), _INTACT, np.int8)
     for row in np.flatnonzero(~items.intact).tolist():
         summary, item = items.locate(row)
-        body = body_of(summary)
-        if not summary.complete and not body.spans(item):
+        if not summary.complete and not body_of(summary).spans(item):
             flaws[row] = _LOST
             continue
         try:
-            for member in body.members:
-                summary.arrays.read(member, item if summary.batch else ...)
+            for array in summary.arrays:
+                summary.arrays.read(array, item if summary.batch else ...)
         except CorruptDataError:
             flaws[row] = _LACKS_A_PART
     return flaws
@@ -66,39 +129,137 @@ def _flaws(items: Items) -> np.ndarray:
 def _newest_of_each_name(
     items: Items, rows: np.ndarray, flaws: np.ndarray, jobs: Sequence[str]
 ) -> np.ndarray:
-    """A restarted job may count its steps from 0 again, so the job goes before the step."""
+    """Keep the best of each name: an intact one, then the last job's, then the last step's.
+
+    The job goes before the step because a restarted job may count its steps from 0 again.
+    """
     ranks = {job: rank for rank, job in enumerate(jobs)}
     job_ranks = np.array([ranks.get(summary.job, -1) for summary in items.summaries], np.int64)
     worst_first = rows[np.lexsort((job_ranks[items.numbers[rows]], -flaws[rows]))].tolist()
-    names = items.names
-    best = {row if names[row] is None else names[row]: row for row in worst_first}
+    best = {row if items.names[row] is None else items.names[row]: row for row in worst_first}
     return np.sort(np.fromiter(best.values(), np.int64, len(best)))
 
 
-def _contesting(items: Items, rows: np.ndarray, contests: set[str]) -> np.ndarray:
-    """Of a million items, few could take the path of a chosen one, or of one of its folders."""
-    names, folders, found = items.names, set(), []
+def _clashing(items: Items, rows: np.ndarray, chosen_keys: set[str]) -> np.ndarray:
+    """Keep the rows that could take a chosen item's path, and the first in each folder.
+
+    Of a million items these are few, and naming only them is what makes `top=20` quick.
+    """
+    folders, found = set(), []
     for row in rows.tolist():
-        folder = (names[row] or "").rpartition("/")[:2]
-        if folder not in folders or _contest(items, row) in contests:
+        folder = (items.names[row] or "").rpartition("/")[:2]
+        if folder not in folders or _clash_key(items, row) in chosen_keys:
             folders.add(folder)
             found.append(row)
     return np.array(found, np.int64)
 
 
-def _contest(items: Items, row: int) -> str:
-    name = items.names[row]
-    if name is not None:
-        return naming.contest(name)
-    summary, item = items.locate(row)
-    position = item if summary.batch else None
-    return naming.contest(naming.numbered_stem(summary.step, summary.at, position))
+def _clash_key(items: Items, row: int) -> str:
+    if (name := items.names[row]) is None:
+        summary, item = items.locate(row)
+        name = names.numbered_stem(summary.step, summary.at, item if summary.batch else None)
+    return names.clash_key(name)
 
 
 def _by_entry(items: Items, rows: np.ndarray) -> dict[int, list[int]]:
     rows = np.sort(rows)
-    entries = entries_of(items.summaries)[items.numbers[rows]]
-    positions = collections.defaultdict(list)
-    for entry, item in zip(entries.tolist(), items.positions[rows].tolist(), strict=True):
-        positions[entry].append(item)
-    return dict(positions)
+    entries, positions = items.entries[items.numbers[rows]], items.positions[rows]
+    found: dict[int, list[int]] = {}
+    for entry, position in zip(entries.tolist(), positions.tolist(), strict=True):
+        found.setdefault(entry, []).append(position)
+    return found
+
+
+def not_made_good(reader: Reader, losses: Iterable[Loss]) -> list[Loss]:
+    """Leave out the damage to items that were written again, which `one_per_name` does not miss.
+
+    A lost item has lost its name too. What shows that it was written again is that a later job
+    wrote the rest of its call again, as one that goes by `Reader.done` does, and enough other names
+    besides.
+    """
+    history, runs = functools.cache(functools.partial(_JobHistory, reader)), set(reader.runs())
+    return [loss for loss in losses if loss.run not in runs or not history(loss.run).mends(loss)]
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class _TornBatch:
+    """A named tag's part of a call that is not intact. A lost item's name is None."""
+
+    tag: str
+    job: str
+    names: list[str | None]
+
+
+class _JobHistory:
+    """Knows which job of a run wrote which names. A job's rank is its place in order of time."""
+
+    def __init__(self, reader: Reader, run: str) -> None:
+        self._rows = Selection().rows(reader.log.runs[run])
+        self._ranks = {job: rank for rank, job in enumerate(reader.status(run).jobs)}
+        self._incomplete = {(each.tag, each.step) for each in incomplete_summaries(self._rows)}
+
+        self._files = self._rows.index.files
+        self._file_numbers = {index.file.name: number for number, index in enumerate(self._files)}
+        self._file_jobs: list[str | None] = []
+        self._file_ranks: list[int] = []  # A file that stored nothing has the rank before it.
+        rank = -1
+        for index in self._files:
+            rows = next((rows for rows in index.tables.rows if len(rows)), None)
+            job = None if rows is None else index.tables.context(rows["context"].item(0)).job
+            rank = self._ranks.get(job, len(self._ranks)) if job else rank
+            self._file_jobs.append(job)
+            self._file_ranks.append(rank)
+
+        self._torn_at_step: dict[int | None, list[_TornBatch]] = collections.defaultdict(list)
+        self._last_ranks: dict[str, dict[str, int]] = {}  # By tag and name, of intact items.
+        for tag in dict.fromkeys(info.tag for info in describe(self._rows.arrays())):
+            self._learn_names(tag)
+        self._names_after = functools.cache(self._count_names_after)
+
+    def _learn_names(self, tag: str) -> None:
+        items = list_items(self._rows.narrow([tag]).arrays())
+        if all(name is None for name in items.names):
+            return
+        last = self._last_ranks[tag] = {}
+        bounds = items.numbers.searchsorted(np.arange(len(items.summaries) + 1)).tolist()
+        for summary, first, end in zip(items.summaries, bounds, bounds[1:], strict=False):
+            batch, rank = items.names[first:end], self._ranks.get(summary.job, -1)
+            if items.intact[first:end].all():
+                last.update((n, max(rank, last.get(n, -1))) for n in batch if n is not None)
+            else:
+                torn = _TornBatch(tag=tag, job=summary.job, names=batch)
+                self._torn_at_step[summary.step].append(torn)
+
+    def mends(self, loss: Loss) -> bool:
+        """Tell whether later jobs have written again all that this damage took."""
+        if loss.file not in self._file_numbers:
+            return False
+        number = self._file_numbers[loss.file]
+        file, job, rank = self._files[number], self._file_jobs[number], self._file_ranks[number]
+        if batches := [batch for batch in self._torn_at_step[loss.step] if batch.job == job]:
+            return all(self._was_written_again(batch, rank) for batch in batches)
+        if loss.tag in self._last_ranks:
+            if self._names_after(loss.tag, rank):
+                return True
+        elif loss.tag is not None and loss.step is not None:
+            # For a tag without names, the step stands in for one.
+            found = list_summaries(self._rows.narrow([loss.tag], [loss.step]))
+            if any(each.complete and self._ranks.get(each.job, -1) > rank for each in found):
+                return True
+        # What is left may be the end of a killed job, of which too little is known to check it.
+        # It is enough that a later writer finished, though it may have found nothing left to do.
+        is_end = loss == file.cut_off or loss.reason == TORN
+        if not is_end or (loss.tag, loss.step) in self._incomplete or not self._last_ranks:
+            return False
+        own = {stretch.writer for stretch in file.stretches}
+        later = (stretch for index in self._files[number + 1 :] for stretch in index.stretches)
+        return any(stretch.closed and stretch.writer not in own for stretch in later)
+
+    def _was_written_again(self, batch: _TornBatch, rank: int) -> bool:
+        known = {name for name in batch.names if name is not None}
+        if any(self._last_ranks[batch.tag].get(name, -1) <= rank for name in known):
+            return False
+        return self._names_after(batch.tag, rank) >= len(known) + batch.names.count(None)
+
+    def _count_names_after(self, tag: str, rank: int) -> int:
+        return sum(last > rank for last in self._last_ranks[tag].values())

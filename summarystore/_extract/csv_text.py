@@ -1,67 +1,94 @@
-"""Values as CSV cells: numbers that read back exactly, and text that stays text."""
+"""The CSV files of an extraction: a run's scalars and statistics, and the fields of a tag's items.
 
+Numbers read back exactly, and text stays text in a spreadsheet. Each file is made a block of rows
+at a time, and each block a column at a time, since a call for each cell would be most of the cost.
+"""
+
+import functools
+import hashlib
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 
 from summarystore._format import dtypes
+from summarystore._read import SelectedRows, scalar_blocks, statistics_blocks
 
-ROWS_PER_WRITE = 8192
+_ROWS_PER_BLOCK = 8192
+_MEASURES = ("min", "max", "mean", "rms", "zero_fraction", "nan_count", "inf_count")
 
 # Apostrophes that the text already had count too, so that taking one off always gives it back.
 _FORMULA = re.compile(r"'*(?:[\t\r]|\s*[=+\-@＝＋－＠])")
 _NEEDS_QUOTES = re.compile(r'[",;\t\r\n]')  # Some locales split on semicolons or tabs.
 
 
-def text(value: str) -> str:
-    """Puts an apostrophe before what a spreadsheet would run as a formula."""
-    return _quoted("'" + value if _FORMULA.match(value) else value)
+def scalars(selected: SelectedRows) -> Iterator[bytes]:
+    """Yield scalars.csv, which has every selected point at full precision."""
+    yield header(["tag", "step", "wall_time", "value"])
+    for block in scalar_blocks(selected):
+        # Each dtype is printed by itself, since no one dtype could hold all the others exactly.
+        values = np.empty(len(block.steps), object)
+        for positions, column in block.values:
+            values[positions] = cells(column)
+        tags = list(map(text, block.tags.tolist()))
+        yield rows([tags, cells(block.steps), cells(block.wall_times), values.tolist()])
 
 
-def path(relative: str) -> str:
-    """As `text`, but what comes out still opens the file."""
-    return _quoted("./" + relative if _FORMULA.match(relative) else relative)
+def scalars_fingerprint(selected: SelectedRows) -> tuple[str, int]:
+    """Return a text that changes when scalars.csv would, and the number of its rows.
+
+    This costs far less than making the file. Manifests hold hashes of it, so it must not change.
+    """
+    digest, count = hashlib.sha256(), 0
+    for block in scalar_blocks(selected):
+        count += len(block.steps)
+        digest.update("\0".join(block.tags.tolist()).encode(errors="surrogatepass"))
+        for column in (block.steps, block.wall_times, *(c for pair in block.values for c in pair)):
+            digest.update(column.dtype.name.encode())
+            digest.update(dtypes.as_bytes(column))
+    return digest.hexdigest(), count
 
 
-def cells(column: np.ndarray) -> list[str]:
-    """A column of any dtype. None is an empty cell."""
-    if column.dtype.kind in "OU":
-        return [_cell(value) for value in column.tolist()]
-    column = column.astype(np.uint8) if column.dtype == bool else dtypes.widen(column)
-    if column.dtype.kind == "c" or column.dtype.itemsize > 8:
-        return list(map(str, column.tolist()))
-    # Printing numbers is most of a row's cost, and steps come in runs of equal ones.
-    bits = column.view(f"u{column.dtype.itemsize}")
-    is_new = np.concatenate([[True], bits[1:] != bits[:-1]])[: len(column)]
-    if is_new.sum() > 0.8 * len(column):
-        return list(map(repr, column.tolist()))
-    return np.array(list(map(repr, column[is_new].tolist())), object)[is_new.cumsum() - 1].tolist()
+def statistics(selected: SelectedRows) -> Iterator[bytes]:
+    """Yield statistics.csv, which has a row for each executed write of the selected tags."""
+
+    @functools.lru_cache(maxsize=4096)
+    def at(padded: tuple[int, ...]) -> str:
+        """Spell a place in the loops as a file's name does: `3`, or `3,1`."""
+        return text(",".join(str(position) for position in padded if position != -1))
+
+    yield header(["tag", "step", "at", *_MEASURES])
+    for block in statistics_blocks(selected):
+        for part in _parts(len(block["step"])):
+            tags = list(map(text, block["tag"][part].tolist()))
+            ats = list(map(at, map(tuple, block["at"][part].tolist())))
+            measures = [cells(block[name][part]) for name in _MEASURES]
+            yield rows([tags, cells(block["step"][part]), ats, *measures])
 
 
-def times(seconds: np.ndarray) -> list[str]:
-    """The same text as `cells`, several times faster for times from 2004 to 2106."""
-    if not ((seconds >= 2**30) & (seconds < 2**32)).all():
-        return cells(seconds)
-    # Here floats lie 2.4e-7 or 4.8e-7 apart. So at most one number of six decimals reads back as
-    # a given one, and the nearest of seven always does. All the products below are exact.
-    whole = np.floor(seconds)
-    six, seven = np.rint((seconds - whole) * 1e6), np.rint((seconds - whole) * 1e7)
-    decimals = np.where((whole * 1e6 + six) / 1e6 == seconds, six * 10, seven)
-    characters = np.full((18, len(seconds)), ord("."), np.uint32)
-    for number, places in ((whole, range(9, -1, -1)), (decimals, range(17, 10, -1))):
-        rest = number.astype(np.uint32)
-        for place in places:
-            characters[place] = rest - (rest := rest // 10) * 10 + ord("0")
-    is_trailing_zero = np.logical_and.accumulate(characters[:11:-1] == ord("0"))
-    characters[:11:-1][is_trailing_zero] = 0  # A string of numpy's ends at its NULs.
-    return np.ascontiguousarray(characters.T).view("U18").ravel().tolist()
+def statistics_fingerprint(selected: SelectedRows) -> tuple[str, int]:
+    """Return for statistics.csv what `scalars_fingerprint` returns for scalars.csv."""
+    digest, count = hashlib.sha256(), 0
+    for block in statistics_blocks(selected):
+        count += len(block["step"])
+        digest.update("\0".join(block["tag"].tolist()).encode(errors="surrogatepass"))
+        for name in ("step", "at", *_MEASURES):
+            digest.update(dtypes.as_bytes(np.ascontiguousarray(block[name])))
+    return digest.hexdigest(), count
 
 
-def repeated_texts(column: np.ndarray) -> list[str]:
-    """As `cells`, for a column that holds a few strings many times over."""
-    values = column.tolist()
-    return list(map({value: text(value) for value in set(values)}.__getitem__, values))
+def fields(
+    columns: Mapping[str, np.ndarray], chosen: list[int], file_names: list[str] | None = None
+) -> Iterator[bytes]:
+    """Yield the `chosen` rows of the columns: table.csv, or with `file_names` metadata.csv."""
+    yield header(columns if file_names is None else ["file_name", *columns])
+    for part in _parts(len(chosen)):
+        first = [] if file_names is None else [list(map(_path, file_names[part]))]
+        yield rows(first + [cells(column[chosen[part]]) for column in columns.values()])
+
+
+def _parts(count: int) -> Iterator[slice]:
+    return (slice(first, first + _ROWS_PER_BLOCK) for first in range(0, count, _ROWS_PER_BLOCK))
 
 
 def header(names: Iterable[str]) -> bytes:
@@ -69,14 +96,39 @@ def header(names: Iterable[str]) -> bytes:
 
 
 def rows(columns: Sequence[Sequence[str]]) -> bytes:
+    """Join columns of finished cells into lines."""
     lines = "\n".join(map(",".join, zip(*columns, strict=True)))
     return (lines + "\n").encode(errors="backslashreplace")
+
+
+def cells(column: np.ndarray) -> list[str]:
+    """Return the cells for a column of any dtype. None becomes an empty cell."""
+    if column.dtype.kind in "OU":
+        return list(map(_cell, column.tolist()))
+    column = column.astype(np.uint8) if column.dtype == bool else dtypes.widen(column)
+    if column.dtype.kind == "c" or column.dtype.itemsize > 8:
+        return list(map(str, column.tolist()))
+    # Printing numbers is most of a row's cost, and steps and times come in runs of equal ones.
+    bits = column.view(f"u{column.dtype.itemsize}")
+    is_new = np.append(True, bits[1:] != bits[:-1])[: len(column)]
+    return np.array(list(map(repr, column[is_new].tolist())), object)[is_new.cumsum() - 1].tolist()
 
 
 def _cell(value: object) -> str:
     if isinstance(value, str):
         return text(value)
     return "" if value is None else str(int(value) if isinstance(value, bool) else value)
+
+
+@functools.lru_cache(maxsize=1 << 14)  # A column of tags holds a few texts many times over.
+def text(value: str) -> str:
+    """Return the cell for a text, with an apostrophe before what a spreadsheet would run."""
+    return _quoted("'" + value if _FORMULA.match(value) else value)
+
+
+def _path(relative: str) -> str:
+    """Return the cell for a path. It gets `./` in place of an apostrophe, so it still opens."""
+    return _quoted("./" + relative if _FORMULA.match(relative) else relative)
 
 
 def _quoted(cell: str) -> str:

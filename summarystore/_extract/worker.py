@@ -1,151 +1,268 @@
-"""The work that goes to an executor: read items from the log and write their files.
+"""Shares the files of items out among workers, which read them from the log and write them.
 
-A task needs nothing but its arguments, and running it twice does no harm, as happens when a
-cluster loses a worker.
+`Workers` runs in the process that extracts. It groups planned files into tasks, and keeps only so
+many under way. `run_task` runs on the executor, which may be threads or a cluster. A task needs
+nothing but its arguments, and running it twice does no harm, as happens when a cluster loses a
+worker.
 """
 
+import concurrent.futures
+import contextlib
+import dataclasses
 import functools
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
-from summarystore._errors import CorruptDataError, warn
-from summarystore._extract import naming, safetensors, tfrecord
-from summarystore._extract.destination import Destination, Outcome
+from summarystore import _kinds
+from summarystore._errors import CorruptDataError, SummaryStoreError, warn
+from summarystore._extract import formats, names
+from summarystore._extract.destination import Content, Destination, StoredFile
 from summarystore._extract.manifest import Line
-from summarystore._extract.planned import PlannedFile, Span, spans_of
+from summarystore._extract.plan import ItemFile, ShardFile, loss_of, spans_of
 from summarystore._format import npy
-from summarystore._kinds import ExportError, members, registry
+from summarystore._kinds import ExportError, registry
 from summarystore._read import Loss, Summary, body_of, expecting
 from summarystore._storage import Buffer, Location
 
-
-class Done(NamedTuple):
-    line: Line
-    outcome: Outcome
-
-
-class TaskResult(NamedTuple):
-    files: list[Done]
-    failed: list[str]  # The paths that got no file.
-    losses: set[Loss]
+# A task is large enough to pay for a trip to a cluster, and small enough to share out and to redo.
+_TASK_ITEMS, _TASK_BYTES = 64, 16 << 20
+# From a bucket to a disk, requests are the cost. So there a task takes all that a segment holds.
+_SEGMENT_TASK_ITEMS, _SEGMENT_TASK_BYTES = 8192, 48 << 20
+_MAX_PENDING_ITEMS = 50_000  # Each takes a few KiB on its way to a cluster.
+_MAX_UPLOADING_BYTES = 64 << 20  # An upload holds its file in memory, or large parts of it.
 
 
-def run_task(root: Location, files: Sequence[PlannedFile], reads_gaps: bool) -> TaskResult:
-    task = _Task(Destination(root))
-    with expecting((span for planned in files for span in _spans(planned)), gaps=reads_gaps):
-        for planned in files:
-            task.write(planned)
-    return TaskResult(task.files, task.failed, task.losses)
+@dataclasses.dataclass(kw_only=True)
+class TaskResult:
+    """What became of some planned files.
+
+    Attributes:
+        files: Each file's line, and what was stored; None if something else is at its path.
+        failed: The paths that got no file, because of damage or because their kind's export failed.
+        losses: The damage that reading ran into.
+        log_bytes: About how much of the log all this stands for.
+    """
+
+    files: list[tuple[Line, StoredFile | None]] = dataclasses.field(default_factory=list)
+    failed: list[str] = dataclasses.field(default_factory=list)
+    losses: set[Loss] = dataclasses.field(default_factory=set)
+    log_bytes: float = 0
 
 
-def _spans(planned: PlannedFile) -> Iterator[Span]:
-    for summary, item in planned.items:
-        stored = body_of(summary).members
-        if planned.extension is None:
-            yield from spans_of(summary, item, ["", *stored])
-        else:
-            yield from spans_of(summary, item, {planned.member, *{members.IDS} & {*stored}})
-
-
+@dataclasses.dataclass(kw_only=True)
 class _Task:
+    """Files that go to one worker together."""
+
+    files: list[ItemFile | ShardFile] = dataclasses.field(default_factory=list)
+    items: int = 0
+    log_bytes: float = 0
+    largest_bytes: float = 0
+
+
+@dataclasses.dataclass(kw_only=True)
+class Workers:
+    """Runs tasks on an executor, and hands their results back to the calling thread.
+
+    Attributes:
+        root: DEST.
+        max_tasks: How many tasks may be under way at once.
+        uploads_from_here: Whether the workers are our own threads and DEST is a bucket.
+        by_segment: Whether SOURCE is a bucket and DEST is a disk.
+        reads_gaps: Whether to fetch what lies between two records, if that saves a request.
+    """
+
+    executor: concurrent.futures.Executor
+    root: Location
+    max_tasks: int
+    uploads_from_here: bool
+    by_segment: bool
+    reads_gaps: bool
+
+    def __post_init__(self) -> None:
+        self._pending: dict[concurrent.futures.Future[TaskResult], _Task] = {}
+
+    def write(self, files: Iterable[ItemFile | ShardFile]) -> Iterator[TaskResult]:
+        """Have the files written, and yield the results as they come in."""
+        run = functools.partial(run_task, reads_gaps=self.reads_gaps)
+        for task in self._tasks(files):
+            while self._are_busy():
+                yield from self._finished()
+            self._pending[self.executor.submit(run, self.root, task.files)] = task
+        while self._pending:
+            yield from self._finished()
+
+    def abandon(self) -> Iterator[TaskResult]:
+        """Cancel the tasks that have not begun, and yield the results of the rest that succeed."""
+        for future in self._pending:
+            future.cancel()
+        while self._pending:
+            future, _ = self._pending.popitem()
+            with contextlib.suppress(Exception):  # The first failure is the one to report.
+                yield future.result()
+
+    def _tasks(self, files: Iterable[ItemFile | ShardFile]) -> Iterator[_Task]:
+        max_items = _SEGMENT_TASK_ITEMS if self.by_segment else _TASK_ITEMS
+        max_bytes = _SEGMENT_TASK_BYTES if self.by_segment else _TASK_BYTES
+        # The segments of several hosts take turns in the log, so each has a task that is filling.
+        filling: dict[str, _Task] = {}
+        waiting_items = 0
+        for file in files:
+            segment = _segment_of(file) if self.by_segment else ""
+            task = filling.pop(segment, None) or _Task()
+            filling[segment] = task  # It goes last, so the first is the least recently used.
+            task.files.append(file)
+            task.items += len(file.items)
+            task.log_bytes += file.log_bytes
+            task.largest_bytes = max(task.largest_bytes, file.log_bytes)
+            waiting_items += len(file.items)
+            if task.items < max_items and task.log_bytes < max_bytes:
+                if waiting_items <= 2 * max_items:
+                    continue
+                segment = next(iter(filling))
+            waiting_items -= filling[segment].items
+            yield filling.pop(segment)
+        yield from filling.values()
+
+    def _are_busy(self) -> bool:
+        tasks = self._pending.values()
+        uploading_bytes = sum(task.largest_bytes for task in tasks) if self.uploads_from_here else 0
+        return (
+            len(tasks) >= self.max_tasks
+            or sum(task.items for task in tasks) >= _MAX_PENDING_ITEMS
+            or uploading_bytes >= _MAX_UPLOADING_BYTES
+        )
+
+    def _finished(self) -> Iterator[TaskResult]:
+        done, _ = concurrent.futures.wait(self._pending, return_when="FIRST_COMPLETED")
+        for future in done:
+            del self._pending[future]
+            try:
+                yield future.result()
+            except (concurrent.futures.BrokenExecutor, concurrent.futures.CancelledError) as error:
+                raise SummaryStoreError(
+                    f"The workers stopped ({error!r}). What was written is kept: run it again to "
+                    "go on."
+                ) from error
+
+
+def _segment_of(file: ItemFile | ShardFile) -> str:
+    summary, item = file.items[0]
+    spans = spans_of(summary, item, [file.array if isinstance(file, ItemFile) else ""])
+    return next((segment.name for segment, _, _ in spans), "")
+
+
+def run_task(root: Location, files: Sequence[ItemFile | ShardFile], reads_gaps: bool) -> TaskResult:
+    """Write these files below `root`. Damage is no error: it is noted in the result."""
+    writer = _TaskWriter(Destination(root))
+    spans = (
+        span
+        for file in files
+        for summary, item in file.items
+        for span in spans_of(summary, item, _arrays_read(file, summary))
+    )
+    with expecting(spans, gaps=reads_gaps):  # Records that lie together are fetched together.
+        for file in files:
+            if isinstance(file, ItemFile):
+                writer.write_item(file)
+            else:
+                writer.write_shard(file)
+            writer.result.log_bytes += file.log_bytes
+    return writer.result
+
+
+def _arrays_read(file: ItemFile | ShardFile, summary: Summary) -> list[str]:
+    stored = body_of(summary).members
+    if isinstance(file, ShardFile):
+        return ["", *stored]
+    return [file.array, _kinds.IDS] if _kinds.IDS in stored else [file.array]
+
+
+class _TaskWriter:
+    """Writes the files of one task, and gathers its result."""
+
     def __init__(self, destination: Destination) -> None:
         self._destination = destination
-        self.files: list[Done] = []
-        self.failed: list[str] = []
-        self.losses: set[Loss] = set()
-        self._ids: tuple[Summary, list[int] | None] | None = None
+        self._ids = functools.lru_cache(maxsize=1)(self._read_ids)
+        self.result = TaskResult()
 
-    def write(self, planned: PlannedFile) -> None:
-        line = dict(planned.line)
-        summary, item = planned.items[0]
+    def write_item(self, file: ItemFile) -> None:
+        summary, line = file.summary, file.line.copy()
         try:
-            content = self._content(planned, line)
-            if content is None:
+            if (content := _content(file)) is None:
                 return
-            outcome = self._destination.put(
-                line["path"],
-                content,
-                occupied=planned.occupied,
-                replaces=planned.replaces,
-            )
+            self._put(file, line, content)
         except CorruptDataError as error:
-            self.failed.append(line["path"])
-            # Of a float image's two files, only the exact one leaves pieces.
-            if (
-                not (summary.batch or planned.member)
-                and planned.extension not in body_of(summary).files(0)[:-1]
-            ):
+            self.result.failed.append(line["path"])
+            # Of a float image's two files, only the last, which is the exact one, leaves pieces.
+            is_whole_array = not summary.batch and not file.array
+            if is_whole_array and file.extension not in body_of(summary).files(0)[:-1]:
                 self._write_pieces(summary, line)
-            self._note(error, summary, item)
+            self._note_damage(error, summary, file.item)
         except ExportError as error:
-            self.failed.append(line["path"])
-            warn(str(error))  # The .npy is planned by itself.
+            self.result.failed.append(line["path"])
+            warn(str(error))  # The item's .npy is planned as a file of its own.
         else:
-            if planned.extension is not None and (ids := self._ids_of(summary)):
-                line["item_id"] = ids[item]
-            self.files.append(Done(line, outcome))
+            if _kinds.IDS in body_of(summary).members and (ids := self._ids(summary)):
+                line["item_id"] = ids[file.item]
 
-    def _content(self, planned: PlannedFile, line: Line) -> Callable[[], Iterable[Buffer]] | None:
-        """Returns None if the data shows that the file is not needed."""
-        summary, item = planned.items[0]
-        body, extension, member = body_of(summary), planned.extension, planned.member
-        if extension is None:
-            return functools.partial(self._examples, planned, line)
-        if member:
-            array = np.asarray(summary.arrays.read(member, item if summary.batch else ...))
-            if extension not in registry.array_extensions(summary.kind, member, array.dtype, array):
-                return None
-            return lambda: [
-                registry.export_array(summary.kind, member, extension, array, body.attrs)
-            ]
-        if extension == safetensors.EXTENSION and extension not in body.files(item):
-            return functools.partial(safetensors.stream, summary, item)
-        return functools.partial(body.stream, item, extension)
+    def write_shard(self, file: ShardFile) -> None:
+        line = file.line.copy()
 
-    def _ids_of(self, summary: Summary) -> list[int] | None:
-        if members.IDS not in body_of(summary).members:
-            return None
-        if self._ids is None or self._ids[0] is not summary:
-            try:
-                self._ids = summary, summary.arrays[members.IDS].reshape(-1).tolist()
-            except CorruptDataError as error:
-                self._note(error, summary, 0)
-                self._ids = summary, None
-        return self._ids[1]
+        def examples() -> Iterator[Buffer]:
+            line["count"] = 0
+            for summary, item in file.items:
+                try:
+                    example = formats.example(summary, item)
+                except CorruptDataError as error:
+                    line["incomplete"] = True
+                    self._note_damage(error, summary, item)
+                else:
+                    line["count"] += 1
+                    yield from example
 
-    def _examples(self, planned: PlannedFile, line: Line) -> Iterator[Buffer]:
-        line["count"] = 0
-        for summary, item in planned.items:
-            try:
-                record = tfrecord.record(summary, item)
-            except CorruptDataError as error:
-                line["incomplete"] = True
-                self._note(error, summary, item)
-            else:
-                line["count"] += 1
-                yield from record
+        self._put(file, line, examples)
+
+    def _put(self, file: ItemFile | ShardFile, line: Line, content: Content) -> None:
+        stored = self._destination.put(
+            line["path"], content, occupied=file.occupied, replaces=file.replaces
+        )
+        self.result.files.append((line, stored))
+
+    def _read_ids(self, summary: Summary) -> list[int]:
+        try:
+            return summary.arrays[_kinds.IDS].reshape(-1).tolist()
+        except CorruptDataError as error:
+            self._note_damage(error, summary, 0)
+            return []
 
     def _write_pieces(self, summary: Summary, whole: Line) -> None:
-        """Saves what is left of a damaged array, as files that cannot be taken for all of it."""
-        folder = naming.partial_folder(whole["path"])
+        """Save what is left of a damaged array, as files that cannot be taken for all of it."""
         for start, piece in body_of(summary).intact_pieces():
-            path = folder + naming.piece_name(start)
+            line = whole.copy()
+            line["path"], line["shape"] = names.piece_path(whole["path"], start), piece.shape
+            line["partial"] = {"of": whole["path"], "start": start, "shape": whole["shape"]}
             content = functools.partial(npy.stream, piece.shape, piece.dtype, [piece])
-            line = {
-                **whole,
-                "path": path,
-                "shape": piece.shape,
-                "partial": {"of": whole["path"], "start": start, "shape": whole["shape"]},
-            }
-            self.files.append(Done(line, self._destination.put(path, content)))
+            self.result.files.append((line, self._destination.put(line["path"], content)))
 
-    def _note(self, error: CorruptDataError, summary: Summary, item: int) -> None:
-        tag, step = summary.tag, summary.step
-        self.losses.add(
-            error.loss or Loss(summary.run, summary.source, None, None, str(error), tag, step)
-        )
-        # The error names the first damaged chunk. Saving the pieces may have met more.
+    def _note_damage(self, error: CorruptDataError, summary: Summary, item: int) -> None:
+        self.result.losses.add(loss_of(error, summary))
+        # The error names the first damaged chunk, but saving the pieces may have met more.
         for file in {file for file, _, _ in body_of(summary).spans(item)}:
-            self.losses.update(x for x in tuple(file.noticed) if (x.tag, x.step) == (tag, step))
+            for loss in tuple(file.noticed):  # Other threads may add to it meanwhile.
+                if (loss.tag, loss.step) == (summary.tag, summary.step):
+                    self.result.losses.add(loss)
+
+
+def _content(file: ItemFile) -> Content | None:
+    """Return the file's content, or None if the data shows that the file is not needed."""
+    summary, item, extension = file.summary, file.item, file.extension
+    body, kind = body_of(summary), summary.kind
+    if file.array:
+        array = np.asarray(summary.arrays.read(file.array, item if summary.batch else ...))
+        if extension not in registry.array_extensions(kind, file.array, array.dtype, array):
+            return None
+        return lambda: [registry.export_array(kind, file.array, extension, array, body.attrs)]
+    if extension == formats.SAFETENSORS and extension not in body.files(item):
+        return functools.partial(formats.safetensors, summary, item)
+    return functools.partial(body.stream, item, extension)
