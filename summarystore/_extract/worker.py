@@ -20,7 +20,7 @@ from summarystore._extract import formats, names
 from summarystore._extract.destination import Content, Destination, StoredFile
 from summarystore._extract.manifest import Line
 from summarystore._extract.plan import ItemFile, ShardFile, loss_of, spans_of
-from summarystore._format import npy
+from summarystore._format import codecs
 from summarystore._kinds import ExportError, registry
 from summarystore._read import Loss, Summary, body_of, expecting
 from summarystore._storage import Buffer, Location
@@ -242,7 +242,7 @@ class _TaskWriter:
             line = whole.copy()
             line["path"], line["shape"] = names.piece_path(whole["path"], start), piece.shape
             line["partial"] = {"of": whole["path"], "start": start, "shape": whole["shape"]}
-            content = functools.partial(npy.stream, piece.shape, piece.dtype, [piece])
+            content = functools.partial(codecs.stream_npy, piece.shape, piece.dtype, [piece])
             self.result.files.append((line, self._destination.put(line["path"], content)))
 
     def _note_damage(self, error: CorruptDataError, summary: Summary, item: int) -> None:

@@ -1,1 +1,9 @@
-"""Logs to logs: writes what is intact and selected as new event files."""
+"""Writes what is intact and selected of a log as new event files. Start reading at `repair`.
+
+`plan` decides from the index which values stay and in what order, and `copying` reads the old
+files and writes the new ones.
+"""
+
+from summarystore._repair.repair import Edits, RepairReport, repair
+
+__all__ = ["Edits", "RepairReport", "repair"]

@@ -1,267 +1,328 @@
 """Decides, from the index alone, which values go into one repaired run and in what order.
 
-Stock TensorBoard reads a run's files in order of name. Its Rust loader forgets a tag's steps from
-any step that comes again or goes back. Its Python loader keeps them all, but at a restart marker
-forgets those steps of every tag.
+The order matters because of how stock TensorBoard reads a run. It takes the files in order of name.
+Its Rust loader forgets a tag's steps from any step that comes again or goes back. Its Python loader
+keeps them all, but at a restart marker it forgets the later steps of every tag.
+
+A value's *place* is its record's offset in the file plus its position within the record.
 """
 
 import collections
 import dataclasses
 import itertools
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+import posixpath
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from typing import TypeVar
 
 import numpy as np
 
 from summarystore._errors import SummaryStoreError
 from summarystore._format import tables
 from summarystore._format.records import INCOMPLETE, TORN, UNCOUNTED, Call, Note
-from summarystore._read import LogReader, View, grouping
-from summarystore._read.filters import spread
+from summarystore._read import (
+    SelectedRows,
+    Selection,
+    describe,
+    distinct_steps,
+    grouping,
+    incomplete_summaries,
+    spread,
+    statistics_positions,
+    torn_calls,
+)
 from summarystore._read.indexing import FileIndex
-from summarystore._read.selection import Selection
-from summarystore._repair import output
 
-# A row for each scalar and chunk. `origin` is a run's tag, and `tag` what that is renamed to.
+_Key = TypeVar("_Key", bound=Hashable)
+
+# The plan has one such row for each scalar and each chunk.
 _VALUE = np.dtype(
     [
-        *((name, "i4") for name in ("file", "origin", "tag", "host")),
-        *((name, "i8") for name in ("place", "step")),
-        *((name, "u8") for name in ("call", "preview")),
+        ("file", "i4"),  # Its file's number, in TensorBoard's order of reading.
+        ("place", "i8"),
+        ("origin", "i4"),  # The number of its old run and tag.
+        ("tag", "i4"),  # The number of its new tag.
+        ("step", "i8"),
+        ("call", "u8"),
+        ("host", "i4"),
         ("clock", "f8"),
-        *((name, "?") for name in ("selected", "current", "ours", "chunk")),
+        ("preview", "u8"),  # What its preview knows it by: its call, or in version 1 its job.
+        ("selected", "?"),
+        ("current", "?"),  # No restart abandoned it.
+        ("ours", "?"),  # It is in our format, and not another writer's.
+        ("chunk", "?"),
     ]
 )
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class FilePlan:
-    """`kept` has the sorted places of its values that stay, and `moved` those to be sorted."""
+    """What stays of one old file.
 
+    Attributes:
+        run: Its old run.
+        name: The name of its copy.
+        kept: The sorted places of its values that stay.
+        moved: Those of them that must go to the end of the run, to be put in order of step.
+        statistics: Which rows of statistics are selected, by a file's name and a block's offset.
+        notes: Notes that say which damage has been reported, so that the copy verifies.
+    """
+
+    run: str
     index: FileIndex
-    view: View
+    name: str
     kept: np.ndarray
     moved: np.ndarray
+    statistics: Mapping[tuple[str, int], np.ndarray]
     notes: Sequence[Note]
-    """Says which of its losses have been reported, so that the copy verifies."""
 
 
 class RunPlan:
-    """The plan for the one run that `runs` become.
+    """The plan for the one new run that `runs` become.
+
+    Args:
+        runs: What `selection` selects of each old run.
+        renames: The new name of each tag that changes.
+        sorts: Whether to sort a tag whose steps were written out of order.
 
     Attributes:
-        files: In the order in which TensorBoard will read their copies.
+        files: The old files, in the order in which TensorBoard will read their copies.
         keeps_restarts: Whether restart markers stay.
-        sorted_tags: The new names of the tags whose values have to be put in order of step.
-        steps: For a thinned log, the steps that stay of each new tag.
+        thinned_steps: With `at_most`, the steps that stay of each new tag.
+        sorted_tags: The new tags whose values have to be put in order of step.
         left_out: For a call and its step, how many of its summaries are left out on purpose.
         abandoned: How many selected summaries are left out because a restart abandoned them.
         shared_steps: How many steps of joined tags have values from several of them.
+
+    Raises:
+        SummaryStoreError: A rename would lose a value, or cannot be made.
     """
 
     def __init__(
         self,
-        reader: LogReader,
-        runs: Sequence[str],
+        runs: Sequence[SelectedRows],
         selection: Selection,
         renames: Mapping[str, str],
         *,
         sorts: bool,
     ) -> None:
-        self.renames = renames
+        self.selection, self.renames, self._sorts = selection, renames, sorts
         self._origins: dict[tuple[str, str], int] = {}
         self._tags: dict[str, int] = {}
         self.is_merged = len(runs) > 1
         # One run's marker would hide another's steps, and thinning may drop the step that rewinds.
-        only_current = selection.current or self.is_merged or selection.at_most is not None
-        self.keeps_restarts = not only_current
+        self.keeps_restarts = not (selection.current or self.is_merged or selection.at_most)
+        # Thinning comes last, since it spreads over the steps of the joined tags together.
         asked = dataclasses.replace(selection, at_most=None)
-        views = [dataclasses.replace(asked, current=only_current).view(reader, run) for run in runs]
-        self.is_empty = not any(view.infos for view in views)
-        files = [(index, view) for view in views for index in view.files]
-        values = self._gather(reader, runs, asked)
-        order = sorted(range(len(files)), key=lambda number: output.name_of(files[number][0]))
+        candidates = dataclasses.replace(asked, current=not self.keeps_restarts)
+        runs = [candidates.rows(rows.index) for rows in runs]
+        self.is_empty = not any(map(describe, runs))
+        self.thinned_steps = self._thin(runs, selection.at_most) if selection.at_most else None
+
+        files = [(rows.run, index) for rows in runs for index in rows.index.files]
+        order = sorted(range(len(files)), key=lambda number: _name_of_copy(files[number][1]))
+        values = self._gather(runs, asked)
         values["file"] = np.argsort(order)[values["file"]]
         values = values[np.lexsort((values["place"], values["file"]))]
 
-        kept = values["selected"] & (values["current"] | (not only_current))
-        self.steps = None if selection.at_most is None else self._thin(views, selection.at_most)
-        self.sorted_tags: set[str] = set()
-        self.abandoned = _count(values[values["selected"] & ~kept])
-        self.shared_steps = 0
+        kept = values["selected"] & (values["current"] | self.keeps_restarts)
         moved = np.zeros(len(values), bool)
+        self.abandoned, self.shared_steps = _count(values[values["selected"] & ~kept]), 0
+        self.sorted_tags: set[str] = set()
         by_tag = np.argsort(values["tag"], kind="stable")
-        bounds = np.searchsorted(values["tag"][by_tag], np.arange(len(self._tags) + 1))
-        for tag, (start, end) in zip(self._tags, itertools.pairwise(bounds), strict=True):
-            rows = by_tag[start:end]
-            kept[rows] = self._choose(tag, values[rows], kept[rows], selection.latest, sorts)
-            moved[rows] = kept[rows] & (tag in self.sorted_tags)
+        for tag, part in zip(
+            self._tags, _parts(values["tag"][by_tag], len(self._tags)), strict=True
+        ):
+            at = by_tag[part]
+            kept[at] = self._keep_of_tag(tag, values[at], kept[at])
+            moved[at] = kept[at] & (tag in self.sorted_tags)
 
-        self._require_distinct(values[kept & values["ours"]])
-        self.left_out = _left_out(values[values["ours"]], kept[values["ours"]])
-        bounds = np.searchsorted(values["file"], np.arange(len(files) + 1))
-        places = values["place"]
-        notes = _notes_of_losses(views)
-        self.files = [
-            FilePlan(
-                index, view, places[a:b][kept[a:b]], places[a:b][moved[a:b]], notes[index.file.name]
+        ours = values["ours"]
+        self._require_distinct(values[kept & ours])
+        self.left_out = _left_out(values[ours], kept[ours])
+        arrays = values[kept & ours & values["chunk"]]
+        self._kept_arrays = set(arrays[["origin", "step", "preview"]].tolist())
+
+        notes = _notes_of_damage(runs)
+        statistics = {rows.run: statistics_positions(rows) for rows in runs}
+        self.files = []
+        for number, part in zip(order, _parts(values["file"], len(files)), strict=True):
+            run, index = files[number]
+            file = FilePlan(
+                run=run,
+                index=index,
+                name=_name_of_copy(index),
+                kept=values["place"][part][kept[part]],
+                moved=values["place"][part][moved[part]],
+                statistics=statistics[run],
+                notes=notes[index.file.name],
             )
-            for (index, view), (a, b) in zip(
-                [files[n] for n in order], itertools.pairwise(bounds), strict=True
-            )
-        ]
-        arrays = values[kept & values["ours"] & values["chunk"]]
-        self._arrays = set(arrays[["origin", "step", "preview"]].tolist())
+            self.files.append(file)
 
     def rename(self, tag: str) -> str:
         return self.renames.get(tag, tag)
 
-    def _gather(self, reader: LogReader, runs: Sequence[str], asked: Selection) -> np.ndarray:
-        """Every value of the runs once, however many copies of it they hold."""
+    def keeps_array(self, run: str, tag: str, call: Call) -> bool:
+        """Tell whether the array that a preview was made of stays."""
+        known_by = int(call.job, 16) if call.count == UNCOUNTED else call.id
+        return (self._origins.get((run, tag)), call.step, known_by) in self._kept_arrays
+
+    def _thin(self, runs: Sequence[SelectedRows], at_most: int) -> dict[str, np.ndarray]:
+        steps = collections.defaultdict(list)
+        for rows in runs:
+            for tag in {info.tag for info in describe(rows)}:
+                steps[self.rename(tag)].append(distinct_steps(rows.narrow([tag])))
+        return {tag: spread(np.unique(np.concatenate(steps[tag])), at_most) for tag in steps}
+
+    def _gather(self, runs: Sequence[SelectedRows], asked: Selection) -> np.ndarray:
+        """Return a row for every value of the runs, and only one where a run holds copies of it."""
         parts: list[np.ndarray] = []
-        for run in runs:
-            whole, current = reader.select(run), reader.select(run, current=True)
-            places = whole.places(), asked.view(reader, run).places(), current.places()
-            for index, *of_file in zip(whole.files, *places, strict=True):
+        for rows in runs:
+            present, selected, current = (
+                selection.rows(rows.index).places()
+                for selection in (Selection(), asked, Selection(current=True))
+            )
+            for number, index in enumerate(rows.index.files):
                 found = index.tables
                 part = np.concatenate(
-                    [self._columns(run, found, rows) for rows in (found.scalars, found.chunks)]
-                )
-                present, part["selected"], part["current"] = (
-                    np.isin(part["place"], each) for each in of_file
+                    [self._values(rows.run, found, each) for each in (found.scalars, found.chunks)]
                 )
                 part["file"] = len(parts)
-                parts.append(part[present])
+                part["selected"] = np.isin(part["place"], selected[number])
+                part["current"] = np.isin(part["place"], current[number])
+                parts.append(part[np.isin(part["place"], present[number])])
         return np.concatenate(parts)
 
-    def _columns(self, run: str, found: tables.Tables, rows: np.ndarray) -> np.ndarray:
-        part = np.zeros(len(rows), _VALUE)
-        part["place"], part["ours"] = tables.places(rows), ~tables.is_foreign(rows)
-        for name in ("step", "call", "clock"):
-            part[name] = rows[name]
+    def _values(self, run: str, found: tables.Tables, rows: np.ndarray) -> np.ndarray:
+        """Turn a file's table of scalars, or of chunks, into rows of the plan."""
+        values = np.zeros(len(rows), _VALUE)
+        values["place"], values["ours"] = tables.places(rows), ~tables.is_foreign(rows)
+        values["step"], values["call"], values["clock"] = rows["step"], rows["call"], rows["clock"]
+        values["chunk"] = rows is found.chunks
+
         lines, numbers = np.unique(rows["series"], return_inverse=True)
         tags = [found.series(line).tag for line in lines.tolist()]
-        part["origin"] = _numbered(self._origins, [(run, tag) for tag in tags])[numbers]
-        part["tag"] = _numbered(self._tags, map(self.rename, tags))[numbers]
-        for number in np.unique(numbers[rows["slot"] < 0]).tolist():
+        values["origin"] = _numbered(self._origins, [(run, tag) for tag in tags])[numbers]
+        values["tag"] = _numbered(self._tags, map(self.rename, tags))[numbers]
+        for number in np.unique(numbers[rows["slot"] < 0]).tolist():  # Such as a graph.
             if tags[number] in self.renames:
                 raise SummaryStoreError(
                     f"{tags[number]!r} cannot be renamed: its events have no tag of their own."
                 )
+
         lines, numbers = np.unique(rows["context"], return_inverse=True)
         contexts = list(map(found.context, lines.tolist()))
-        part["host"] = np.array([context.host for context in contexts])[numbers]
-        # A preview of version 1 knows its job, but not its call.
+        values["host"] = np.array([context.host for context in contexts])[numbers]
         jobs = np.array([int(context.job, 16) for context in contexts], "u8")[numbers]
-        is_old = np.array([context.count == UNCOUNTED for context in contexts], bool)[numbers]
-        part["preview"] = np.where(is_old, jobs, rows["call"])
-        part["chunk"] = rows is found.chunks
-        return part
+        is_version_1 = np.array([context.count == UNCOUNTED for context in contexts], bool)[numbers]
+        values["preview"] = np.where(is_version_1, jobs, rows["call"])
+        return values
 
-    def _thin(self, views: Sequence[View], at_most: int) -> dict[str, np.ndarray]:
-        parts = collections.defaultdict(list)
-        for view in views:
-            for tag in {info.tag for info in view.infos}:
-                parts[self.rename(tag)].append(view.narrow([tag]).steps())
-        return {tag: spread(np.unique(np.concatenate(parts[tag])), at_most) for tag in parts}
-
-    def _choose(
-        self, tag: str, values: np.ndarray, kept: np.ndarray, latest: bool, sorts: bool
-    ) -> np.ndarray:
-        """Takes all the values of one new tag, in TensorBoard's order, and says which stay."""
+    def _keep_of_tag(self, tag: str, values: np.ndarray, kept: np.ndarray) -> np.ndarray:
+        """Narrow down which values of one new tag stay, given them all in TensorBoard's order."""
         steps = values["step"]
-        if self.steps is not None:
-            kept &= np.isin(steps, self.steps.get(tag, ()))
+        if self.thinned_steps is not None:
+            kept &= np.isin(steps, self.thinned_steps.get(tag, ()))
         is_joined = len(np.unique(values["origin"][kept])) > 1
-        if not is_joined and not (sorts and _is_out_of_order(values)):
-            # An abandoned step stays only if what made TensorBoard hide it stays too.
+        if not is_joined and not (self._sorts and _is_out_of_order(values)):
+            # An abandoned step stays only if the step that made TensorBoard hide it stays too.
             revived = kept & ~values["current"] & _is_hidden(values)
             revived[kept] &= ~_is_hidden(values[kept])
             self.abandoned += _count(values[revived])
             return kept & ~revived
+        # In order of step nothing would hide an abandoned value, so they all go.
         self.abandoned += _count(values[kept & ~values["current"]])
         kept &= values["current"]
         replaced = _is_replaced(values[kept])
-        if latest:
+        if self.selection.latest:
             kept[kept] = ~replaced
-        else:
+        elif replaced.any():
             self.shared_steps += len(np.unique(steps[kept][replaced]))
-        if (replaced.any() and not latest) or (np.diff(steps[kept]) < 0).any():
+            self.sorted_tags.add(tag)
+        if (np.diff(steps[kept]) < 0).any():
             self.sorted_tags.add(tag)
         return kept
 
     def _require_distinct(self, values: np.ndarray) -> None:
-        """Refuses to give two values of one call the same tag: they would read as one."""
+        """Refuse to give two values of one call the same tag, since they would read as one."""
         if not self.renames:
             return
         old = [tag for _, tag in self._origins]
         keys = [values[name] for name in ("call", "step", "host", "tag")]
-        origins = _numbered({}, old)[values["origin"]]
-        other = grouping.matches(keys, keys)
-        for at in np.flatnonzero(origins != origins[other])[:1]:
-            first, second = sorted(old[values["origin"][each]] for each in (at, other[at]))
+        old_tags, twin = _numbered({}, old)[values["origin"]], grouping.matches(keys, keys)
+        for at in np.flatnonzero(old_tags != old_tags[twin])[:1]:
+            first, second = sorted(old[values["origin"][each]] for each in (at, twin[at]))
             raise SummaryStoreError(
                 f"{first!r} and {second!r} would both be {self.rename(first)!r}, but one write "
                 f"stored both at step {values['step'][at]}, and a write has one value for a tag. "
                 "Leave one out with --exclude, or choose another name."
             )
 
-    def keeps_array(self, run: str, tag: str, call: Call) -> bool:
-        """Whether the array that a preview was made of stays."""
-        number = int(call.job, 16) if call.count == UNCOUNTED else call.id
-        return (self._origins.get((run, tag)), call.step, number) in self._arrays
+
+def _name_of_copy(index: FileIndex) -> str:
+    """Return a name for a file's copy. TensorBoard opens only those with "tfevents" in them."""
+    name = posixpath.basename(index.file.name).removesuffix(".gz")
+    if "tfevents" in name:
+        return name
+    return f"events.out.tfevents.{max(0, int(index.opened))}.{name[:100]}"
 
 
-def _notes_of_losses(views: Iterable[View]) -> Mapping[str, list[Note]]:
-    notes = collections.defaultdict(list)
-    for view in views:
-        for summary in view.incomplete():
-            fields = {"event": INCOMPLETE, "tag": summary.tag, "step": summary.step}
-            notes[summary.source].append(Note(summary.wall_time, fields))
-        ours = [index.file.name for index in view.files if index.stretches]
-        for call in view.torn_calls():
-            notes[ours[-1]].append(Note(0.0, {"event": TORN, "call": call}))
-    return notes
-
-
-def _numbered(numbers: dict[Any, int], keys: Iterable[object]) -> np.ndarray:
+def _numbered(numbers: dict[_Key, int], keys: Iterable[_Key]) -> np.ndarray:
+    """Return each key's number, and give the next free one to a key that has none."""
     return np.array([numbers.setdefault(key, len(numbers)) for key in keys], "i4")
 
 
-def _summaries(values: np.ndarray) -> np.ndarray:
-    """A row for each summary, however many chunks it has."""
-    keys = values[["call", "step", "origin", "host"]].astype("u8,i8,i4,i4")
-    return np.unique(keys)
+def _parts(sorted_numbers: np.ndarray, count: int) -> list[slice]:
+    """Return where each number below `count` lies in the array."""
+    bounds = sorted_numbers.searchsorted(np.arange(count + 1)).tolist()
+    return [slice(start, end) for start, end in itertools.pairwise(bounds)]
 
 
-def _count(values: np.ndarray) -> int:
-    is_ours = values["ours"]
-    return len(_summaries(values[is_ours])) + int(np.count_nonzero(~is_ours))
-
-
-def _left_out(values: np.ndarray, kept: np.ndarray) -> dict[tuple[int, int], int]:
-    gone = values[~kept]
-    calls = _summaries(gone[np.isin(gone["call"], values["call"][kept])])[["f0", "f1"]]
-    return collections.Counter(calls.tolist())
+def _is_out_of_order(values: np.ndarray) -> bool:
+    """Tell whether the steps go back, although no restart says so and none is written again."""
+    steps = values["step"][values["current"]]
+    distinct = steps[grouping.starts([steps])]
+    return bool((np.diff(distinct) < 0).any()) and len(np.unique(distinct)) == len(distinct)
 
 
 def _is_hidden(values: np.ndarray) -> np.ndarray:
-    """Which of a tag's values have a current one after them, at the same step or an earlier one."""
+    """Mark a tag's values that have a current one after them, at the same or an earlier step."""
     steps = np.where(values["current"], values["step"], np.iinfo(np.int64).max)
     return np.minimum.accumulate(steps[::-1])[::-1] <= values["step"]
 
 
-def _is_out_of_order(values: np.ndarray) -> bool:
-    """Whether the steps go back although no restart says so and none is written again."""
-    steps = values["step"][values["current"]]
-    distinct = steps[np.append(True, steps[1:] != steps[:-1])] if len(steps) else steps
-    return bool((np.diff(distinct) < 0).any()) and len(np.unique(distinct)) == len(distinct)
-
-
 def _is_replaced(values: np.ndarray) -> np.ndarray:
-    """Which values are at a step that another of the joined tags wrote later."""
+    """Mark the values at a step that another of the joined tags wrote later."""
     order = np.lexsort((values["clock"], values["step"]))
     steps, origins = values["step"][order], values["origin"][order]
     replaced = np.zeros(len(values), bool)
     replaced[order] = origins != origins[np.searchsorted(steps, steps, side="right") - 1]
     return replaced
+
+
+def _summaries(values: np.ndarray) -> np.ndarray:
+    """Return a row for each of our summaries, however many chunks it has."""
+    fields = ["call", "step", "origin", "host"]
+    return np.unique(values[fields].astype([(name, _VALUE[name]) for name in fields]))
+
+
+def _count(values: np.ndarray) -> int:
+    return len(_summaries(values[values["ours"]])) + int(np.count_nonzero(~values["ours"]))
+
+
+def _left_out(values: np.ndarray, kept: np.ndarray) -> dict[tuple[int, int], int]:
+    gone = values[~kept]
+    of_kept_calls = gone[np.isin(gone["call"], values["call"][kept])]
+    return collections.Counter(_summaries(of_kept_calls)[["call", "step"]].tolist())
+
+
+def _notes_of_damage(runs: Iterable[SelectedRows]) -> Mapping[str, list[Note]]:
+    """Return the notes that mark incomplete arrays and torn calls as known, by old file."""
+    notes = collections.defaultdict(list)
+    for rows in runs:
+        for summary in incomplete_summaries(rows):
+            fields = {"event": INCOMPLETE, "tag": summary.tag, "step": summary.step}
+            notes[summary.source].append(Note(wall_time=summary.wall_time, fields=fields))
+        ours = [index.file.name for index in rows.index.files if index.stretches]
+        for call in torn_calls(rows):
+            notes[ours[-1]].append(Note(wall_time=0.0, fields={"event": TORN, "call": call}))
+    return notes

@@ -1,34 +1,66 @@
-"""Writes what is intact and selected of a log as new, clean event files."""
+"""The `repair` command's work: copies a log without its damage, and filters, renames and merges.
+
+Everything that can be refused is refused before the first byte is written. So all the new runs are
+planned first, and only then copied.
+"""
 
 import collections
 import dataclasses
 import os
-import tempfile
-from collections.abc import Callable, Mapping
+import posixpath
+import re
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any
 
-from summarystore._read import Loss
-from summarystore._read.embeddings import copy_embeddings
-from summarystore._read.projector import ProjectorFile
-from summarystore._read.selection import Selection
+from summarystore import _kinds
+from summarystore._errors import SummaryStoreError
+from summarystore._format import records
+from summarystore._read import Loss, Selection, TagInfo, describe, open_log, require_matches
+from summarystore._read.embeddings import ProjectorFile, copy_embeddings
 from summarystore._read.sidecars import copy_sidecars
-from summarystore._read.source import open_log
-from summarystore._repair.copying import RunCopier
-from summarystore._repair.edits import Edits, require_one_kind
-from summarystore._repair.output import Output, require_no_log
+from summarystore._repair.copying import RepairedLog, copy_run
 from summarystore._repair.plan import RunPlan
-from summarystore._repair.sorting import Sorter
 from summarystore._storage import Location
-
-_SORTED_IN_MEMORY_BYTES = 32 << 20
 
 
 @dataclasses.dataclass(frozen=True)
+class Edits:
+    """The new names that a repair gives to tags and runs.
+
+    Attributes:
+        rename: Rules such as `cost=loss` or `eval/*=val/*`. All of them apply to the old names.
+        into: The one run that all the selected runs become.
+
+    Raises:
+        ValueError: A rule cannot be read, or `into` would lie outside DEST.
+    """
+
+    rename: Sequence[str] = ()
+    into: str | None = None
+
+    def __post_init__(self) -> None:
+        for rule in self.rename:
+            if "=" not in rule[1:-1]:
+                raise ValueError(f"cannot read --rename {rule!r}; expected OLD=NEW")
+        if self.into is not None and (
+            not self.into or self.into[0] == "/" or ".." in re.split(r"[/\\]", self.into)
+        ):
+            raise ValueError(
+                f"--into {self.into!r} is not a folder below DEST; name a run, or . for DEST itself"
+            )
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class RepairReport:
     """What `repair` wrote, and what the source had lost.
 
-    `abandoned` and `shared_steps` are those of `RunPlan`, over all runs. `copied` counts the files
-    that were copied from beside the event files, and `beside` describes those that were not.
+    Attributes:
+        files, records, size_bytes: The event files that were written, and what they hold.
+        losses: The damage in the source, less what is known to lie outside the selection.
+        abandoned: How many selected summaries were left out because a restart abandoned them.
+        shared_steps: How many steps of joined tags have values from several of them.
+        copied: How many files were copied from beside the event files.
+        beside: A line for each sort of thing that lies there and was not copied.
     """
 
     files: int
@@ -52,9 +84,17 @@ def repair(
     copy_beside: bool = False,
     progress: Callable[[int, int], None] | None = None,
 ) -> RepairReport:
-    """Writes the selected part of `source` into `dest`. Filters apply to the old names.
+    """Write the selected part of `source` into `dest`, as files that stock TensorBoard opens.
 
-    `progress` is called now and then with the bytes done and the bytes to do in all.
+    Args:
+        source: An event file, a folder tree or a URL. It is never changed.
+        dest: A folder or a URL that holds no event files yet.
+        selection: What to keep, by the old names. By default, all that is intact.
+        edits: New names for tags and runs.
+        storage_options: Passed to fsspec, for whichever of `source` and `dest` is a URL.
+        live: The log is still being written, so an unfinished end is no damage.
+        copy_beside: Also copy what other tools keep beside the event files, such as profiles.
+        progress: Called now and then with the bytes of the log that are done, and the total.
 
     Raises:
         SummaryStoreError: `dest` already holds event files, there is nothing to repair, or an edit
@@ -62,24 +102,24 @@ def repair(
     """
     selection, edits = selection or Selection(), edits or Edits()
     reader = open_log(source, storage_options=storage_options, live=live)
-    folder = Location(dest, storage_options)
-    require_no_log(folder)
+    root = Location(dest, storage_options)
+    _require_no_log(root)
     losses = selection.relevant(reader.verify())
-    views = selection.views(reader)
-    renames = edits.renames({info.tag for view in views.values() for info in view.infos})
-    sidecars = [sidecar for sidecar in reader.sidecars if selection.has_run(sidecar.run)]
-    copied = [sidecar for sidecar in sidecars if copy_beside and sidecar.can_copy]
-    sources = collections.defaultdict(list)
-    for run in views:
-        sources[edits.run(run)].append(run)
+    selected = reader.log.select(selection)
+    infos = {run: describe(rows) for run, rows in selected.items()}
+    renames = _renames(edits.rename, {info.tag for of_run in infos.values() for info in of_run})
+
+    old_runs = collections.defaultdict(list)
+    for run in selected:
+        old_runs[run if edits.into is None else posixpath.normpath(edits.into)].append(run)
     # A copy or a part of a log keeps its order. An edited log is meant to be looked at.
     sorts = edits != Edits() or bool(selection.exclude or selection.at_most)
     plans = {}
-    for new, runs in sources.items():
-        require_one_kind((info for run in runs for info in views[run].infos), renames)
-        plans[new] = RunPlan(reader, runs, selection, renames, sorts=sorts)
+    for new_run, runs in old_runs.items():
+        _require_one_kind((info for run in runs for info in infos[run]), renames)
+        plans[new_run] = RunPlan([selected[run] for run in runs], selection, renames, sorts=sorts)
 
-    done, total = 0, sum(index.file.size_bytes for view in views.values() for index in view.files)
+    done, total = 0, sum(f.index.file.size_bytes for plan in plans.values() for f in plan.files)
 
     def advance(size_bytes: int) -> None:
         nonlocal done
@@ -87,21 +127,87 @@ def repair(
         if progress:
             progress(min(done, total), total)
 
-    output, copied_files = Output(folder), copy_sidecars(copied, folder)
+    sidecars = [sidecar for sidecar in reader.log.sidecars if selection.has_run(sidecar.run)]
+    to_copy = [sidecar for sidecar in sidecars if copy_beside and sidecar.can_copy]
+    copied, output = copy_sidecars(to_copy, root), RepairedLog(root)
     for run, plan in plans.items():
-        with tempfile.SpooledTemporaryFile(_SORTED_IN_MEMORY_BYTES) as scratch:
-            RunCopier(plan, selection, Sorter(scratch), advance).write(output, run)
-        configs = [
-            (f.index.file, f.kept) for f in plan.files if isinstance(f.index.file, ProjectorFile)
-        ]
-        copy_embeddings(configs, folder if run == "." else folder / run, plan.rename)
+        copy_run(plan, output, run, advance)
+        files = [(file.index.file, file.kept) for file in plan.files]
+        embeddings = [(file, kept) for file, kept in files if isinstance(file, ProjectorFile)]
+        copy_embeddings(embeddings, root / run, plan.rename)
     return RepairReport(
-        output.files,
-        output.records,
-        output.size_bytes,
-        tuple(losses),
-        sum(plan.abandoned for plan in plans.values()),
-        sum(plan.shared_steps for plan in plans.values()),
-        copied_files,
-        tuple(str(each) for each in sidecars if each not in copied and not each.is_read),
+        files=output.files,
+        records=output.records,
+        size_bytes=output.size_bytes,
+        losses=tuple(losses),
+        abandoned=sum(plan.abandoned for plan in plans.values()),
+        shared_steps=sum(plan.shared_steps for plan in plans.values()),
+        copied=copied,
+        beside=tuple(str(each) for each in sidecars if each not in to_copy and not each.is_read),
     )
+
+
+def _require_no_log(root: Location) -> None:
+    found = root.stat()
+    if found and not found.is_folder:
+        raise SummaryStoreError(f"{root} is a file. Name a folder to write the repaired log to.")
+    for entry in root.walk() if found else ():
+        if "tfevents" in entry.location.name:
+            raise SummaryStoreError(
+                f"{root} already holds event files, such as {entry.relative}. TensorBoard would "
+                "show the repaired files together with them: name a new folder."
+            )
+
+
+def _renames(rules: Iterable[str], tags: Collection[str]) -> dict[str, str]:
+    """Return the new name of each of `tags` that the rules change."""
+    found: dict[str, str] = {}
+    for rule in rules:
+        for old, new in _apply(rule, tags).items():
+            if found.setdefault(old, new) != new:
+                raise SummaryStoreError(
+                    f"{old!r} is renamed to both {found[old]!r} and {new!r}. Keep one of them."
+                )
+            if not new or f"{new}/".startswith(f"{records.MARKER_TAG}/"):
+                raise SummaryStoreError(f"{new!r} cannot be a tag. Choose another name.")
+    return {old: new for old, new in found.items() if old != new}
+
+
+def _apply(rule: str, tags: Collection[str]) -> dict[str, str]:
+    # Tags may hold an equals sign themselves, so the log says where the rule splits.
+    splits = [(rule[:at], rule[at + 1 :]) for at, sign in enumerate(rule) if sign == "="]
+    for old, new in splits:
+        if old in tags:
+            return {old: new}
+    for old, new in splits:
+        if "*" not in old:
+            continue
+        if (old.count("*"), new.count("*")) != (1, 1):
+            raise SummaryStoreError(
+                f"Cannot rename {old!r} to {new!r}. Put one * on each side, as in 'train/*=tr/*'."
+            )
+        pattern = re.compile("(.*)".join(map(re.escape, old.split("*"))), re.DOTALL)
+        matches = filter(None, map(pattern.fullmatch, tags))
+        if found := {match[0]: new.replace("*", match[1]) for match in matches}:
+            return found
+    old, _ = splits[0]
+    require_matches("tag", [old], tags)
+    raise SummaryStoreError(f"{old!r} is not a tag. Of a glob, a rename knows only *.")
+
+
+def _require_one_kind(infos: Iterable[TagInfo], renames: Mapping[str, str]) -> None:
+    """Refuse to join tags of different kinds, of which TensorBoard would show only the first."""
+    kinds: dict[tuple[str, str], set[str]] = collections.defaultdict(set)
+    for info in infos:
+        if info.kind != _kinds.STATISTICS:
+            kinds[info.run, info.tag].add(info.kind)
+    firsts: dict[str, tuple[str, str]] = {}
+    for (run, tag), found in kinds.items():
+        new = renames.get(tag, tag)
+        first_run, first_tag = firsts.setdefault(new, (run, tag))
+        if found != (expected := kinds[first_run, first_tag]):
+            raise SummaryStoreError(
+                f"{new!r} would join {first_tag!r} of run {first_run!r} ({min(expected)}) and "
+                f"{tag!r} of run {run!r} ({min(found)}), and TensorBoard shows only "
+                "one kind for a tag. Leave one out with --kind or --exclude."
+            )

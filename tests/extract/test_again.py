@@ -11,7 +11,6 @@ import numpy as np
 import pytest
 
 import summarystore as ss
-from summarystore._extract import spill_map
 from support.extraction import manifest, names, photos, points, tree, write
 
 
@@ -69,10 +68,7 @@ def test_a_log_that_is_being_written_can_be_followed(tmp_path, out):
     assert ss.extract(tmp_path / "live", out).written == 0
 
 
-@pytest.mark.parametrize("spills", [False, True])
-def test_a_name_that_gains_a_second_step_loses_its_plain_name(log, out, spills, monkeypatch):
-    if spills:
-        monkeypatch.setattr(spill_map, "_MAX_RECENT", 2)
+def test_a_name_that_gains_a_second_step_loses_its_plain_name(log, out):
     ss.extract(log, out)
     write(log, (2, {"out": ss.Image(photos(1, seed=2), names=["dog"])}))
 
@@ -240,10 +236,10 @@ def test_two_extractions_at_once_share_the_manifest(log, out):
     assert list(manifest(out)) == names(out) == ["out/cat.png", "out/dog.png", "x/00000001.npy"]
 
 
-@pytest.fixture
-def long_log(tmp_path):
+@pytest.fixture(scope="module")
+def long_log(tmp_path_factory):
     steps = ((s, {"loss": float(s), "out": ss.Image(photos(50, s))}) for s in range(20))
-    return write(tmp_path / "long", *steps)
+    return write(tmp_path_factory.mktemp("long"), *steps)
 
 
 def test_an_interruption_keeps_what_was_done(long_log, out):
@@ -261,18 +257,18 @@ def test_an_interruption_keeps_what_was_done(long_log, out):
     assert_as_if_fresh(long_log, out)
 
 
-@pytest.mark.parametrize("journal_secs", [0, 1000])
-def test_a_killed_extraction_resumes_without_rewriting(long_log, out, journal_secs):
+@pytest.mark.parametrize("speed", [1e9, 0], ids=["with journals", "before the first journal"])
+def test_a_killed_extraction_resumes_without_rewriting(long_log, out, speed):
     script = f"""
-import os, signal, sys
+import os, signal, sys, time
 import summarystore as ss
-from summarystore._extract import manifest
-manifest._JOURNAL_SECS = {journal_secs}
+time.monotonic = lambda real=time.monotonic: real() * {speed}
 kill = lambda done, total: done > total / 2 and os.kill(os.getpid(), signal.SIGKILL)
 ss.extract(*sys.argv[1:], progress=kill, jobs=2)
 """
     killed = subprocess.run([sys.executable, "-c", script, long_log, out])
     assert killed.returncode == -signal.SIGKILL
+    assert (out / ".summarystore-journal").exists() == bool(speed)
     before = identities(out / "out")
 
     report = ss.extract(long_log, out)

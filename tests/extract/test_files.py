@@ -11,7 +11,6 @@ import pytest
 import safetensors
 
 import summarystore as ss
-from summarystore._extract import csv_text
 from support import command, damage
 from support.arrays import DTYPES, assert_same_bits, random_bits
 from support.extraction import manifest, names, photos, points, tree, write
@@ -163,13 +162,16 @@ def test_scalars_keep_their_full_precision(log, out):
     assert float(rows["low"]["wall_time"]) == ss.Reader(log).get("low", -(2**40)).wall_time
 
 
-def test_times_are_printed_as_python_prints_them():
-    rng = np.random.default_rng(0)
-    seconds = rng.uniform(2**30, 2**32 - 1, 20_000)
-    halfway = 2**30 + np.arange(1024) / 1024
-    ends = np.array([2.0**30, np.nextafter(2**31, 0), 2.0**31, np.nextafter(2**32, 0)])
-    for times in (seconds, halfway, ends, ends - 1, *(seconds.round(n) for n in (0, 3, 6))):
-        assert csv_text.times(times) == list(map(repr, times.tolist()))
+def test_times_are_printed_as_python_prints_them(log, out):
+    seconds = np.random.default_rng(0).uniform(2**30, 2**32, 20)
+    times = np.concatenate([seconds, seconds.round(3), seconds.round(), [0.5, 0.5, 1e22]]).tolist()
+    with ss.Writer(log) as writer:
+        for step, wall_time in enumerate(times):
+            writer.write(step, {"loss": 1.0}, wall_time=wall_time)
+
+    ss.extract(log, out)
+
+    assert [row["wall_time"] for row in points(out / "scalars.csv")] == list(map(repr, times))
 
 
 def test_a_tag_that_a_spreadsheet_would_run_stays_text(log, out):

@@ -3,7 +3,7 @@
 import numpy as np
 
 import summarystore as ss
-from summarystore._extract import tfrecord
+from summarystore._extract import formats
 from support import damage
 from support.extraction import manifest, names, tree, write
 
@@ -48,7 +48,7 @@ def test_a_narrower_selection_leaves_no_shard_to_be_read_twice(log, out):
 
 
 def test_an_item_too_large_for_an_example_becomes_an_ordinary_file(log, out, monkeypatch):
-    monkeypatch.setattr(tfrecord, "MAX_ITEM_BYTES", 1000)
+    monkeypatch.setattr(formats, "MAX_EXAMPLE_BYTES", 1000)  # In place of writing 2 GiB.
     write(log, (0, {"x": KIB[:10]}), (1, {"x": KIB}))
     shards(log, out)
     assert names(out) == ["x/00000.tfrecord", "x/00000001.npy"]

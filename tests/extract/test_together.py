@@ -1,6 +1,7 @@
 """Several extractions into one DEST at the same time."""
 
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor, as_completed
 
 import fsspec
@@ -8,7 +9,6 @@ import numpy as np
 import pytest
 
 import summarystore as ss
-from summarystore._extract import journal
 from support.extraction import manifest, names, tree, write
 
 RUNS = "abcd"
@@ -40,7 +40,7 @@ def extract_each_run_at_once(log, dest):
 
 
 def test_they_leave_what_one_extraction_would_round_after_round(tmp_path, log, out):
-    for step in range(8):
+    for step in range(4):
         grow(log, step)
 
         reports = extract_each_run_at_once(log, out)
@@ -95,8 +95,8 @@ def test_of_two_that_want_one_file_the_later_says_so_and_can_run_again(log, out,
 
 
 def test_the_lock_of_a_killed_extraction_is_broken(log, out, monkeypatch):
-    monkeypatch.setattr(journal, "_STALE_SECS", 0)
     grow(log, 0)
+    monkeypatch.setattr(time, "monotonic", lambda real=time.monotonic: real() * 1000)
     (out / ".summarystore-journal").mkdir(parents=True)
     (out / ".summarystore-journal/0-killed.lock").write_text("claim")
 

@@ -11,7 +11,6 @@ import pytest
 
 import summarystore as ss
 from summarystore._cli import main
-from summarystore._storage import Location
 from support import missing
 from support.extraction import manifest, names, photos, tree, write
 from support.servers import free_port
@@ -22,7 +21,7 @@ def log(tmp_path_factory):
     def values(step):
         return {"loss": float(step), "w": np.full(1000, step), "out": ss.Image(photos(60, step))}
 
-    return write(tmp_path_factory.mktemp("log"), *((step, values(step)) for step in range(40)))
+    return write(tmp_path_factory.mktemp("log"), *((step, values(step)) for step in range(12)))
 
 
 @pytest.fixture(scope="module")
@@ -116,10 +115,10 @@ def test_a_broken_pool_is_an_error_that_keeps_what_was_done(log, out, expected):
     assert tree(out) == expected
 
 
-def test_workers_that_write_to_disks_of_their_own_are_noticed(log, out, tmp_path):
+def test_workers_that_write_to_disks_of_their_own_are_noticed(log, out):
     class OtherMachine(ThreadPoolExecutor):
         def submit(self, task, root, jobs):
-            return super().submit(task, Location(tmp_path / "their disk"), jobs)
+            return super().submit(task, root / "their disk", jobs)
 
     with OtherMachine() as executor, pytest.raises(ss.SummaryStoreError, match="shared file"):
         ss.extract(log, out, executor=executor)

@@ -9,8 +9,7 @@ from tensorboard.backend.event_processing.event_file_loader import RawEventFileL
 from tensorboard.backend.event_processing.plugin_event_accumulator import EventAccumulator
 
 import summarystore as ss
-from summarystore._read.selection import Selection
-from summarystore._repair.repair import repair
+from summarystore._repair import repair
 from support import corpus, damage, logs
 
 
@@ -69,7 +68,7 @@ def test_filters_shrink_a_log(tmp_path, origin):
     data = logs.foreign() if origin == "foreign" else logs.ours(tmp_path / "made")
     for run in ("a", "b"):
         source = logs.saved(tmp_path / "in" / run, data)
-    selection = Selection.of(runs="b", tags=["l*", "image"], steps=slice(6, 20))
+    selection = ss.Selection(runs="b", tags=["l*", "image"], steps=slice(6, 20))
     report = repair(tmp_path / "in", tmp_path / "out", selection)
 
     wanted = [key for key in logs.contents(source) if key[0] in ("loss", "image")]
@@ -86,7 +85,7 @@ def test_latest_keeps_the_last_of_a_repeated_step(tmp_path):
         logs.saved(
             tmp_path / "in", b"".join([damage.version(number), *records]), f"tfevents.{number}"
         )
-    repair(tmp_path / "in", tmp_path / "out", Selection.of(latest=True))
+    repair(tmp_path / "in", tmp_path / "out", ss.Selection(latest=True))
     assert ss.Reader(tmp_path / "out").scalars("loss")["value"].tolist() == [1, 2, 2]
 
 
@@ -97,7 +96,7 @@ def test_a_value_whose_plugin_was_named_on_a_dropped_one_still_shows(tmp_path):
         return damage.record(step, {"tag": "loss", "simple_value": 1}, note)
 
     source = logs.saved(tmp_path / "in", b"".join(map(event, range(4))))
-    repair(source, tmp_path / "out", Selection.of(kinds="text", steps=slice(2, None)))
+    repair(source, tmp_path / "out", ss.Selection(kinds="text", steps=slice(2, None)))
     assert stock(tmp_path / "out") == {("note", "text"): 2}
 
 
