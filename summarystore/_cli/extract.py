@@ -79,9 +79,7 @@ def add_extract(commands: arguments.Commands) -> None:
 
 
 def _extract(options: Namespace) -> Exit:
-    from summarystore._extract import extract
-    from summarystore._extract.planned import SHARD_BYTES  # TEMPORARY: use _extract
-    from summarystore._extract.report import BlockedError  # TEMPORARY: use _extract
+    from summarystore._extract import SHARD_BYTES, BlockedError, extract
     from summarystore._read import Selection
 
     if options.shard_size and options.format != "tfrecord":

@@ -14,7 +14,7 @@ from summarystore._errors import SummaryStoreError
 
 if TYPE_CHECKING:
     from summarystore._read import SelectedRows
-    from summarystore._repair.repair import RepairReport  # TEMPORARY: use _repair
+    from summarystore._repair import RepairReport
 
 _ListedTag = dict[str, Any]
 """A row of `ls`: the fields of a `TagInfo`, with the "dtype" and "shape" of its last summary."""
@@ -176,8 +176,7 @@ def add_repair(commands: arguments.Commands) -> None:
 
 
 def _repair(options: Namespace) -> Exit:
-    from summarystore._repair.edits import Edits  # TEMPORARY: use _repair
-    from summarystore._repair.repair import repair  # TEMPORARY: use _repair
+    from summarystore._repair import Edits, repair
 
     try:
         edits = Edits(rename=tuple(options.rename), into=options.into)
