@@ -27,10 +27,11 @@ import atheris
 
 with atheris.instrument_imports(include=["summarystore"]):
     import summarystore as ss
-    from summarystore._format import carriers, events, framing
+    from summarystore._format import events, framing, wire
     from summarystore._read import body_of
     from summarystore._repair.repair import repair
-    from summarystore._salvage.scan import Damage, Record, scan
+    from summarystore._salvage.frames import Frame
+    from summarystore._salvage.scan import Damage, scan_batches
 
 CORPUS = Path(__file__).resolve().parents[2] / "shared" / "corpus"
 FORMATS = Path(__file__).resolve().parents[1] / "tests" / "formats"
@@ -53,12 +54,13 @@ def framed(payload: bytes) -> bytes:
     return b"".join(framing.frame(payload))
 
 
-def scanned(data: bytes) -> Iterator[Record | Damage]:
-    return scan(lambda offset, size: data[offset : offset + size], len(data))
+def scanned(data: bytes) -> Iterator[Frame | Damage]:
+    for found in scan_batches(lambda offset, size: data[offset : offset + size], len(data)):
+        yield from [found] if isinstance(found, Damage) else found.records()
 
 
 def payloads(data: bytes) -> list[bytes]:
-    return [bytes(found.payload) for found in scanned(data) if isinstance(found, Record)]
+    return [bytes(found.payload) for found in scanned(data) if isinstance(found, Frame)]
 
 
 def mutate_json(text: bytes, rng: random.Random) -> bytes:
@@ -106,8 +108,8 @@ def check_coverage(data: bytes) -> None:
     """Records and damage must tile the file."""
     position = 0
     for found in scanned(data):
-        if isinstance(found, Record):
-            start, end = found.offset, found.offset + len(found.payload) + 16
+        if isinstance(found, Frame):
+            start, end = found.offset, found.end
         else:
             start, end = found.start, found.start if found.mended else found.end
         assert start == position <= end
@@ -153,8 +155,8 @@ def use(data: bytes, scratch: Path) -> None:
 def inflated(payload: bytes) -> bytes | None:
     """The header and the tables of an index or a block, for a mutator to work on."""
     with contextlib.suppress(ss.CorruptDataError):
-        content, data = map(bytes, carriers.carried(payload))
-        if events.parse_header(content)["type"] in ("index", "statistics"):
+        content, data = map(bytes, wire.carried(payload))
+        if events.parse_header(content).type in ("index", "statistics"):
             return content + SEPARATOR + zlib.decompressobj().decompress(data)
     return None
 
@@ -167,7 +169,7 @@ def targets(scratch: Path) -> dict[str, tuple[Callable[[bytes], None], list[byte
     groups = [log[first : first + 3] for log in small for first in range(0, len(log), 3)]
     groups += [[payload] * 20 for log in small for payload in [p for p in log if b"loss" in p][:1]]
     files = [b"".join(map(framed, group)) for group in groups[::5]]
-    holder = b"".join(carriers.carrier(1.0, 1, b"{}", files[1]))
+    holder = b"".join(wire.carrier(1.0, 1, b"{}", files[1]))
 
     # By how each seed starts: the records before it, and the bytes that its tables take.
     places: dict[bytes, tuple[bytes, int]] = {}
@@ -195,7 +197,7 @@ def targets(scratch: Path) -> dict[str, tuple[Callable[[bytes], None], list[byte
         header = _TEXT_BYTES.sub(b"%d" % (len(tables) - row_bytes), header)
         trailer = len(before).to_bytes(8, "little") + b"SSINDEX1" if b'"index"' in header else b""
         use(
-            before + b"".join(carriers.carrier(1.0, 0, header, zlib.compress(tables) + trailer)),
+            before + b"".join(wire.carrier(1.0, 0, header, zlib.compress(tables) + trailer)),
             scratch,
         )
 

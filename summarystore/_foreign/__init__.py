@@ -4,21 +4,20 @@ The result is arrays, stored files and attributes, labelled with the TensorBoard
 were meant for. Which kind that makes them is for `_kinds.dialects` to say.
 """
 
-from summarystore._foreign.description import (
+from summarystore._foreign.dialect import (
     BYTE_STRINGS,
     MESH_PARTS,
     Dashboard,
     Description,
+    Dialect,
     Number,
     Plugin,
     Refused,
-    Restart,
+    Unpacked,
+    is_restart,
+    parse,
 )
-from summarystore._foreign.dialect import Dialect
-from summarystore._foreign.parsing import parse
 from summarystore._foreign.rewrite import Rewriter, file_version, renamed_value
-from summarystore._foreign.scalars import ScalarSieve
-from summarystore._foreign.unpack import Unpacked, unpack
 
 __all__ = [
     "BYTE_STRINGS",
@@ -29,12 +28,10 @@ __all__ = [
     "Number",
     "Plugin",
     "Refused",
-    "Restart",
     "Rewriter",
-    "ScalarSieve",
     "Unpacked",
     "file_version",
+    "is_restart",
     "parse",
     "renamed_value",
-    "unpack",
 ]

@@ -1,18 +1,26 @@
-"""Encoded images and sounds, known by their bytes: what writers declare about them can be wrong."""
+"""Recognises and decodes the images and sounds that other writers store as files.
+
+Everything is judged from the bytes, because the sizes and types that writers declare can be wrong.
+A header may claim any size, so it is checked before memory is allocated for it.
+"""
 
 import collections
 import contextlib
+import dataclasses
 import io
 import math
 import struct
 import warnings
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from summarystore._errors import CorruptDataError, SummaryStoreError
 from summarystore._format.codecs import MAX_IMAGE_BYTES
+
+if TYPE_CHECKING:
+    from PIL.ImageFile import ImageFile
 
 UNKNOWN = ".bin"
 FRAMES = "frames"
@@ -56,7 +64,8 @@ _WAV_DTYPES = {
 }
 
 
-class ArrayType(NamedTuple):
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ArrayType:
     """The array that some encoded bytes decode to."""
 
     shape: tuple[int, ...]
@@ -64,6 +73,7 @@ class ArrayType(NamedTuple):
 
 
 def extension(data: bytes) -> str:
+    """Return the file extension that suits these bytes."""
     for signature, found in _SIGNATURES.items():
         if data.startswith(signature):
             return found
@@ -83,24 +93,24 @@ def is_image(data: bytes) -> bool:
 
 
 def image_type(data: bytes) -> ArrayType | None:
-    """Height, width and channels, from the header alone. None if there is no readable header."""
+    """Return the height, width and channels from the header alone, or None if it is unreadable."""
     if data[:4] == b"\x89PNG" and data[12:16] == b"IHDR" and len(data) >= 26:
         width, height, depth, colour = struct.unpack_from(">IIBB", data, 16)
         if colour in _PNG_CHANNELS:
-            wide = depth == 16 and colour == 0
-            return ArrayType((height, width, _PNG_CHANNELS[colour]), "uint16" if wide else "uint8")
+            dtype = "uint16" if depth == 16 and colour == 0 else "uint8"
+            return ArrayType(shape=(height, width, _PNG_CHANNELS[colour]), dtype=dtype)
     if data[:4] == b"GIF8" and len(data) >= 10:
         width, height = struct.unpack_from("<HH", data, 6)
-        return ArrayType((height, width, 3), "uint8")
+        return ArrayType(shape=(height, width, 3), dtype="uint8")
     try:
         image = _open(data)
     except SummaryStoreError:
         return None
     channels = 4 if image.has_transparency_data else 1 if image.mode in ("1", "L") else 3
-    return ArrayType((image.height, image.width, channels), "uint8")
+    return ArrayType(shape=(image.height, image.width, channels), dtype="uint8")
 
 
-def _open(data: bytes) -> Any:
+def _open(data: bytes) -> "ImageFile":
     from PIL import Image
 
     name = _PILLOW_FORMATS.get(extension(data))
@@ -116,22 +126,22 @@ def _open(data: bytes) -> Any:
 
 
 def frame_count(data: bytes) -> int:
-    """How many frames an animation has, without decoding them; 1 for any other image."""
+    """Count the frames of an animation without decoding them. Any other image has one."""
     found = extension(data)
     if found in (".gif", ".webp") or (found == ".png" and b"acTL" in data[: data.find(b"IDAT")]):
         with contextlib.suppress(Exception):  # Reading the image will say what is wrong with it.
-            return _open(data).n_frames
+            return getattr(_open(data), "n_frames", 1)
     return 1
 
 
 def check_size(images: Sequence[bytes], *, every_frame: bool) -> None:
-    """Refuses images that claim more pixels than their bytes can be expected to hold."""
+    """Refuse images that claim more pixels than their bytes can be expected to hold."""
     claimed = stored = 0
     for data, repeats in collections.Counter(images).items():
-        shape, dtype = image_type(data) or ((0,), "uint8")
-        frame_bytes = math.prod(shape) * np.dtype(dtype).itemsize
+        found = image_type(data) or ArrayType(shape=(0,), dtype="uint8")
+        frame_bytes = math.prod(found.shape) * np.dtype(found.dtype).itemsize
         if frame_bytes > MAX_IMAGE_BYTES:
-            raise CorruptDataError(f"an image claims the shape {shape}, beyond the limit")
+            raise CorruptDataError(f"an image claims the shape {found.shape}, beyond the limit")
         claimed += frame_bytes * repeats * (frame_count(data) if every_frame else 1)
         stored += len(data)
     if claimed > MAX_IMAGE_BYTES + _MAX_RATIO * stored:
@@ -139,12 +149,12 @@ def check_size(images: Sequence[bytes], *, every_frame: bool) -> None:
 
 
 def decode_image(data: bytes) -> np.ndarray:
-    """The pixels, as HWC. An animation gives its first frame."""
+    """Return the pixels, as HWC. An animation gives its first frame."""
     return decode_frames(data, every_frame=False)[0]
 
 
 def decode_frames(data: bytes, *, every_frame: bool = True) -> np.ndarray:
-    """The pixels of an animation, as THWC, each frame drawn over those before it."""
+    """Return the pixels of an animation, as THWC, each frame drawn over those before it."""
     check_size([data], every_frame=every_frame)
     array_type, image = image_type(data), _open(data)
     if array_type is None or (image.height, image.width) != array_type.shape[:2]:
@@ -167,15 +177,17 @@ def decode_frames(data: bytes, *, every_frame: bool = True) -> np.ndarray:
     return frames
 
 
-class Wav(NamedTuple):
-    array_type: ArrayType
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Wav(ArrayType):
+    """The samples of a WAV file, as frames by channels, which lie from byte `start` on."""
+
     sample_rate: int
     sample_bytes: int
     start: int
 
 
 def wav_header(data: bytes) -> Wav | None:
-    """Frames and channels of an uncompressed WAV file; None for anything else."""
+    """Read the header of an uncompressed WAV file, or return None for anything else."""
     position, form = 12, None
     while extension(data) == ".wav" and position + 8 <= len(data):
         name, length = struct.unpack_from("<4sI", data, position)
@@ -190,18 +202,23 @@ def wav_header(data: bytes) -> Wav | None:
         elif name == b"data" and form:
             channels, rate, width, dtype = form
             frames = min(length, len(data) - position) // (channels * width)
-            return Wav(ArrayType((frames, channels), dtype), rate, width, position)
+            return Wav(
+                shape=(frames, channels),
+                dtype=dtype,
+                sample_rate=rate,
+                sample_bytes=width,
+                start=position,
+            )
         position += length + length % 2
     return None
 
 
 def decode_audio(data: bytes) -> np.ndarray:
-    """The samples, as frames by channels. 24-bit samples fill the high bytes of an int32."""
+    """Return frames by channels. 24-bit samples fill the high bytes of an int32."""
     wav = wav_header(data)
     if wav is None:
         raise SummaryStoreError("Only uncompressed WAV is decoded. encoded() gives the bytes.")
-    shape, dtype = wav.array_type
-    raw = np.frombuffer(data, np.uint8, math.prod(shape) * wav.sample_bytes, wav.start)
+    raw = np.frombuffer(data, np.uint8, math.prod(wav.shape) * wav.sample_bytes, wav.start)
     if wav.sample_bytes == 3:
         raw = np.pad(raw.reshape(-1, 3), ((0, 0), (1, 0)))
-    return raw.reshape(-1).view(dtype).reshape(shape)
+    return raw.reshape(-1).view(wav.dtype).reshape(wav.shape)

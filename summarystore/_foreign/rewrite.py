@@ -1,16 +1,26 @@
-"""Copies some values of other writers' events into a new file that stands on its own."""
+"""Edits other writers' events for `repair`, which copies some of their values to a new file.
+
+TensorFlow 1 names a tag's plugin only with its first value. That one may be left out or lost, so
+the first value that is copied is given the name again.
+"""
 
 from collections.abc import Container, Mapping
-from typing import Any
+from typing import TYPE_CHECKING
 
-from summarystore._foreign.description import Dashboard, Plugin
+from summarystore._foreign.dialect import Dashboard, Plugin
 from summarystore._format.framing import Buffer
+
+if TYPE_CHECKING:
+    from tensorboard.compat.proto.event_pb2 import Event
+    from tensorboard.compat.proto.summary_pb2 import Summary
 
 
 class Rewriter:
-    """Serves one new file.
+    """Edits the events of one new file.
 
-    `plugins` has the tags whose later values may lack their metadata, and `renames` new tags.
+    Args:
+        plugins: The plugin of each tag whose later values may lack their metadata.
+        renames: The new name of each tag that gets one.
     """
 
     def __init__(self, plugins: Mapping[str, Plugin], renames: Mapping[str, str]) -> None:
@@ -18,9 +28,9 @@ class Rewriter:
         self._unnamed = set(plugins)
 
     def keep(
-        self, payload: Buffer | None, event: Any, offset: int, places: Container[int]
+        self, payload: Buffer | None, event: "Event", offset: int, places: Container[int]
     ) -> Buffer | None:
-        """The event with only those values whose position, added to `offset`, is in `places`.
+        """Return the event with only the values whose position, plus `offset`, is in `places`.
 
         An event that needs no change keeps the bytes of `payload`, if there is one.
         """
@@ -42,8 +52,8 @@ class Rewriter:
                 payload = None
         return (payload or event.SerializeToString()) if values else None
 
-    def alone(self, event: Any, position: int) -> tuple[str, bytes]:
-        """The new tag of one value, and an event of only that value that fits into any file."""
+    def alone(self, event: "Event", position: int) -> tuple[str, bytes]:
+        """Return the new tag of one value, and an event of that value that fits into any file."""
         single = type(event)(wall_time=event.wall_time, step=event.step)
         single.summary.value.append(event.summary.value[position])
         (value,) = single.summary.value
@@ -51,7 +61,7 @@ class Rewriter:
         _rename(value, self._renames)
         return value.tag or value.node_name, single.SerializeToString()
 
-    def _name_plugin(self, value: Any) -> bool:
+    def _name_plugin(self, value: "Summary.Value") -> bool:
         data = value.metadata.plugin_data
         if data.plugin_name or value.tag not in self._plugins or not value.HasField("tensor"):
             return False
@@ -60,22 +70,22 @@ class Rewriter:
 
 
 def file_version(wall_time: float) -> bytes:
-    """The event that a file starts with."""
+    """Return the event that a file starts with."""
     from tensorboard.compat.proto.event_pb2 import Event
 
     return Event(wall_time=wall_time, file_version="brain.Event:2").SerializeToString()
 
 
 def renamed_value(serialised: bytes, renames: Mapping[str, str]) -> bytes | None:
-    """A `Summary.Value` under its new tag, if it has one."""
+    """Return a `Summary.Value` under its new tag, if it has one."""
     from tensorboard.compat.proto.summary_pb2 import Summary
 
     value = Summary.Value.FromString(serialised)
     return value.SerializeToString() if _rename(value, renames) else None
 
 
-def _rename(value: Any, renames: Mapping[str, str]) -> bool:
-    """Gives a `Summary.Value` its new tag, and says whether it has one."""
+def _rename(value: "Summary.Value", renames: Mapping[str, str]) -> bool:
+    """Give a value its new tag, and return whether it has one."""
     if value.metadata.plugin_data.plugin_name == Dashboard.MESH and _rename_mesh(value, renames):
         return True
     if (new := renames.get(value.tag or value.node_name)) is None:
@@ -86,7 +96,7 @@ def _rename(value: Any, renames: Mapping[str, str]) -> bool:
     return True
 
 
-def _rename_mesh(value: Any, renames: Mapping[str, str]) -> bool:
+def _rename_mesh(value: "Summary.Value", renames: Mapping[str, str]) -> bool:
     from google.protobuf.message import DecodeError
     from tensorboard.plugins.mesh.plugin_data_pb2 import MeshPluginData
 

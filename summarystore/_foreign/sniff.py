@@ -1,4 +1,9 @@
-"""Tells event files from other files by their first bytes."""
+"""Tells event files from other files by their first bytes.
+
+Names mislead both ways: logs get renamed, and a CSV or a data set can have `tfevents` in its name.
+Good checksums are not enough either, since every TFRecord file has the same frames. `file_type`
+serves discovery, and the other functions serve the scan of a file that was taken for a log.
+"""
 
 import codecs
 import enum
@@ -8,7 +13,7 @@ from collections.abc import Callable, Iterator
 
 from summarystore._format import gzipped
 from summarystore._format.framing import HEADER_BYTES
-from summarystore._salvage.clues import Field, fields
+from summarystore._salvage.clues import BYTES, FIXED64, VARINT, WireField, fields_in
 from summarystore._salvage.frames import FRAME_BYTES, Frames, header_length
 
 HEAD_BYTES = 2048
@@ -16,18 +21,17 @@ LEAST_BYTES = FRAME_BYTES + 2
 ZIP = b"PK\x03\x04", b"PK\x05\x06"
 
 _JUDGED_RECORDS = 16
-_VARINT, _FIXED64, _BYTES = 0, 1, 2
-_TIME, _STEP, _VERSION = (1, _FIXED64), (2, _VARINT), (3, _BYTES)
-# For each other field of an event: the number and wire type that its message can open with, and
-# whether that is a message too. The debugger's records share the time and
-# the numbers of these fields, but open with strings there; a tf.train.Example has no time.
+_TIME, _STEP, _VERSION = (1, FIXED64), (2, VARINT), (3, BYTES)
+# For each other field of an event: the numbers and wire types that its message can open with, and
+# whether that first field is a message too. This tells events from the debugger's records, which
+# have fields of the same numbers but open them with strings.
 _OPENINGS = {
-    4: ({(1, _BYTES)}, True),  # graph_def
-    5: ({(1, _BYTES)}, True),  # summary
-    6: ({(1, _VARINT)}, False),  # log_message
-    7: ({(1, _VARINT)}, False),  # session_log
-    8: ({(2, _BYTES)}, True),  # tagged_run_metadata, after its tag
-    9: ({(1, _BYTES), (2, _BYTES)}, True),  # meta_graph_def
+    4: ({(1, BYTES)}, True),  # graph_def
+    5: ({(1, BYTES)}, True),  # summary
+    6: ({(1, VARINT)}, False),  # log_message
+    7: ({(1, VARINT)}, False),  # session_log
+    8: ({(2, BYTES)}, True),  # tagged_run_metadata, after its tag
+    9: ({(1, BYTES), (2, BYTES)}, True),  # meta_graph_def
 }
 _OTHER_FORMATS = (
     *(b"PK\x03\x04", b"PAR1", b"\x93NUMPY", b"\x89PNG", b"\x89HDF", b"\xff\xd8\xff", b"%PDF"),
@@ -45,7 +49,7 @@ _STAND_INS = {
 }
 
 
-class Sort(enum.Enum):
+class FileType(enum.Enum):
     EVENTS = enum.auto()
     ARCHIVE = enum.auto()
     OTHER = enum.auto()
@@ -67,18 +71,18 @@ def opens_with_a_record(head: bytes) -> bool:
     return header_length(head) is not None
 
 
-def sort_of(name: str, head: bytes) -> Sort:
-    """What a file in a folder is, gzipped or not. `tfevents` in its name speaks for it."""
+def file_type(name: str, head: bytes) -> FileType:
+    """Judge a file in a folder, gzipped or not. With `tfevents` in its name, it is never OTHER."""
     is_named = "tfevents" in name
     if is_gzip(head):
         head = gzipped.head(head, HEAD_BYTES)
     # Many a format is a zip archive, so one counts only if there is a sign of a log.
     is_zip = head.startswith(ZIP) and not opens_with_a_record(head)
     if is_tar(head) or (is_zip and (is_named or b"tfevents" in head)):
-        return Sort.ARCHIVE
+        return FileType.ARCHIVE
     if is_named or b"\x1a\x0dbrain.Event:" in head[:64]:
-        return Sort.EVENTS
-    return Sort.EVENTS if _are_events(list(_payloads(head))) else Sort.OTHER
+        return FileType.EVENTS
+    return FileType.EVENTS if _are_events(list(_payloads(head))) else FileType.OTHER
 
 
 def holds_other_records(read: Callable[[int, int], bytes], size: int, head: bytes) -> bool:
@@ -91,7 +95,7 @@ def holds_other_records(read: Callable[[int, int], bytes], size: int, head: byte
 
 
 def _payloads(head: bytes) -> Iterator[bytes]:
-    """What `head` has of each record. None is verified."""
+    """Yield what `head` has of each record, without testing its checksum."""
     position = 0
     while (length := header_length(head[position : position + HEADER_BYTES])) is not None:
         yield head[position + HEADER_BYTES : position + HEADER_BYTES + length]
@@ -104,8 +108,8 @@ def _are_events(payloads: list[bytes]) -> bool:
     return is_opened or any(map(_opens_like_an_event, payloads))
 
 
-def _fields(payload: bytes, start: int, end: int) -> Iterator[Field]:
-    found = fields(lambda at, size: payload[at : at + size], start, end)
+def _fields(payload: bytes, start: int, end: int) -> Iterator[WireField]:
+    found = fields_in(payload, start, end)
     return itertools.takewhile(lambda field: field.end <= end, found)
 
 
@@ -115,11 +119,11 @@ def _opens_like_an_event(payload: bytes) -> bool:
         if key == _VERSION:
             return payload.startswith(b"brain.Event:", field.start)
         if key not in (_TIME, _STEP):
-            return field.wire_type == _BYTES and _has_opening(payload, field)
+            return field.wire_type == BYTES and _has_opening(payload, field)
     return False
 
 
-def _has_opening(payload: bytes, field: Field) -> bool:
+def _has_opening(payload: bytes, field: WireField) -> bool:
     keys, opens_with_message = _OPENINGS.get(field.number, ((), False))
     for inner in itertools.islice(_fields(payload, field.start, field.end), 2):
         if (inner.number, inner.wire_type) in keys:
@@ -127,16 +131,16 @@ def _has_opening(payload: bytes, field: Field) -> bool:
     return False
 
 
-def _is_message(payload: bytes, field: Field) -> bool:
+def _is_message(payload: bytes, field: WireField) -> bool:
     """Whether it opens with a string or message, and its fields fill it as far as can be seen."""
     inner = list(_fields(payload, field.start, field.end))
-    if not inner or inner[0].wire_type != _BYTES:
+    if not inner or inner[0].wire_type != BYTES:
         return False
     return inner[-1].end == field.end or inner[-1].end + HEADER_BYTES > len(payload)
 
 
 def stands_in_for_events(head: bytes) -> str | None:
-    """What the file is, if it took the place of an event file that can still be had."""
+    """Say what the file is, if it took the place of an event file that can still be had."""
     head = head.lstrip().lower()
     return next((what for start, what in _STAND_INS.items() if head.startswith(start)), None)
 

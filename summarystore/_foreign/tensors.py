@@ -1,19 +1,28 @@
-"""Reads a `TensorProto` however it was filled, without TensorFlow."""
+"""Reads a `TensorProto` however it was filled, without TensorFlow.
+
+Its values may be packed as bytes or listed in a field of their type, and a short list stands for a
+longer one by repeating its last value. A few bytes can thus claim any size, so shapes are bounded
+before anything is allocated.
+"""
 
 import csv
 import io
 import itertools
 import math
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from summarystore._errors import CorruptDataError
 from summarystore._format import dtypes
+from summarystore._salvage import clues
+
+if TYPE_CHECKING:
+    from tensorboard.compat.proto.tensor_pb2 import TensorProto
 
 DT_STRING = 7
 MAX_FILLED_BYTES = 64 << 20
-"""A tensor may list fewer values than it holds, and the last then repeats. This bounds that."""
+"""How many bytes a tensor may leave to be filled in by repetition."""
 
 _MAX_RANK = 64
 _MAX_EXTENT = 1 << 48
@@ -62,12 +71,12 @@ _FIELDS = {
 }
 
 
-def dtype_name(tensor: Any) -> str | None:
-    """The name of a numeric tensor's dtype; None for strings and for what has no array form."""
+def dtype_name(tensor: "TensorProto") -> str | None:
+    """Name a numeric tensor's dtype. Return None for strings, and for what is not an array."""
     return _NAMES.get(tensor.dtype)
 
 
-def shape_of(tensor: Any) -> tuple[int, ...]:
+def shape_of(tensor: "TensorProto") -> tuple[int, ...]:
     shape = tuple([dimension.size for dimension in tensor.tensor_shape.dim[: _MAX_RANK + 1]])
     if len(shape) > _MAX_RANK or min(shape, default=0) < 0:
         raise CorruptDataError(f"a tensor has the impossible shape {shape!r:.80}")
@@ -78,8 +87,8 @@ def shape_of(tensor: Any) -> tuple[int, ...]:
     return shape
 
 
-def listed(tensor: Any) -> np.ndarray:
-    """The values that a numeric tensor spells out, flat, once it is clear that they suffice."""
+def listed(tensor: "TensorProto") -> np.ndarray:
+    """Return the values that a numeric tensor spells out, once they are known to fit its shape."""
     dtype, shape = dtypes.from_name(_NAMES[tensor.dtype]), shape_of(tensor)
     count = math.prod(shape)
     if content := tensor.tensor_content or tensor.float8_val:
@@ -98,7 +107,7 @@ def listed(tensor: Any) -> np.ndarray:
 
 
 def filled(values: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
-    """The tensor whose listed values these are."""
+    """Return the array that these listed values stand for."""
     if len(values) < math.prod(shape):
         whole = np.zeros(math.prod(shape), values.dtype)
         if len(values):
@@ -107,11 +116,11 @@ def filled(values: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
     return values.reshape(shape)
 
 
-def numbers(tensor: Any) -> np.ndarray:
+def numbers(tensor: "TensorProto") -> np.ndarray:
     return filled(listed(tensor), shape_of(tensor))
 
 
-def _typed_values(tensor: Any, dtype: np.dtype) -> np.ndarray:
+def _typed_values(tensor: "TensorProto", dtype: np.dtype) -> np.ndarray:
     name = next((name for name in _FIELDS if getattr(tensor, name)), None)
     if name is None:
         return np.zeros(0, dtype)
@@ -128,8 +137,8 @@ def _typed_values(tensor: Any, dtype: np.dtype) -> np.ndarray:
         return values.astype(dtype, copy=False)
 
 
-def strings(tensor: Any) -> list[bytes]:
-    """The elements of a string tensor, flat."""
+def strings(tensor: "TensorProto") -> list[bytes]:
+    """Return the elements of a string tensor, flat."""
     shape = shape_of(tensor)
     count = math.prod(shape)
     content = tensor.tensor_content
@@ -145,8 +154,8 @@ def strings(tensor: Any) -> list[bytes]:
     return found
 
 
-def text(tensor: Any) -> bytes:
-    """One string as it is; a list or table as tab-separated rows, quoted where needed."""
+def text(tensor: "TensorProto") -> bytes:
+    """Return one string as it is, and several as tab-separated rows, quoted where needed."""
     cells, shape = strings(tensor), shape_of(tensor)
     if len(cells) == 1:
         return cells[0]
@@ -161,19 +170,13 @@ def text(tensor: Any) -> bytes:
 
 
 def _unpack_strings(content: bytes, count: int) -> list[bytes]:
-    """TensorFlow's packed form: every length as a varint, then every string."""
+    """Read TensorFlow's packed form: every length as a varint, then every string."""
     lengths: list[int] = []
-    position = length = shift = 0
-    while len(lengths) < count and position < len(content) and shift < 35:
-        byte = content[position]
-        position, length, shift = position + 1, length | (byte & 0x7F) << shift, shift + 7
-        if byte < 0x80:
-            lengths.append(length)
-            length = shift = 0
+    position = 0
+    while len(lengths) < count and (number := clues.varint(content, position)):
+        length, position = number
+        lengths.append(length)
     if len(lengths) != count or position + sum(lengths) != len(content):
         raise CorruptDataError(f"{len(content)} bytes are not {count} strings")
-    found = []
-    for length in lengths:
-        found.append(content[position : position + length])
-        position += length
-    return found
+    bounds = itertools.accumulate(lengths, initial=position)
+    return [content[start:end] for start, end in itertools.pairwise(bounds)]

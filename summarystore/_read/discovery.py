@@ -1,27 +1,25 @@
-"""Finds the event files at a path, by their names or else by their first bytes."""
+"""Finds the event files at a path: the first step of a read.
+
+The path may be one file, a folder, a URL or an archive. A file with the usual name is taken for an
+event file at once, and any other is judged by its first bytes. What tools keep beside the event
+files is listed as sidecars. `file_index` goes on from the `Listing`.
+"""
 
 import collections
+import dataclasses
 import os
-from collections.abc import Callable, Iterable, Sequence
-from typing import NamedTuple, TypeVar
+from collections.abc import Iterable, Iterator, Sequence
 
 from summarystore._errors import SummaryStoreError
 from summarystore._foreign import projector, sniff
-from summarystore._foreign.sniff import Sort
+from summarystore._foreign.sniff import FileType
 from summarystore._read import sidecars
-from summarystore._read.files import EventFile
+from summarystore._read.embeddings import Projector
+from summarystore._read.files import EventFile, map_files
 from summarystore._read.loss import Loss
-from summarystore._read.projector import Projector
-from summarystore._read.sidecars import Bounds, Sidecar, SidecarFile
+from summarystore._read.sidecars import Listed, Sidecar, SidecarFile
 from summarystore._storage import Entry, Lister, Location, archives
-from summarystore._storage.archives import Member
-from summarystore._threads import Pool
 
-_In = TypeVar("_In")
-_Out = TypeVar("_Out")
-_Listed = Entry | Member
-
-_REMOTE_THREADS = 16
 _USUAL_NAME = "events.out.tfevents."
 _EXTRACTION_MARKS = ("manifest.jsonl", ".summarystore-journal")
 # Nobody renames a log to one of these, and a data set can hold millions of them.
@@ -29,57 +27,54 @@ _MEDIA = (
     *(".png", ".jpg", ".jpeg", ".gif", ".webp", ".bmp", ".tif", ".tiff", ".wav", ".flac", ".mp3"),
     *(".mp4", ".npy", ".npz", ".ply", ".safetensors", ".pt", ".pth", ".h5", ".parquet", ".pyc"),
 )
-# In a bucket, where each look is a request, these are taken at their word too.
+# In a bucket, where each look is a request, these extensions are believed too.
 _OTHER = (".json", ".jsonl", ".csv", ".tsv", ".yaml", ".py", ".pkl", ".ckpt", ".index", ".pbtxt")
-_PASS = "Pass an event file, a folder, a URL, or a zip or tar archive."
 
 
-class Listing(NamedTuple):
-    files: list[EventFile]
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Listing:
+    """What lies at the reader's path."""
+
+    files: Sequence[EventFile] = ()
     """In order of name. Some that are named like event files may turn out not to be."""
-    is_one_file: bool
-    losses: list[Loss]
+    is_one_file: bool = False
+    losses: Sequence[Loss] = ()
     """The folders, members of an archive and embeddings that could not be reached."""
     sidecars: Sequence[Sidecar] = ()
 
 
-def each(root: Location, work: Callable[[_In], _Out], inputs: list[_In]) -> list[_Out]:
-    """Does `work` for each file of `root`; side by side, where a request takes a round trip."""
-    if root.local_path is None and len(inputs) > 1:
-        with Pool(_REMOTE_THREADS, "summarystore-read") as pool:
-            return list(pool.map(work, inputs))
-    return list(map(work, inputs))
-
-
 class Finder:
-    """Lists `root` again and again, and looks into each unchanged file only once."""
+    """Lists `root` at each refresh, and looks into each unchanged file only once."""
 
     def __init__(self, root: Location) -> None:
         self._root = root
         self._lister = Lister(root)
-        self._sorts: dict[tuple[str, str], Sort] = {}
-        self._files: dict[tuple[str, str, int], EventFile] = {}
-        self._seen: object = None
-        self._listing = Listing([], False, [])
         self._is_folder = False
+        self._seen: object = None
+        self._listing = Listing()
+        self._types: dict[tuple[str, str], FileType] = {}
+        self._files: dict[tuple[str, str, int], EventFile] = {}
 
     def find(self, *, may_be_missing: bool) -> Listing:
-        """The very same listing as the last time, if nothing has changed."""
+        """List the root. If nothing has changed, the result is the same object as last time."""
         root, losses = self._root, []
 
-        def unlisted(folder: Location, error: SummaryStoreError) -> None:
+        def on_error(folder: Location, error: SummaryStoreError) -> None:
             if folder == root:
                 raise error
             run = str(folder).removeprefix(str(root)).strip("/")
-            losses.append(Loss(run, None, None, None, str(error)))
+            losses.append(_unreached(run, None, str(error)))
 
-        # A folder with files in it needs no look of its own, which in a bucket is two requests.
-        entries = self._lister.entries(unlisted) if self._is_folder else []
+        # A root with files below it is a folder. Asking a bucket would cost two more requests.
+        entries = self._lister.entries(on_error) if self._is_folder else []
         found = None if entries else root.stat()
         if not entries and found is None and not may_be_missing:
-            raise SummaryStoreError(f"{root} does not exist. {_PASS}")
+            raise SummaryStoreError(
+                f"{root} does not exist. Pass an event file, a folder, a URL, or a zip or tar "
+                "archive."
+            )
         if found and found.is_folder and not self._is_folder:
-            entries = self._lister.entries(unlisted)
+            entries = self._lister.entries(on_error)
         self._is_folder = bool(entries)
         file = found if found and not found.is_folder else None
         if (seen := (file, entries, losses)) != self._seen:
@@ -91,8 +86,8 @@ class Finder:
         head = file.location.read(0, min(file.size_bytes, sniff.HEAD_BYTES))
         archive = None if sniff.opens_with_a_record(head) else archives.listed(file, head)
         if archive is None:
-            return Listing(self._event_files([file]), True, [])
-        losses = [Loss(".", file.relative, None, None, flaw) for flaw in archive.flaws]
+            return Listing(files=self._event_files([file]), is_one_file=True)
+        losses = [_unreached(".", file.relative, flaw) for flaw in archive.flaws]
         listing = self._of_tree(archive.members, losses, None)
         if not listing.files:
             found = "".join(f" {what}." for what in [*listing.losses[:1], *listing.sidecars[:3]])
@@ -103,99 +98,115 @@ class Finder:
         return listing
 
     def _of_tree(
-        self, entries: Sequence[_Listed], losses: list[Loss], root: Location | None
+        self, entries: Sequence[Listed], unreached: Sequence[Loss], folder: Location | None
     ) -> Listing:
-        """`root` is None for an archive."""
-        named: list[_Listed] = []
-        others: list[_Listed] = []
+        """Sort the files below `folder`, or those of an archive if it is None."""
+        logs: list[Listed] = []
+        others: list[Listed] = []
         for entry in entries:
-            name = entry.relative.rpartition("/")[2]
+            name = _base_name(entry)
             is_usual = name.startswith(_USUAL_NAME) and not _is_named_archive(name)
-            (named if is_usual else others).append(entry)
-        extractions = _extractions(others)
-        others = [e for e in others if "tfevents" in _base(e) or not _is_within(e, extractions)]
-        sorts = self._sort(others)
-        named += [entry for entry in others if sorts.get(entry.relative) == Sort.EVENTS]
-        losses = list(losses)
-        files = self._event_files(_once_each(named) if root else _measured(named, losses))
-        runs = {file.run for file in files}
-        others = [entry for entry in others if sorts.get(entry.relative) != Sort.EVENTS]
-        beside = _tools_files(others, sorts, runs, root)
-        configs = [entry.relative for entry in others if _base(entry) == projector.CONFIG]
-        listed = {entry.relative: entry for entry in others} if configs else {}
-        for found in each(self._root, lambda name: Projector(name, root, listed), configs):
+            (logs if is_usual else others).append(entry)
+        others = _outside_extractions(others)
+        types = self._sniff(others)
+        logs += [entry for entry in others if types.get(entry.relative) == FileType.EVENTS]
+        others = [entry for entry in others if types.get(entry.relative) != FileType.EVENTS]
+
+        losses = list(unreached)
+        files = self._event_files(_without_links(logs) if folder else _measured(logs, losses))
+        beside = _sidecars(others, types, {file.run for file in files}, folder)
+
+        configs = [entry.relative for entry in others if _base_name(entry) == projector.CONFIG]
+        by_name = {entry.relative: entry for entry in others} if configs else {}
+        for found in map_files(self._root, lambda name: Projector(name, folder, by_name), configs):
             files += filter(None, [found.file()])
             losses += found.losses
             beside.append(found.sidecar())
-        files.sort(key=lambda file: file.name)
-        return Listing(files, False, losses, sorted(beside, key=lambda s: (s.run, s.what)))
+        return Listing(
+            files=sorted(files, key=lambda file: file.name),
+            losses=losses,
+            sidecars=sorted(beside, key=lambda sidecar: (sidecar.run, sidecar.what)),
+        )
 
-    def _sort(self, entries: Iterable[_Listed]) -> dict[str, Sort]:
-        """What those files are that may be event files or archives."""
+    def _sniff(self, entries: Iterable[Listed]) -> dict[str, FileType]:
+        """Find the type of each file that could be an event file or an archive."""
         skipped = _MEDIA if self._root.local_path else _MEDIA + _OTHER
-        sorts, unknown = {}, {}
+        types, candidates = {}, {}
         for entry in entries:
-            name = _base(entry)
+            name = _base_name(entry)
             if _is_named_archive(name):
-                sorts[entry.relative] = Sort.ARCHIVE
+                types[entry.relative] = FileType.ARCHIVE
             elif "tfevents" in name or not (
                 entry.size_bytes < sniff.LEAST_BYTES
                 or name.lower().endswith(skipped)
                 or name.startswith(".")
                 or sidecars.tool_of(entry.relative, ())
             ):
-                unknown[entry.relative, entry.version] = entry
-        new = [key for key in unknown if key not in self._sorts]
-        found = each(self._root, _sniff, [unknown[key] for key in new])
-        self._sorts.update(zip(new, found, strict=True))
-        self._sorts = {key: self._sorts[key] for key in unknown}
-        return sorts | {name: sort for (name, _), sort in self._sorts.items()}
+                candidates[entry.relative, entry.version] = entry
+        new = [key for key in candidates if key not in self._types]
+        found = map_files(self._root, _type_of, [candidates[key] for key in new])
+        self._types.update(zip(new, found, strict=True))
+        self._types = {key: self._types[key] for key in candidates}
+        return types | {name: file_type for (name, _), file_type in self._types.items()}
 
-    def _event_files(self, entries: Iterable[_Listed]) -> list[EventFile]:
+    def _event_files(self, entries: Iterable[Listed]) -> list[EventFile]:
+        """An unchanged file stays the same object, and so keeps the damage noticed in it."""
         known, self._files = self._files, {}
         for entry in entries:
-            name, version, size = key = entry.relative, entry.version, entry.size_bytes
+            key = entry.relative, entry.version, entry.size_bytes
             self._files[key] = known.get(key) or EventFile(
-                entry.location, name, _run(entry), size, version
+                location=entry.location,
+                name=entry.relative,
+                run=_run(entry),
+                size_bytes=entry.size_bytes,
+                version=entry.version,
             )
         return list(self._files.values())
 
 
-def _base(entry: _Listed) -> str:
+def _base_name(entry: Listed) -> str:
     return entry.relative.rpartition("/")[2]
 
 
-def _run(entry: _Listed) -> str:
+def _run(entry: Listed) -> str:
     return entry.relative.rpartition("/")[0] or "."
+
+
+def _unreached(run: str, file: str | None, reason: str) -> Loss:
+    return Loss(run=run, file=file, start=None, end=None, reason=reason)
 
 
 def _is_named_archive(name: str) -> bool:
     return name.lower().endswith(archives.EXTENSIONS) and not name.startswith(".")
 
 
-def _extractions(entries: Iterable[_Listed]) -> set[str]:
-    """The folders below the root that `extract` filled, whose files came out of a log."""
-    return {_run(entry) for entry in entries if _base(entry) in _EXTRACTION_MARKS} - {"."}
+def _outside_extractions(entries: list[Listed]) -> list[Listed]:
+    """Leave out what `extract` wrote below the root: those files came out of a log."""
+    filled = {_run(entry) for entry in entries if _base_name(entry) in _EXTRACTION_MARKS} - {"."}
+    if not filled:
+        return entries
+    return [
+        entry
+        for entry in entries
+        if "tfevents" in _base_name(entry) or sidecars.run_above(entry.relative, filled) == "."
+    ]
 
 
-def _is_within(entry: _Listed, folders: set[str]) -> bool:
-    return bool(folders) and sidecars.run_above(entry.relative, folders) != "."
-
-
-def _sniff(entry: _Listed) -> Sort:
+def _type_of(entry: Listed) -> FileType:
     try:
         head = entry.location.read(0, min(entry.size_bytes, sniff.HEAD_BYTES))
     except SummaryStoreError:
-        head = b""
-    return sniff.sort_of(_base(entry), head)
+        head = b""  # The name alone decides. Reading the file will report the error.
+    return sniff.file_type(_base_name(entry), head)
 
 
-def _once_each(entries: Sequence[_Listed]) -> Iterable[_Listed]:
-    """Leaves out links to a file that its run already has. Only files of one version can be."""
+def _without_links(entries: Sequence[Listed]) -> Iterable[Listed]:
+    """Leave out each link to a file that its run already has."""
     if not entries or entries[0].location.local_path is None:
         return entries
+    # Resolving a path is slow, and only files with equal versions can be the same file.
     versions = collections.Counter(entry.version for entry in entries)
-    kept: dict[tuple[str, str], _Listed] = {}
+    kept: dict[tuple[str, str], Listed] = {}
     for entry in entries:
         path = entry.location.local_path or ""
         target = os.path.realpath(path) if versions[entry.version] > 1 else path
@@ -203,28 +214,32 @@ def _once_each(entries: Sequence[_Listed]) -> Iterable[_Listed]:
     return kept.values()
 
 
-def _measured(members: Iterable[_Listed], losses: list[Loss]) -> Iterable[Member]:
-    """The members, as far as they can be read. Adds to `losses` where that is not all."""
+def _measured(members: Iterable[Listed], losses: list[Loss]) -> Iterator[Listed]:
+    """Yield an archive's members as far as they can be read, and add the rest to `losses`."""
     for member in members:
-        assert isinstance(member, Member)
+        assert isinstance(member, archives.Member)
         measured = member.measured()
         if measured.problem:
-            losses.append(Loss(_run(member), member.relative, None, None, measured.problem))
+            losses.append(_unreached(_run(member), member.relative, measured.problem))
         if measured.size_bytes or not measured.problem:
             yield measured
 
 
-def _tools_files(
-    entries: Iterable[_Listed], sorts: dict[str, Sort], runs: set[str], root: Location | None
+def _sidecars(
+    entries: Iterable[Listed], types: dict[str, FileType], runs: set[str], folder: Location | None
 ) -> list[Sidecar]:
+    """Group the files of tools, and the archives, by run. The projector's are found apart."""
     groups = collections.defaultdict(list)
     for entry in entries:
-        sort, key = sorts.get(entry.relative), sidecars.tool_of(entry.relative, runs)
-        if not key and sort == Sort.ARCHIVE:
+        key = sidecars.tool_of(entry.relative, runs)
+        if not key and types.get(entry.relative) == FileType.ARCHIVE:
             key = sidecars.run_above(entry.relative, runs), sidecars.ARCHIVE
-        if key and _base(entry) != projector.CONFIG:
+        if key and _base_name(entry) != projector.CONFIG:
             groups[key].append(SidecarFile.of(entry))
     return [
-        Sidecar(run, what, tuple(files), Bounds.of(root, run))
+        Sidecar(run=run, what=what, files=tuple(files), folders=sidecars.own_folders(folder, run))
         for (run, what), files in groups.items()
     ]
+
+
+each = map_files  # TEMPORARY: use files.map_files

@@ -22,7 +22,7 @@ class OpenLog:
         self.root, self.live = root, live
         self.runs: dict[str, Run] = {}
         self._files: dict[str, FileIndex] = {}
-        self.listing = discovery.Listing([], False, [])
+        self.listing = discovery.Listing()
         self._finder = discovery.Finder(root)
         self._lock = threading.Lock()
         self._is_settled = False

@@ -1,4 +1,9 @@
-"""The files that tools keep beside event files: what they are, and how to copy them."""
+"""The files that other tools keep beside event files, such as a profiler's traces.
+
+They are not part of the log, so `discovery` only lists them. The commands mention them, and
+`extract` and `repair` copy them with `--copy-beside`. A log may come from a stranger, so a link
+that leads out of the source is never followed.
+"""
 
 import dataclasses
 import hashlib
@@ -13,27 +18,24 @@ from summarystore._format.gzipped import Readable
 from summarystore._storage import Entry, Location
 from summarystore._storage.archives import Member
 
-PROJECTOR, PROFILER, DEBUGGER, OPEN3D, ARCHIVE = (
-    "projector",
-    "profiler",
-    "debugger",
-    "Open3D",
-    "archive",
-)
+Listed = Entry | Member
+"""A file in a folder or in an archive."""
+
+PROJECTOR, ARCHIVE = "projector", "archive"
 
 _CONTENTS = {
     PROJECTOR: "the projector's embeddings",
-    PROFILER: "the profiler's traces",
-    DEBUGGER: "the debugger's dump (tfdbg)",
-    OPEN3D: "Open3D's geometry",
+    "profiler": "the profiler's traces",
+    "debugger": "the debugger's dump (tfdbg)",
+    "Open3D": "Open3D's geometry",
 }
-_PLUGIN_FOLDERS = {"profile": PROFILER, "Open3D": OPEN3D}
+_PLUGIN_FOLDERS = {"profile": "profiler", "Open3D": "Open3D"}
 _PLUGIN_FOLDER = re.compile(r"(?:(.*?)/)??plugins/([^/]+)/", re.DOTALL)
 _BLOCK_BYTES = 8 << 20
 _NAMES_SHOWN = 3
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class SidecarFile:
     """A file as it was when listed. `name` is relative to the reader's path."""
 
@@ -46,12 +48,23 @@ class SidecarFile:
     crc32: int | None = None
 
     @classmethod
-    def of(cls, entry: Entry | Member) -> "SidecarFile":
-        checks = (entry.problem, entry.crc32) if isinstance(entry, Member) else ()
-        return cls(entry.relative, entry.location, entry.size_bytes, entry.version, *checks)
+    def of(cls, entry: Listed) -> "SidecarFile":
+        return cls(
+            name=entry.relative,
+            location=entry.location,
+            size_bytes=entry.size_bytes,
+            version=entry.version,
+            problem=entry.problem if isinstance(entry, Member) else None,
+            crc32=entry.crc32 if isinstance(entry, Member) else None,
+        )
+
+    def lies_in(self, folders: tuple[str, ...]) -> bool:
+        """Whether the file is in one of `own_folders`, once links are resolved."""
+        path = self.location.local_path
+        return not (folders and path) or os.path.realpath(path).startswith(folders)
 
     def blocks(self) -> Iterator[bytes]:
-        """The whole file. Raises `CorruptDataError` if its archive is damaged there."""
+        """Yield the whole file. Raises `CorruptDataError` if its archive is damaged there."""
         if self.problem:
             raise CorruptDataError(self.problem)
         crc32 = 0
@@ -68,14 +81,15 @@ class SidecarFile:
         return b"".join(self.blocks())
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class Sidecar:
-    """The files of one tool in one run. `what` is one of this module's names, or a plugin's."""
+    """The files of one tool in one run. `what` names the tool or plugin, or is `ARCHIVE`."""
 
     run: str
     what: str
     files: tuple[SidecarFile, ...]
-    bounds: "Bounds"
+    folders: tuple[str, ...]
+    """The local folders that links may not lead out of."""
     note: str = ""
     is_read: bool = False
     """Whether summaries give all that the files hold, so that a copy would add nothing."""
@@ -104,30 +118,22 @@ class Sidecar:
         return f"{where}: {contents}, {count}, {size}{note}"
 
 
-@dataclasses.dataclass(frozen=True)
-class Bounds:
-    """The local folders that links may not lead out of. An archive or a bucket has none."""
+def own_folders(root: Location | None, run: str) -> tuple[str, ...]:
+    """Return the real paths of the source and the run. An archive or a bucket has none.
 
-    folders: tuple[str, ...] = ()
-
-    @classmethod
-    def of(cls, root: Location | None, run: str) -> "Bounds":
-        """A run that is itself a link is part of SOURCE, wherever it lies."""
-        if root is None or root.local_path is None:
-            return cls()
-        paths = root.local_path, os.path.join(root.local_path, run)
-        return cls(tuple(os.path.join(os.path.realpath(path), "") for path in paths))
-
-    def hold(self, file: SidecarFile) -> bool:
-        path = file.location.local_path
-        return not (self.folders and path) or os.path.realpath(path).startswith(self.folders)
+    A run that is itself a link counts as part of the source, wherever it lies.
+    """
+    if root is None or root.local_path is None:
+        return ()
+    paths = root.local_path, os.path.join(root.local_path, run)
+    return tuple(os.path.join(os.path.realpath(path), "") for path in paths)
 
 
 def tool_of(name: str, runs: Collection[str]) -> tuple[str, str] | None:
-    """The run and tool of a file that its path alone gives away."""
+    """Return the run and the tool that a file belongs to, if its path alone shows them."""
     folder, _, base = name.rpartition("/")
     if base.startswith("tfdbg_events."):
-        return folder or ".", DEBUGGER
+        return folder or ".", "debugger"
     if "plugins/" in name and (found := _PLUGIN_FOLDER.match(name)):
         run, plugin = found[1] or ".", found[2]
         # Source code has folders of this name too.
@@ -137,25 +143,25 @@ def tool_of(name: str, runs: Collection[str]) -> tuple[str, str] | None:
 
 
 def run_above(name: str, runs: Collection[str]) -> str:
-    """The nearest run that holds this file; the root, if none does."""
+    """Return the nearest run that holds this file, or the root if none does."""
     while (name := posixpath.dirname(name)) and name not in runs:
         pass
     return name or "."
 
 
 def copy_sidecars(sidecars: Iterable[Sidecar], dest: Location) -> int:
-    """Copies the files to the same paths below `dest`, and returns how many are there now.
+    """Copy the files to the same paths below `dest`, and return how many are there now.
 
-    Warns of a file that is damaged, or that is a link to a place outside SOURCE, and leaves it out.
+    A file that is damaged, or is a link to a place outside the source, is left out with a warning.
 
     Raises:
         SummaryStoreError: A file with other bytes is in the way.
     """
-    files = {f: s.bounds for s in sidecars if s.can_copy for f in s.files}
+    files = {file: each.folders for each in sidecars if each.can_copy for file in each.files}
     count = 0
-    for file, bounds in files.items():
+    for file, folders in files.items():
         try:
-            if not bounds.hold(file):
+            if not file.lies_in(folders):
                 raise CorruptDataError("it is a link that leads outside SOURCE")
             _copy(file, dest / file.name)
             count += 1

@@ -1,6 +1,11 @@
-"""Random access to the frames of one event file: checks them, and searches damage for them."""
+"""Tests the frames of one event file, and searches damaged bytes for their headers.
+
+`Frames` is what `scan` reads the file through. The functions after it do the arithmetic on
+checksums that makes searching and testing fast, and that recovers a length from its checksum.
+"""
 
 import bisect
+import dataclasses
 import functools
 import struct
 from collections.abc import Callable, Iterator
@@ -17,6 +22,7 @@ _BLOCK_BYTES = 4 << 20
 _CACHED_BLOCKS = 3
 _SEARCH_BYTES = 256 << 10
 _TRUSTED_BYTES = 64 << 20
+# After so many records that are this short on average, the rest are tested in bulk.
 _LOOP_RECORDS = 512
 _SHORT_BYTES = 128
 _ONES = 0xFFFFFFFF
@@ -24,139 +30,60 @@ _HEADER = struct.Struct("<QI")
 _U32 = struct.Struct("<I")
 
 
-def header_length(header: bytes) -> int | None:
-    """The payload length that a 12-byte header states, or None if it is not a valid header."""
-    if len(header) < HEADER_BYTES:
-        return None
-    length, checksum = _HEADER.unpack_from(header)
-    return length if length <= MAX_RECORD_BYTES and mask(crc32c(header[:8])) == checksum else None
+@dataclasses.dataclass(kw_only=True, slots=True)
+class Frame:
+    """An intact record, which lies from `offset` to `end` in its file."""
+
+    offset: int
+    end: int
+    payload: memoryview
+
+    @property
+    def size(self) -> int:
+        return self.end - self.offset
+
+    def __iter__(self) -> Iterator[object]:  # TEMPORARY: use .offset and .payload
+        return iter((self.offset, self.payload))
 
 
-def _bit_checksums() -> tuple[int, list[int]]:
-    """A CRC is affine: that of a length is that of zero, XOR one term for each set bit."""
-    zero = crc32c(bytes(8))
-    return zero, [crc32c((1 << bit).to_bytes(8, "little")) ^ zero for bit in range(32)]
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Batch:
+    """Consecutive intact records, of which number `i` is `data[bounds[i] : bounds[i + 1]]`."""
 
+    offset: int
+    """Where `data` starts in the file."""
+    data: bytes
+    bounds: list[int]
 
-@functools.cache
-def _length_tables() -> tuple[np.ndarray, np.ndarray]:
-    """The CRC of a length is `low[length & 0xFFFF] ^ high[length >> 16]`."""
-    zero, terms = _bit_checksums()
-    low, high = np.array([zero], np.uint32), np.zeros(1, np.uint32)
-    for bit in range(16):
-        low = np.concatenate([low, low ^ np.uint32(terms[bit])])
-        high = np.concatenate([high, high ^ np.uint32(terms[16 + bit])])
-    return low, high
+    def frame(self, number: int) -> Frame:
+        start, end = self.bounds[number], self.bounds[number + 1]
+        payload = memoryview(self.data)[start + HEADER_BYTES : end - FOOTER_BYTES]
+        return Frame(offset=self.offset + start, end=self.offset + end, payload=payload)
 
+    def records(self) -> Iterator[Frame]:
+        """Yield the records without copying them."""
+        return map(self.frame, range(len(self.bounds) - 1))
 
-@functools.cache
-def _inverse_terms() -> tuple[int, list[int]]:
-    """For each bit of a CRC, the length bits that flip it alone (Gauss-Jordan over GF(2))."""
-    zero, terms = _bit_checksums()
-    rows = [(term, 1 << bit) for bit, term in enumerate(terms)]
-    for bit in range(32):
-        pivot = rows.pop(next(i for i in range(bit, 32) if rows[i][0] >> bit & 1))
-        rows = [(a ^ pivot[0], b ^ pivot[1]) if a >> bit & 1 else (a, b) for a, b in rows]
-        rows.insert(bit, pivot)
-    return zero, [length for _, length in rows]
-
-
-def length_with_checksum(masked: int) -> int:
-    """The one 32-bit length whose header carries this checksum."""
-    zero, terms = _inverse_terms()
-    crc = unmask(masked) ^ zero
-    length = 0
-    for bit, term in enumerate(terms):
-        if crc >> bit & 1:
-            length ^= term
-    return length
-
-
-def _find_headers(data: bytes) -> tuple[np.ndarray, np.ndarray]:
-    """The position and stated length of every valid header in `data`."""
-    count = len(data) - HEADER_BYTES + 1
-    if count <= 0:
-        return np.zeros(0, np.int64), np.zeros(0, np.int64)
-    zero = np.frombuffer(data, np.uint8) == 0
-    zero = zero[:-1] & zero[1:]
-    zero = zero[:-2] & zero[2:]
-    # A length is a non-zero word followed by a zero word, which rules out noise and zeroed pages.
-    starts = np.flatnonzero(zero[4 : count + 4] > zero[:count])
-    words = np.ndarray(len(data) - 3, "<u4", data, strides=(1,))
-    lengths = words[starts]
-    low, high = _length_tables()
-    crc = low.take(lengths & 0xFFFF) ^ high.take(lengths >> 16)
-    valid = masks(crc) == words[starts + 8]
-    valid &= lengths <= MAX_RECORD_BYTES
-    return starts[valid], lengths[valid].astype(np.int64)
-
-
-def _without_overlaps(starts: np.ndarray, lengths: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Records of one length can neither overlap nor nest.
-
-    Dropping the earlier of two that do keeps a repeated header from costing a payload checksum
-    every few bytes.
-    """
-    order = np.argsort(lengths, kind="stable")
-    overlaps = (np.diff(lengths[order]) == 0) & (np.diff(starts[order]) < lengths[order][1:])
-    keep = np.ones(len(starts), bool)
-    keep[order[:-1][overlaps]] = False
-    return starts[keep], lengths[keep]
-
-
-def _check_short_frames(data: bytes, bounds: list[int]) -> bool:
-    """Extends `bounds` over many frames at once, and says whether that is worth repeating."""
-    # Doubling from a little keeps the work that the next damage wastes in proportion.
-    size = min(bounds[-1] - bounds[0], _SEARCH_BYTES)
-    window = data[bounds[-1] : bounds[-1] + size]
-    starts, lengths = _find_headers(window)
-    ends = starts + lengths + FRAME_BYTES
-    count = _leading((starts == np.append(0, ends[:-1])) & (ends <= len(window)))
-    if not count:
-        return False
-    sound = _count_sound(window, starts[:count], ends[:count])
-    bounds += (ends[:sound] + bounds[-1]).tolist()
-    return sound * _SHORT_BYTES > size and int(ends[sound - 1]) > size // 2
-
-
-def _count_sound(window: bytes, starts: np.ndarray, ends: np.ndarray) -> int:
-    """How many of these frames, which follow each other from 0, lead up to the first bad payload.
-
-    A CRC register that is fed its own value returns to zero, and zeros keep it there. So with the
-    headers blanked and the CRC's inversions undone, one pass checks any number of frames.
-    """
-    copy = bytearray(window)
-    words = np.ndarray(len(copy) - 3, "<u4", copy, strides=(1,))
-    footers = ends - FOOTER_BYTES
-    words[footers] = ~_unmasks(words[footers])
-    words[starts] = words[starts + 8] = 0  # A valid length's upper half is zero already.
-    words[starts + HEADER_BYTES] ^= np.uint32(_ONES)
-
-    def fails(end: int) -> bool:
-        return crc32c(memoryview(copy)[:end], _ONES) != _ONES
-
-    return bisect.bisect_left(ends, True, key=fails) if fails(ends[-1]) else len(ends)
-
-
-def _unmasks(masked: np.ndarray) -> np.ndarray:
-    """`unmask` for an array of uint32."""
-    rotated = masked - np.uint32(mask(0))
-    return rotated << 15 | rotated >> 17
-
-
-def _leading(flags: np.ndarray) -> int:
-    return len(flags) if flags.all() else int(flags.argmin())
+    def number_at(self, offset: int) -> int | None:
+        """Return the number of the record that starts at this offset in the file, if one does."""
+        number = bisect.bisect_left(self.bounds, offset - self.offset)
+        is_there = number < len(self.bounds) - 1 and self.bounds[number] == offset - self.offset
+        return number if is_there else None
 
 
 class Frames:
-    """One file's bytes behind a small cache. `size` shrinks if the file turns out shorter."""
+    """One file's bytes behind a cache of a few blocks.
+
+    Attributes:
+        size: That of the file. It shrinks if a read shows that the file is shorter.
+    """
 
     def __init__(self, read: Callable[[int, int], bytes], size: int) -> None:
         self.size = size
         self._read = read
         self._blocks: list[tuple[int, bytes]] = []
-        self._lengths: dict[bytes, int] = {}
-        self._checked: tuple[int, bytes, list[int]] = 0, b"", [0]
+        self._lengths: dict[bytes, int] = {}  # Most headers recur, and are tested only once.
+        self._last_batch: Batch | None = None
         self._searched: dict[int, tuple[list[int], list[int]]] = {}
 
     def _fetch(self, offset: int, size: int) -> bytes:
@@ -167,7 +94,7 @@ class Frames:
         return data
 
     def _block(self, offset: int, size: int) -> tuple[int, bytes]:
-        """A block that holds `size` bytes at `offset`, or as many as the file has."""
+        """Return the offset and bytes of a block that has this range, as far as the file does."""
         end = min(offset + size, self.size)
         for block in reversed(self._blocks):
             if block[0] <= offset and end <= block[0] + len(block[1]):
@@ -183,33 +110,29 @@ class Frames:
         return block
 
     def get(self, offset: int, size: int) -> bytes:
-        """Up to `size` bytes at `offset`."""
+        """Return up to `size` bytes at `offset`."""
         base, data = self._block(offset, size)
         return data[offset - base : offset - base + size]
 
     def peek(self, offset: int, size: int) -> bytes:
-        """Like `get`, for a few bytes that may lie far away: the cache stays as it is."""
+        """Return a few bytes that may lie far away, and leave the cache as it is."""
         for base, data in self._blocks:
             if base <= offset and min(offset + size, self.size) <= base + len(data):
                 return data[offset - base : offset - base + size]
         return self._fetch(offset, size)
 
     def length_at(self, offset: int) -> int | None:
-        """The payload length stated by a valid header at `offset`, or None."""
+        """Return the payload length that a valid header at `offset` states, or None."""
         return header_length(self.peek(offset, HEADER_BYTES))
 
     def verifies(self, offset: int, length: int) -> bool:
         """Whether a frame at `offset` would hold a good payload of `length`, whatever its header.
 
-        Holds one block at a time, so a false length allocates nothing.
+        This holds one block at a time, so a false length allocates nothing.
         """
         position, end = offset + HEADER_BYTES, offset + HEADER_BYTES + length
-        if end + 4 > self.size:
+        if end + FOOTER_BYTES > self.size:
             return False
-        for base, data in self._blocks:
-            if base <= position and end + 4 - base <= len(data) and length < _SEARCH_BYTES:
-                crc = crc32c(data[position - base : end - base])
-                return mask(crc) == _U32.unpack_from(data, end - base)[0]
         crc = 0
         while position < end:
             base, data = self._block(position, 1)
@@ -218,30 +141,28 @@ class Frames:
                 return False
             crc = crc32c(piece, crc)
             position += len(piece)
-        return _U32.pack(mask(crc)) == self.peek(end, 4)
+        return _U32.pack(mask(crc)) == self.peek(end, FOOTER_BYTES)
 
-    def intact_from(self, offset: int) -> tuple[int, bytes, list[int]]:
-        """A block's offset, its bytes, and the bounds in it of the intact frames from `offset` on.
-
-        A single bound means that the frame at `offset` is not intact.
-        """
+    def intact_from(self, offset: int) -> Batch | None:
+        """Return up to a block of the intact frames from `offset` on, if the first is intact."""
         length = header_length(self.get(offset, HEADER_BYTES))
         if length is None or offset + length + FRAME_BYTES > self.size:
-            return offset, b"", [0]
+            return None
+        # A valid header can still lie, so a long record is tested before it is loaded.
         if length > _TRUSTED_BYTES and not self.verifies(offset, length):
-            return offset, b"", [0]
+            return None
         base, data = self._block(offset, length + FRAME_BYTES)
         if len(self._lengths) > 1 << 16:
             self._lengths.clear()
         bounds = [offset - base]
         while self._check_one_by_one(data, bounds):
-            if bounds[-1] - bounds[-_LOOP_RECORDS] < _LOOP_RECORDS * _SHORT_BYTES:
-                while _check_short_frames(data, bounds):
-                    pass
-        return base, data, bounds
+            are_short = bounds[-1] - bounds[-_LOOP_RECORDS] < _LOOP_RECORDS * _SHORT_BYTES
+            while are_short:
+                are_short = _check_short_frames(data, bounds)
+        return Batch(offset=base, data=data, bounds=bounds) if len(bounds) > 1 else None
 
     def _check_one_by_one(self, data: bytes, bounds: list[int]) -> bool:
-        """Extends `bounds` over some intact frames, and says whether more may follow."""
+        """Extend `bounds` over some intact frames, and return whether more may follow."""
         position, view, lengths = bounds[-1], memoryview(data), self._lengths
         for _ in range(_LOOP_RECORDS):
             start = position + HEADER_BYTES
@@ -252,33 +173,34 @@ class Frames:
                 if length is None:
                     return False
                 lengths[header] = length
-            position = start + length + 4
-            if position > len(data):
-                return False
-            if mask(crc32c(view[start : position - 4])) != _U32.unpack_from(data, position - 4)[0]:
+            end = start + length
+            position = end + FOOTER_BYTES
+            if (
+                position > len(data)
+                or mask(crc32c(view[start:end])) != _U32.unpack_from(data, end)[0]
+            ):
                 return False
             bounds.append(position)
         return True
 
     def payloads_from(self, offset: int) -> Iterator[bytes]:
-        """Yields the payloads of the intact frames from `offset` on.
+        """Yield the payloads of the intact frames from `offset` on.
 
-        Callers stop early and come back, so the frames that were last checked are remembered.
+        Callers stop early and come back, so the frames that were last tested are remembered.
         """
         while offset < self.size:
-            base, data, bounds = self._checked
-            first = bisect.bisect_left(bounds, offset - base)
-            if first >= len(bounds) - 1 or bounds[first] != offset - base:
-                base, data, bounds = self._checked = self.intact_from(offset)
-                first = 0
-            if len(bounds) == 1:
+            batch = self._last_batch
+            first = batch.number_at(offset) if batch else None
+            if first is None:
+                batch = self._last_batch = self.intact_from(offset)
+            if batch is None:
                 return
-            for number in range(first, len(bounds) - 1):
-                yield data[bounds[number] + HEADER_BYTES : bounds[number + 1] - 4]
-            offset = base + bounds[-1]
+            for number in range(first or 0, len(batch.bounds) - 1):
+                yield bytes(batch.frame(number).payload)
+            offset = batch.offset + batch.bounds[-1]
 
     def headers_from(self, offset: int) -> Iterator[tuple[int, int]]:
-        """Yields the offset and stated length of each valid header from `offset` on."""
+        """Yield the offset and stated length of each valid header from `offset` on."""
         window = offset - offset % _SEARCH_BYTES
         while window < self.size:
             if window not in self._searched:
@@ -291,3 +213,124 @@ class Frames:
             for i in range(bisect.bisect_left(starts, offset), len(starts)):
                 yield starts[i], lengths[i]
             window += _SEARCH_BYTES
+
+
+def header_length(header: bytes) -> int | None:
+    """Return the payload length that a 12-byte header states, or None if it is not valid."""
+    if len(header) < HEADER_BYTES:
+        return None
+    length, checksum = _HEADER.unpack_from(header)
+    return length if length <= MAX_RECORD_BYTES and mask(crc32c(header[:8])) == checksum else None
+
+
+def _bit_checksums() -> tuple[int, list[int]]:
+    """Return the CRC of the length zero, and the term that each bit of a length adds to it.
+
+    A CRC is linear over XOR: that of any length is that of zero, XORed with one term for each set
+    bit. So it can be tabulated for a fast search, and inverted to recover a damaged length.
+    """
+    zero = crc32c(bytes(8))
+    return zero, [crc32c((1 << bit).to_bytes(8, "little")) ^ zero for bit in range(32)]
+
+
+@functools.cache
+def _length_tables() -> tuple[np.ndarray, np.ndarray]:
+    """Return tables such that a length's CRC is `low[length & 0xFFFF] ^ high[length >> 16]`."""
+    zero, terms = _bit_checksums()
+    low, high = np.array([zero], np.uint32), np.zeros(1, np.uint32)
+    for bit in range(16):
+        low = np.concatenate([low, low ^ np.uint32(terms[bit])])
+        high = np.concatenate([high, high ^ np.uint32(terms[16 + bit])])
+    return low, high
+
+
+@functools.cache
+def _inverse_terms() -> tuple[int, list[int]]:
+    """For each bit of a CRC, find the bits of a length that flip it alone, by Gauss-Jordan."""
+    zero, terms = _bit_checksums()
+    rows = [(term, 1 << bit) for bit, term in enumerate(terms)]
+    for bit in range(32):
+        pivot = rows.pop(next(i for i in range(bit, 32) if rows[i][0] >> bit & 1))
+        rows = [(a ^ pivot[0], b ^ pivot[1]) if a >> bit & 1 else (a, b) for a, b in rows]
+        rows.insert(bit, pivot)
+    return zero, [length for _, length in rows]
+
+
+def length_with_checksum(masked: int) -> int:
+    """Return the one 32-bit length whose header carries this checksum."""
+    zero, terms = _inverse_terms()
+    crc = unmask(masked) ^ zero
+    length = 0
+    for bit, term in enumerate(terms):
+        if crc >> bit & 1:
+            length ^= term
+    return length
+
+
+def _find_headers(data: bytes) -> tuple[np.ndarray, np.ndarray]:
+    """Return the position and stated length of every valid header in `data`."""
+    count = len(data) - HEADER_BYTES + 1
+    if count <= 0:
+        return np.zeros(0, np.int64), np.zeros(0, np.int64)
+    zero = np.frombuffer(data, np.uint8) == 0
+    zero = zero[:-1] & zero[1:]
+    zero = zero[:-2] & zero[2:]  # This marks where four zero bytes begin.
+    # A length is a non-zero word followed by a zero word, which rules out noise and zeroed pages.
+    starts = np.flatnonzero(zero[4 : count + 4] > zero[:count])
+    words = np.ndarray(len(data) - 3, "<u4", data, strides=(1,))
+    lengths = words[starts]
+    low, high = _length_tables()
+    crc = low.take(lengths & 0xFFFF) ^ high.take(lengths >> 16)
+    valid = masks(crc) == words[starts + 8]
+    valid &= lengths <= MAX_RECORD_BYTES
+    return starts[valid], lengths[valid].astype(np.int64)
+
+
+def _without_overlaps(starts: np.ndarray, lengths: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Drop each header whose record would overlap the next one of the same length.
+
+    Records of one length can neither overlap nor nest. Without this, a header that is repeated
+    over and over would cost a payload's checksum every few bytes.
+    """
+    order = np.argsort(lengths, kind="stable")
+    overlaps = (np.diff(lengths[order]) == 0) & (np.diff(starts[order]) < lengths[order][1:])
+    keep = np.ones(len(starts), bool)
+    keep[order[:-1][overlaps]] = False
+    return starts[keep], lengths[keep]
+
+
+def _check_short_frames(data: bytes, bounds: list[int]) -> bool:
+    """Extend `bounds` over many frames at once, and return whether that is worth repeating."""
+    # The window is at most what has passed, so damage soon after wastes no more work than that.
+    size = min(bounds[-1] - bounds[0], _SEARCH_BYTES)
+    window = data[bounds[-1] : bounds[-1] + size]
+    starts, lengths = _find_headers(window)
+    ends = starts + lengths + FRAME_BYTES
+    follows = (starts == np.append(0, ends[:-1])) & (ends <= len(window))
+    count = len(follows) if follows.all() else int(follows.argmin())
+    if not count:
+        return False
+    sound = _count_sound(window, starts[:count], ends[:count])
+    bounds += (ends[:sound] + bounds[-1]).tolist()
+    return sound * _SHORT_BYTES > size and int(ends[sound - 1]) > size // 2
+
+
+def _count_sound(window: bytes, starts: np.ndarray, ends: np.ndarray) -> int:
+    """Count the frames before the first bad payload. They follow each other from the start.
+
+    One call of the CRC for each scalar would take most of the time of a scan. But a CRC that is fed
+    its own value returns to zero, and zeros keep it there. So once the headers are blanked and the
+    CRC's masks and inversions undone, one pass over the window tests all its frames.
+    """
+    copy = bytearray(window)
+    words = np.ndarray(len(copy) - 3, "<u4", copy, strides=(1,))
+    footers = ends - FOOTER_BYTES
+    rotated = words[footers] - np.uint32(mask(0))
+    words[footers] = ~(rotated << 15 | rotated >> 17)
+    words[starts] = words[starts + 8] = 0  # A valid length's upper half is zero already.
+    words[starts + HEADER_BYTES] ^= np.uint32(_ONES)
+
+    def fails(end: int) -> bool:
+        return crc32c(memoryview(copy)[:end], _ONES) != _ONES
+
+    return bisect.bisect_left(ends, True, key=fails) if fails(ends[-1]) else len(ends)
