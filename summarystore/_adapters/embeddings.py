@@ -1,34 +1,38 @@
-"""Writes the files from which stock TensorBoard's projector reads an embedding."""
+"""Writes the files from which stock TensorBoard's projector reads an embedding.
+
+The projector reads no event files. It wants vectors and labels as TSV, a sprite of thumbnails as
+PNG, and one file for the run that lists them all.
+"""
 
 import math
 import re
 import urllib.parse
 from collections.abc import Iterable, Sequence
-from typing import Any
 
 import numpy as np
 
-from summarystore._adapters import arguments
+from summarystore._adapters.conventions import as_text, channels_last, tile, value_range
 from summarystore._foreign import projector, tsv
 from summarystore._format import dtypes, png
-from summarystore._kinds import pixels
+from summarystore._kinds import ArrayLike
 from summarystore._kinds.arrays import as_array, is_real
-from summarystore._kinds.tiled import tile
-from summarystore._storage import Buffer, Location
+from summarystore._kinds.image import draw
+from summarystore._storage import Location
 
 _SEPARATORS = re.compile(r"[\t\r\n]+")
 
 
-def write(
+def write_embedding(
     folder: Location,
+    *,
     tag: str,
     step: int,
-    vectors: Any,
-    labels: Any,
-    header: Sequence[Any] | None,
-    images: Any,
+    vectors: ArrayLike,
+    labels: ArrayLike | None,
+    header: Sequence[object] | None,
+    images: ArrayLike | None,
 ) -> None:
-    """Adds an embedding to those of the run in `folder`, in place of one of that tag and step."""
+    """Add an embedding to those of the run in `folder`, in place of one of that tag and step."""
     matrix = np.asarray(as_array(vectors, tag))
     if matrix.ndim != 2 or not is_real(matrix.dtype):
         raise ValueError(
@@ -41,47 +45,58 @@ def write(
                 f"The embedding {tag!r} has {len(matrix)} points, and {name} for {len(each)}. "
                 "Pass one for each point."
             )
+    # Slashes and dots are escaped, so that no tag leads out of the run's folder.
     within = f"{step:05d}/{urllib.parse.quote(tag, safe=' ').replace('.', '%2E')}"
-    declared = projector.Declared(projector.tensor_name(tag, step), f"{within}/tensors.tsv")
-    files: dict[str, Iterable[Buffer]] = {declared.tensor: _rows(dtypes.widen(matrix))}
+    tensor_path, labels_path, sprite_path = f"{within}/tensors.tsv", "", ""
+    sprite_size: tuple[int, ...] = ()
+    files = {tensor_path: _vector_lines(dtypes.widen(matrix))}
     if labels is not None:
-        declared = declared._replace(labels=f"{within}/metadata.tsv")
-        files[declared.labels] = [_labels(tag, labels, header).encode()]
+        labels_path = f"{within}/metadata.tsv"
+        files[labels_path] = [_checked_labels(tag, labels, header).encode()]
     if images is not None and len(images):
-        batch = np.asarray(arguments.channels_last(images, tag, "NCHW", "NHWC"))
+        batch = np.asarray(channels_last(images, tag, "NCHW", "NHWC"))
         side = math.ceil(math.sqrt(len(batch)))
-        sprite = pixels.draw(tile(list(batch), side, side), arguments.value_range(batch))
-        declared = declared._replace(sprite=f"{within}/sprite.png", sprite_size=batch.shape[2:0:-1])
-        files[declared.sprite] = [png.encode(sprite)]
-    for name, content in files.items():
-        (folder / name).write(content, overwrite=True, durable=True)
+        sprite_path, sprite_size = f"{within}/sprite.png", (batch.shape[2], batch.shape[1])
+        files[sprite_path] = [png.encode(draw(tile(list(batch), side, side), value_range(batch)))]
+
+    for path, content in files.items():
+        (folder / path).write(content, overwrite=True, durable=True)
+    declared = projector.Declared(
+        name=projector.tensor_name(tag, step),
+        tensor=tensor_path,
+        labels=labels_path,
+        sprite=sprite_path,
+        sprite_size=sprite_size,
+    )
     _declare(folder / projector.CONFIG, declared)
 
 
-def _rows(matrix: np.ndarray) -> Iterable[bytes]:
+def _vector_lines(matrix: np.ndarray) -> Iterable[bytes]:
     numbers = matrix.astype(np.uint8) if matrix.dtype == bool else matrix
     return (("\t".join(map(repr, row.tolist())) + "\n").encode() for row in numbers)
 
 
-def _labels(tag: str, labels: Any, header: Sequence[Any] | None) -> tsv.Labels:
+def _checked_labels(tag: str, labels: ArrayLike, header: Sequence[object] | None) -> tsv.Labels:
     labels = labels.tolist() if hasattr(labels, "tolist") else labels
     if header is None or not len(header):
-        return tsv.Labels([], [[_cell(label)] for label in labels])
+        return tsv.Labels(columns=[], rows=[[_cell(label)] for label in labels])
     columns, rows = list(map(_cell, header)), [list(map(_cell, row)) for row in labels]
     if any(len(row) != len(columns) for row in rows):
         raise ValueError(
             f"The embedding {tag!r} has {len(columns)} names in metadata_header. Give each row of "
             "metadata as many columns."
         )
-    return tsv.Labels(columns if len(columns) > 1 else [], rows)
+    # The projector would take the header of a single column for the first label.
+    return tsv.Labels(columns=columns if len(columns) > 1 else [], rows=rows)
 
 
-def _cell(label: Any) -> str:
+def _cell(label: object) -> str:
     """The projector knows no quoting, so a tab or a line break would shift the later labels."""
-    return _SEPARATORS.sub(" ", str(arguments.text(label)))
+    return _SEPARATORS.sub(" ", as_text(label) if isinstance(label, bytes) else str(label))
 
 
 def _declare(config: Location, declared: projector.Declared) -> None:
+    """List an embedding in the run's file. The text is kept, unless an entry must be replaced."""
     text = config.read() if config.stat() else b""
     earlier = projector.parse(text).embeddings
     if declared in earlier:

@@ -10,9 +10,9 @@ from typing import Any, Self
 import numpy as np
 
 from summarystore import _jax
-from summarystore._adapters import arguments
+from summarystore._adapters.conventions import as_histogram, as_number, as_text
 from summarystore._errors import warn
-from summarystore._kinds import Audio, Histogram, HParams, Image, Video
+from summarystore._kinds import ArrayLike, Audio, HParams, Image, Video
 from summarystore._write import Writer
 
 _FPS = 10  # The interface has no frame rate.
@@ -23,17 +23,28 @@ _logger = logging.getLogger("summarystore")
 class MetricWriter:
     """Takes the place of `clu.metric_writers.create_default_writer`, with the same arguments.
 
-    Like CLU's, it also logs scalars, texts and hyperparameters, at the level INFO.
+    It imports neither CLU nor TensorFlow, stores its values exactly, and works under jit too. Like
+    CLU's, it also logs scalars, texts and hyperparameters, to the logger "summarystore" at the
+    level INFO. As a context manager, it closes on exit.
 
     Args:
         logdir: The run's folder or URL, or a `Writer` to share. With None, nothing is stored.
-        just_logging: Store nothing, as on all hosts but the first.
-        asynchronous: Has no effect: storing always happens in the background.
+        just_logging: Whether to store nothing, as is usual on all hosts but the first.
+        asynchronous: It has no effect, since storing always happens in the background.
         collection: A folder under `logdir` to write to, and a prefix for the logged lines.
-        options: Passed to `Writer`.
+        **options: Further arguments for `Writer`, such as `storage_options`.
 
     Attributes:
         writer: The `Writer` underneath, or None if nothing is stored.
+
+    Raises:
+        ValueError: `logdir` is a `Writer`, and `collection` or options are given too.
+
+    Example:
+        ```python
+        writer = ss.MetricWriter("runs/a", just_logging=jax.process_index() != 0)
+        writer.write_scalars(step, {"loss": loss})
+        ```
     """
 
     def __init__(
@@ -59,53 +70,102 @@ class MetricWriter:
             folder = posixpath.join(logdir, collection) if collection else logdir
             self.writer = Writer(folder, **options)
         self._prefix = f" collection={collection}" if collection else ""
+        # If the program uses CLU, this class passes CLU's checks of `isinstance`.
         if interface := sys.modules.get("clu.metric_writers.interface"):
             interface.MetricWriter.register(MetricWriter)
 
-    def write_scalars(self, step: int, scalars: Mapping[str, Any]) -> None:
-        """Each value is a number, or an array of one element."""
-        numbers = {tag: arguments.number(value, tag) for tag, value in scalars.items()}
+    def write_scalars(self, step: int, scalars: Mapping[str, ArrayLike]) -> None:
+        """Store numbers, each in its own dtype, and log them in one line.
+
+        While the logger is at the level INFO, the call waits for values that are on a device.
+
+        Args:
+            step: The training step.
+            scalars: For each tag, a number or an array of one element.
+
+        Raises:
+            ValueError: A value has more than one element.
+        """
+        numbers = {tag: as_number(value, tag) for tag, value in scalars.items()}
         self._write(step, numbers)
         if _logger.isEnabledFor(logging.INFO) and not _jax.tracing():
-            # This waits for the device, which is why it is done only if someone listens.
-            cells = [f"{tag}={_spelled(numbers[tag])}" for tag in sorted(numbers)]
+            cells = [f"{tag}={_formatted(numbers[tag])}" for tag in sorted(numbers)]
             _logger.info("[%s]%s %s", step, self._prefix, ", ".join(cells))
 
-    def write_images(self, step: int, images: Mapping[str, Any]) -> None:
-        """Each value has shape HWC or NHWC."""
+    def write_images(self, step: int, images: Mapping[str, ArrayLike]) -> None:
+        """Store images exactly, as `Image` does.
+
+        Args:
+            step: The training step.
+            images: For each tag, pixels of shape HWC or NHWC. Floats are drawn from 0 to 1.
+        """
         self._write(step, {tag: Image(image) for tag, image in images.items()})
 
-    def write_videos(self, step: int, videos: Mapping[str, Any]) -> None:
-        """Each value has shape THWC or NTHWC, and plays at 10 frames a second."""
+    def write_videos(self, step: int, videos: Mapping[str, ArrayLike]) -> None:
+        """Store clips exactly, as `Video` does. They play at 10 frames a second.
+
+        Args:
+            step: The training step.
+            videos: For each tag, frames of shape THWC or NTHWC.
+        """
         self._write(step, {tag: Video(video, _FPS) for tag, video in videos.items()})
 
-    def write_audios(self, step: int, audios: Mapping[str, Any], *, sample_rate: int) -> None:
-        """Each value has shape (clips, frames, channels)."""
+    def write_audios(self, step: int, audios: Mapping[str, ArrayLike], *, sample_rate: int) -> None:
+        """Store sound exactly, as `Audio` does.
+
+        Args:
+            step: The training step.
+            audios: For each tag, samples from -1 to 1 of shape (clips, frames, channels).
+            sample_rate: Frames a second.
+        """
         self._write(step, {tag: Audio(audio, sample_rate) for tag, audio in audios.items()})
 
     def write_texts(self, step: int, texts: Mapping[str, str]) -> None:
-        strings = {tag: arguments.text(text) for tag, text in texts.items()}
+        """Store texts, and log them.
+
+        Args:
+            step: The training step.
+            texts: For each tag, a str or its UTF-8 bytes.
+        """
+        strings = {tag: as_text(text) for tag, text in texts.items()}
         self._write(step, strings)
         _logger.info("[%s]%s Got texts: %s.", step, self._prefix, strings)
 
     def write_histograms(
-        self, step: int, arrays: Mapping[str, Any], num_buckets: Mapping[str, int] | None = None
+        self,
+        step: int,
+        arrays: Mapping[str, ArrayLike],
+        num_buckets: Mapping[str, int] | None = None,
     ) -> None:
-        values = {}
-        for tag, array in arrays.items():
-            count = (num_buckets or {}).get(tag)
-            values[tag] = Histogram(array) if count is None else Histogram(array, buckets=count)
-        self._write(step, values)
+        """Store histograms, as `Histogram` does: counted on the device, without NaN and Inf.
+
+        Args:
+            step: The training step.
+            arrays: For each tag, an array of real numbers.
+            num_buckets: The number of buckets for some of the tags. The others get 30.
+        """
+        counts = num_buckets or {}
+        self._write(step, {tag: as_histogram(x, counts.get(tag)) for tag, x in arrays.items()})
 
     def write_hparams(self, hparams: Mapping[str, Any]) -> None:
-        """Stores them under the tag "hparams" at step 0."""
+        """Store the run's settings under the tag "hparams" at step 0, and log them.
+
+        Args:
+            hparams: The settings, in any form that `HParams` takes.
+        """
         self._write(0, {"hparams": HParams(hparams)})
         _logger.info("[Hyperparameters]%s %s", self._prefix, hparams)
 
     def write_summaries(
         self, step: int, values: Mapping[str, Any], metadata: Mapping[str, Any] | None = None
     ) -> None:
-        """Takes whatever `Writer.write` does. TensorBoard's `metadata` is not stored."""
+        """Store whatever `Writer.write` takes.
+
+        Args:
+            step: The training step.
+            values: For each tag, an array, a wrapper such as `Image`, or a pytree of them.
+            metadata: TensorBoard's `SummaryMetadata` for each tag. It is left out, with a warning.
+        """
         self._write(step, values)
         if metadata and self.writer is not None:
             warn(
@@ -114,11 +174,12 @@ class MetricWriter:
             )
 
     def flush(self) -> None:
+        """Wait until all earlier writes are stored, as `Writer.flush` does."""
         if self.writer is not None:
             self.writer.flush()
 
     def close(self) -> None:
-        """Closes the `Writer`, also a shared one."""
+        """Flush and close the `Writer`, even if it is a shared one."""
         if self.writer is not None:
             self.writer.close()
 
@@ -133,6 +194,6 @@ class MetricWriter:
             self.writer.write(step, values)
 
 
-def _spelled(number: Any) -> str:
+def _formatted(number: ArrayLike) -> str:
     value = np.asarray(number).item()
     return f"{value:.6g}" if isinstance(value, float) else str(value)

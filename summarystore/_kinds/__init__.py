@@ -2,15 +2,14 @@
 
 `protocol` defines `Kind`, and each kind has a module. The writer comes in by `value`, which turns
 a user's leaf into a `Value`. The reader and extraction come in by `registry`, which finds a kind by
-its stored name, and by `dialects` for other writers' logs. `arrays`, `fields` and `annotations`
-hold what several kinds share.
+its stored name, and by `dialects` for other writers' logs. `arrays` converts and checks what
+every kind is given.
 """
 
 from summarystore._kinds.audio import Audio
-from summarystore._kinds.file import File
 from summarystore._kinds.histogram import Histogram
 from summarystore._kinds.hparams import HParams
-from summarystore._kinds.image import Image
+from summarystore._kinds.image import Image, Video
 from summarystore._kinds.protocol import (
     BOXES,
     FIELDS,
@@ -18,6 +17,7 @@ from summarystore._kinds.protocol import (
     MASKS,
     SIZES,
     ArrayLike,
+    Attrs,
     Content,
     ExportedItem,
     Kind,
@@ -27,9 +27,8 @@ from summarystore._kinds.protocol import (
 from summarystore._kinds.registry import ExportError
 from summarystore._kinds.table import Table
 from summarystore._kinds.tensor import Scalar, Statistics, Tensor
-from summarystore._kinds.text import Text
+from summarystore._kinds.text import File, Text
 from summarystore._kinds.value import Value, curve_point, has_preview, value_of
-from summarystore._kinds.video import Video
 
 # The reader has tables of its own for these kinds: curves, rows of statistics, a run's settings.
 SCALAR, STATISTICS, HPARAMS = Scalar.kind, Statistics.kind, HParams.kind
@@ -44,6 +43,7 @@ __all__ = [
     "SIZES",
     "STATISTICS",
     "ArrayLike",
+    "Attrs",
     "Audio",
     "Content",
     "ExportError",

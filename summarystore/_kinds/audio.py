@@ -1,4 +1,4 @@
-"""Sound, one clip at a time or in batches."""
+"""`Audio`, and the WAV files that it becomes."""
 
 import struct
 from collections.abc import Mapping, Sequence
@@ -7,50 +7,58 @@ from typing import Any
 import numpy as np
 
 from summarystore._format import dtypes
-from summarystore._kinds import item_fields
 from summarystore._kinds.arrays import as_array, as_leaf, whole_number
-from summarystore._kinds.protocol import Content, Kind, Names, Preview
+from summarystore._kinds.protocol import ArrayLike, Attrs, Content, Kind, Names, Preview
+from summarystore._kinds.table import as_fields, checked_columns, field_arrays
 
 _PCM_DTYPES = ("uint8", "int16", "int32")
-_PCM, _IEEE_FLOAT = 1, 3
 _MAX_CHANNELS = 64
 _MAX_SAMPLE_RATE = 10_000_000
-_MAX_FIELD = (1 << 32) - 1
 _PREVIEW_SAMPLES = 1 << 21
-_WAV_ENCODING = b"\x10\x0b"  # AudioPluginData(encoding=WAV)
+_PLUGIN_DATA = b"\x10\x0b"  # TensorBoard's AudioPluginData(encoding=WAV), serialised.
+_WAV_PCM, _WAV_FLOAT = 1, 3
 
 
 class Audio(Kind):
-    """A clip of shape (frames,) or (frames, channels), or a batch (clips, frames, channels).
+    """Wraps a clip, (frames,) or (frames, channels), or a batch, (clips, frames, channels).
+
+    The samples are stored exactly, and each clip extracts as a WAV file: PCM as it is, and floats
+    as 32-bit floats that are not clipped. Browsers play nothing wider, so float64 gets the `.npy`
+    beside it. Stock TensorBoard plays the first three clips up to 2**21 samples each, with floats
+    clipped to 16 bits and NaN silent.
 
     Args:
-        data: The samples, which are stored exactly: floats whose full scale is -1 to 1, or PCM
-            as int16, int32 or uint8.
-        sample_rate: Frames a second.
+        data: The samples, with up to 64 channels: floats whose full scale is -1 to 1, or PCM as
+            int16, int32 or uint8. For a batch of mono clips, pass `clips[..., None]`.
+        sample_rate: Frames a second, as a whole Python number.
         names: What to call the clips' files, as for `Image`.
-        ids: An integer for each clip, as for `Image`.
-        fields: Numbers or strings that go with each clip, as for `Image`.
+        ids: An integer for each clip, as for `Image`. -1 marks padding, which is not stored.
+        fields: A mapping with a number or a string for each clip, as for `Image`.
+
+    Example:
+        ```python
+        writer.write(step, {"speech": ss.Audio(waveform, 16000)})
+        ```
     """
 
     kind = "audio"
     extension = ".wav"
     arrays = ("data", "ids", "fields")
-    fields: Any = None
 
     def __init__(
         self,
-        data: Any,
+        data: ArrayLike,
         sample_rate: int,
         *,
         names: Names | None = None,
-        ids: Any = None,
+        ids: ArrayLike | None = None,
         fields: Mapping[str, Any] | None = None,
     ) -> None:
         self.data = data
         self.sample_rate = sample_rate
         self.names = names
         self.ids = as_leaf(ids)
-        self.fields = item_fields.wrap(fields)
+        self.fields = as_fields(fields)
 
     def content(self, tag: str) -> Content:
         label = f"Audio {tag!r}"
@@ -79,31 +87,32 @@ class Audio(Kind):
             item_ndim=min(len(shape), 2),
             ids=self.ids,
             names=self.names,
-            arrays=item_fields.checked(self.fields, shape[:-2], label, tag),
+            arrays=field_arrays(checked_columns(self.fields, label, tag), shape[:-2], label),
         )
 
     @classmethod
     def preview(
-        cls, items: Sequence[np.ndarray], attrs: Mapping[str, Any], files: Sequence[bytes]
+        cls, items: Sequence[np.ndarray], attrs: Attrs, files: Sequence[bytes]
     ) -> Sequence[Preview]:
         frames = _PREVIEW_SAMPLES // items[0][0].size
-        rows = [[_wav(_playable(clip[:frames]), attrs["sample_rate"]), b""] for clip in items]
-        return [Preview("audio", np.array(rows, dtype=object), _WAV_ENCODING)]
+        # The dashboard takes a file and a caption for each clip.
+        rows = [[_wav(_as_pcm(clip[:frames]), attrs["sample_rate"]), b""] for clip in items]
+        return [Preview(plugin="audio", tensor=np.array(rows, dtype=object), content=_PLUGIN_DATA)]
 
     @classmethod
-    def export(cls, item: np.ndarray, attrs: Mapping[str, Any]) -> bytes:
+    def export(cls, item: np.ndarray, attrs: Attrs) -> bytes:
         if item.dtype.name not in _PCM_DTYPES:
             with np.errstate(all="ignore"):
                 item = item.astype(np.float32, copy=False)  # Browsers do not play float64.
         return _wav(item, attrs["sample_rate"])
 
     @classmethod
-    def exports_exactly(cls, dtype: np.dtype, attrs: Mapping[str, Any]) -> bool:
+    def exports_exactly(cls, dtype: np.dtype, attrs: Attrs) -> bool:
         return dtype.itemsize <= 4
 
 
-def _playable(clip: np.ndarray) -> np.ndarray:
-    """PCM, with floats clipped to full scale and NaN silent."""
+def _as_pcm(clip: np.ndarray) -> np.ndarray:
+    """Turn floats into 16-bit PCM, clipped to full scale and with NaN silent."""
     if clip.dtype.name in _PCM_DTYPES:
         return clip
     clipped = np.nan_to_num(dtypes.widen(clip)).clip(-1, 1).astype(np.float32)
@@ -111,28 +120,29 @@ def _playable(clip: np.ndarray) -> np.ndarray:
 
 
 def _wav(samples: np.ndarray, sample_rate: int) -> bytes:
+    """Make a WAV file. Python's `wave` module would do, except that it cannot write floats."""
     channels = samples.shape[1] if samples.ndim == 2 else 1
-    frame_bytes, is_float = channels * samples.itemsize, samples.dtype.kind == "f"
+    frame_bytes = channels * samples.itemsize
+    is_float = samples.dtype.kind == "f"
     form = struct.pack(
         "<HHIIHH",
-        _IEEE_FLOAT if is_float else _PCM,
+        _WAV_FLOAT if is_float else _WAV_PCM,
         channels,
         sample_rate,
         sample_rate * frame_bytes,
         frame_bytes,
         8 * samples.itemsize,
     )
-    if is_float:
-        header = _section(b"fmt ", 18) + form + bytes(2) + _section(b"fact", 4)
-        header += struct.pack("<I", min(len(samples), _MAX_FIELD))
+    if is_float:  # Any format but PCM needs an empty extension, and a count of its frames.
+        header = b"fmt " + _size(18) + form + bytes(2) + b"fact" + _size(4) + _size(len(samples))
     else:
-        header = _section(b"fmt ", 16) + form
-    header = b"WAVE" + header + _section(b"data", samples.nbytes)
+        header = b"fmt " + _size(16) + form
+    header = b"WAVE" + header + b"data" + _size(samples.nbytes)
     padding = bytes(samples.nbytes % 2)
-    size = len(header) + samples.nbytes + len(padding)
-    return b"".join([_section(b"RIFF", size), header, dtypes.as_bytes(samples), padding])
+    size = _size(len(header) + samples.nbytes + len(padding))
+    return b"".join([b"RIFF", size, header, dtypes.as_bytes(samples), padding])
 
 
-def _section(name: bytes, size: int) -> bytes:
+def _size(count: int) -> bytes:
     # The largest size means "up to the end of the file", as in a WAV that is streamed.
-    return name + struct.pack("<I", min(size, _MAX_FIELD))
+    return struct.pack("<I", min(count, (1 << 32) - 1))

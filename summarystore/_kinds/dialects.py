@@ -15,9 +15,8 @@ from summarystore._kinds.image import Image
 from summarystore._kinds.mesh import Mesh
 from summarystore._kinds.pr_curve import PrCurve
 from summarystore._kinds.protocol import Kind
-from summarystore._kinds.read_only import Graph, Raw
 from summarystore._kinds.tensor import Scalar, Tensor
-from summarystore._kinds.text import Text
+from summarystore._kinds.text import Graph, Raw, Text
 
 KINDS: Mapping[Dashboard, type[Kind]] = {
     Dashboard.AUDIO: Audio,

@@ -1,4 +1,4 @@
-"""A run's settings, stored as JSON text."""
+"""`HParams`, which stores a run's settings as JSON text."""
 
 import argparse
 import dataclasses
@@ -8,7 +8,7 @@ import math
 import struct
 import time
 import types
-from collections.abc import Iterator, Mapping, Sequence, Set
+from collections.abc import Mapping, Sequence, Set
 from typing import Any
 
 import numpy as np
@@ -16,67 +16,85 @@ import numpy as np
 from summarystore import _jax
 from summarystore._format import dtypes
 from summarystore._format.wire import field
-from summarystore._kinds.arrays import as_array
-from summarystore._kinds.protocol import Content, Preview
+from summarystore._kinds.arrays import as_widened
+from summarystore._kinds.protocol import ArrayLike, Attrs, Content, Preview
 from summarystore._kinds.text import Text
 
-_MAX_DEPTH = 100
 SESSION_TAG = "_hparams_/session_start_info"
-# Fields of HParamsPluginData, SessionStartInfo, a map's entry and google.protobuf.Value.
-_SESSION_START_INFO = 3
-_HPARAMS, _START_TIME_KEY = 1, b"\x29"
-_KEY, _VALUE = 1, 2
-_NUMBER_KEY, _STRING, _BOOL_KEY = b"\x11", 3, b"\x20"
+"""The tag under which stock TensorBoard looks for a run's settings."""
+
+_MAX_DEPTH = 100
+
+# The dashboard's protocol buffers are written by hand, so that TensorBoard need not be imported.
+# These are field numbers, or for a field of fixed size its whole key.
+_SESSION_START_INFO = 3  # In HParamsPluginData.
+_HPARAMS, _START_TIME_KEY = 1, b"\x29"  # In SessionStartInfo.
+_KEY, _VALUE = 1, 2  # In an entry of a map.
+_NUMBER_KEY, _STRING, _BOOL_KEY = b"\x11", 3, b"\x20"  # In google.protobuf.Value.
 
 
 class HParams(Text):
-    """A run's settings. Stock TensorBoard's HParams dashboard shows them beside its scalars.
+    """Wraps a run's settings, which are stored as JSON text and extract as `.json`.
+
+    Stock TensorBoard's HParams dashboard gets a column for each setting, with nested names joined
+    by ".", and takes the run's scalars as its metrics. It shows only a run's first `HParams`, so
+    write all the settings at once. The log keeps every one.
 
     Args:
         values: A mapping, dataclass, named tuple, argparse namespace or `ConfigDict`, nested or
-            not. What JSON cannot hold, such as a path, a function or NaN, is stored as a string.
+            not, with no traced value in it. Tuples, sets and arrays become lists. Enum members,
+            functions and classes become their names. NaN, infinity and anything else that JSON
+            cannot hold, such as a path, become strings.
+
+    Example:
+        ```python
+        writer.write(0, {"config": ss.HParams({"lr": 3e-4, "model": {"depth": 4}})})
+        ```
     """
 
     kind = "hparams"
     extension = ".json"
 
-    def __init__(self, values: Any) -> None:
+    def __init__(self, values: object) -> None:
         self.values = values
 
     def content(self, tag: str) -> Content:
-        if _members(self.values) is None:
+        if _as_mapping(self.values) is None:
             raise TypeError(
                 f"HParams {tag!r} has values of type {type(self.values).__name__}. Pass a mapping "
                 "from name to value, or a dataclass."
             )
-        text = json.dumps(_plain(self.values, tag, 0), indent=2, ensure_ascii=False) + "\n"
+        text = json.dumps(_as_json(self.values, tag, 0), indent=2, ensure_ascii=False) + "\n"
         return Content(np.frombuffer(_utf8(text), np.uint8))
-
-    @staticmethod
-    def settings(text: str | bytes) -> dict[str, Any]:
-        """The stored JSON as a flat dict, with nested names joined by dots."""
-        return dict(_columns(json.loads(text), ""))
 
     @classmethod
     def preview(
-        cls, items: Sequence[np.ndarray], attrs: Mapping[str, Any], files: Sequence[bytes]
+        cls, items: Sequence[np.ndarray], attrs: Attrs, files: Sequence[bytes]
     ) -> Sequence[Preview]:
         # With no experiment declared, the dashboard takes each of the run's scalars as a metric.
         session = b"".join(
-            field(_HPARAMS, field(_KEY, _utf8(name)) + field(_VALUE, _cell(value)))
-            for name, value in cls.settings(items[0].tobytes()).items()
+            field(_HPARAMS, field(_KEY, _utf8(name)) + field(_VALUE, _dashboard_cell(value)))
+            for name, value in flattened(json.loads(items[0].tobytes())).items()
         )
         session += _START_TIME_KEY + struct.pack("<d", time.time())
         content = field(_SESSION_START_INFO, session)
-        return [Preview("hparams", np.zeros((), np.float32), content, SESSION_TAG)]
+        nothing = np.zeros((), np.float32)
+        return [Preview(plugin="hparams", tensor=nothing, content=content, tag=SESSION_TAG)]
 
 
-def _utf8(text: str) -> bytes:
-    """A lone surrogate becomes its escape, which JSON reads back."""
-    return text.encode(errors="backslashreplace")
+def flattened(settings: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Return nested settings as one dict, with their names joined by dots."""
+    flat = {}
+    for name, value in settings.items():
+        if isinstance(value, dict) and value:
+            flat.update(flattened(value, f"{prefix}{name}."))
+        else:
+            flat[prefix + name] = value
+    return flat
 
 
-def _members(value: Any) -> Mapping[Any, Any] | None:
+def _as_mapping(value: Any) -> Mapping[Any, Any] | None:
+    """Return the members of any of the usual holders of settings, and None for other values."""
     if isinstance(value, Mapping):
         return value
     if isinstance(value, type):
@@ -91,7 +109,8 @@ def _members(value: Any) -> Mapping[Any, Any] | None:
     return None
 
 
-def _plain(value: Any, tag: str, depth: int) -> Any:
+def _as_json(value: Any, tag: str, depth: int) -> object:
+    """Return `value` in the types that JSON holds."""
     if depth > _MAX_DEPTH:
         raise ValueError(f"HParams {tag!r} contains itself. Pass values without cycles.")
     if isinstance(value, enum.Enum):
@@ -100,47 +119,39 @@ def _plain(value: Any, tag: str, depth: int) -> Any:
         return value
     if isinstance(value, float):
         return value if math.isfinite(value) else repr(float(value))
-    if (members := _members(value)) is not None:
-        plain = {str(key): _plain(member, tag, depth + 1) for key, member in members.items()}
+    if (members := _as_mapping(value)) is not None:
+        plain = {str(key): _as_json(member, tag, depth + 1) for key, member in members.items()}
         if len(plain) < len(members):
             raise ValueError(f"HParams {tag!r} has keys that are equal as strings. Rename one.")
         return plain
     if isinstance(value, Set):
         value = sorted(value, key=repr)
     if isinstance(value, list | tuple | range):
-        return [_plain(member, tag, depth + 1) for member in value]
-    if hasattr(value, "__qualname__"):  # A function or class, whose str would hold an address.
+        return [_as_json(member, tag, depth + 1) for member in value]
+    if hasattr(value, "__qualname__"):  # The str of a function would hold its address.
         return value.__qualname__
     if hasattr(value, "__array__"):
-        return _plain(_numbers(value, tag), tag, depth + 1)
+        return _as_json(_elements(value, tag), tag, depth + 1)
     return str(value)
 
 
-def _numbers(array: Any, tag: str) -> Any:
+def _elements(array: ArrayLike, tag: str) -> object:
     if _jax.is_tracer(array):
         raise TypeError(
             f"HParams {tag!r} holds a traced value. Write it outside jit, or write that value as "
             "a scalar."
         )
     if keys := _jax.key_data(array):
-        array = keys[0]
+        array, _ = keys
     if isinstance(array, np.ndarray | np.generic) and dtypes.name_of(array.dtype) is None:
         return array.tolist()
-    values = dtypes.widen(np.asarray(as_array(array, tag)))
-    # By way of text, so that a float32 of 0.1 is not shown as 0.10000000149011612.
+    values = as_widened(array, tag)
+    # Floats go by way of text, so that a float32 of 0.1 is not shown as 0.10000000149011612.
     return (values.astype(str).astype(float) if values.dtype.kind == "f" else values).tolist()
 
 
-def _columns(settings: Mapping[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:
-    for name, value in settings.items():
-        if isinstance(value, dict) and value:
-            yield from _columns(value, f"{prefix}{name}.")
-        else:
-            yield prefix + name, value
-
-
-def _cell(value: Any) -> bytes:
-    """The dashboard knows only bools, float64 and strings."""
+def _dashboard_cell(value: object) -> bytes:
+    """Encode a setting for the dashboard, which knows only bools, float64 and strings."""
     if isinstance(value, bool):
         return _BOOL_KEY + bytes([value])
     if isinstance(value, float) or (isinstance(value, int) and abs(value) <= 1 << 53):
@@ -149,5 +160,6 @@ def _cell(value: Any) -> bytes:
     return field(_STRING, _utf8(text))
 
 
-def flattened(settings: Mapping[str, Any]) -> dict[str, Any]:
-    return dict(_columns(settings, ""))
+def _utf8(text: str) -> bytes:
+    """Encode text. A lone surrogate becomes its escape, which JSON reads back."""
+    return text.encode(errors="backslashreplace")

@@ -1,4 +1,4 @@
-"""Vertices with their faces and colours."""
+"""The meshes that `SummaryWriter` and other writers store, and the PLY files that they become."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -9,16 +9,18 @@ import numpy as np
 from summarystore._format import dtypes
 from summarystore._format.wire import field, varint
 from summarystore._kinds.arrays import as_array, is_real
-from summarystore._kinds.protocol import Content, Kind, Preview
+from summarystore._kinds.protocol import ArrayLike, Attrs, Content, Kind, Preview
 
 _PLY_TYPES = {"float32": "float", "float64": "double", "uint8": "uchar"}
-# MeshPluginData's number and name for each array, and its fields.
+
+# TensorBoard's MeshPluginData has this number and name for each of a mesh's arrays.
 _PARTS = {"": (1, "VERTEX"), "faces": (2, "FACE"), "colors": (3, "COLOR")}
+# These are its field numbers, or for an integer field the whole key.
 _NAME, _PART_KEY, _CONFIG, _SHAPE, _PARTS_KEY = 2, b"\x18", 5, 6, b"\x38"
 
 
 class Mesh(Kind):
-    """An item is rows of x, y and z. Its further arrays have rows of three too."""
+    """A batch of meshes, whose vertices, faces and colours each have shape (meshes, n, 3)."""
 
     kind = "mesh"
     extension = ".ply"
@@ -27,7 +29,12 @@ class Mesh(Kind):
     preview_arrays = True
 
     def __init__(
-        self, vertices: Any, colors: Any, faces: Any, config: Mapping[str, Any] | None
+        self,
+        vertices: ArrayLike,
+        *,
+        colors: ArrayLike | None,
+        faces: ArrayLike | None,
+        config: Mapping[str, Any] | None,
     ) -> None:
         self.vertices = vertices
         self.colors = colors
@@ -45,6 +52,7 @@ class Mesh(Kind):
                     f"Mesh {tag!r} has {name} of dtype {array.dtype} and shape {shape}. Pass "
                     "real numbers of shape (meshes, n, 3), with as many meshes in each array."
                 )
+        # The preview needs the tag, since the dashboard takes each array under a tag of its own.
         config = {"config": json.dumps(self.config, sort_keys=True)} if self.config else {}
         return Content(data, {"tag": tag, **config}, item_ndim=2, arrays=arrays)
 
@@ -52,7 +60,7 @@ class Mesh(Kind):
     def preview(
         cls,
         items: Sequence[np.ndarray],
-        attrs: Mapping[str, Any],
+        attrs: Attrs,
         files: Sequence[bytes],
         arrays: Mapping[str, Sequence[np.ndarray]] | None = None,
     ) -> Sequence[Preview]:
@@ -72,14 +80,15 @@ class Mesh(Kind):
                     _PARTS_KEY + varint(present),
                 ]
             )
-            previews.append(Preview("mesh", tensor, content, f"{attrs['tag']}_{suffix}"))
+            tag = f"{attrs['tag']}_{suffix}"
+            previews.append(Preview(plugin="mesh", tensor=tensor, content=content, tag=tag))
         return previews
 
     @classmethod
     def export(
         cls,
         item: np.ndarray,
-        attrs: Mapping[str, Any],
+        attrs: Attrs,
         *,
         faces: np.ndarray | None = None,
         colors: np.ndarray | None = None,
@@ -88,7 +97,7 @@ class Mesh(Kind):
             return _binary_ply(item, faces, colors)
 
     @classmethod
-    def exports_exactly(cls, dtype: np.dtype, attrs: Mapping[str, Any]) -> bool:
+    def exports_exactly(cls, dtype: np.dtype, attrs: Attrs) -> bool:
         return True
 
 

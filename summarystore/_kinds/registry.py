@@ -1,43 +1,82 @@
-"""Finds a kind by its stored name, among the built-in ones and those of installed packages."""
+"""Finds a kind by its stored name, and says which files its items extract as.
+
+This is the reader's door to the kinds. A log holds only a kind's name. That is either built in, or
+the name of an entry point of an installed package: an "outside" kind. An outside kind may be
+missing or faulty, and neither costs the data, because its items always extract as `.npy` too.
+"""
 
 import functools
 import re
-from collections.abc import Collection, Iterable, Iterator, Mapping
-from typing import Any
+from collections.abc import Collection, Iterable, Iterator
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from summarystore._errors import SummaryStoreError, warn
 from summarystore._format import npy
-from summarystore._kinds import bounding_boxes, coco, label_images, members, read_only
+from summarystore._kinds import annotations
 from summarystore._kinds.audio import Audio
-from summarystore._kinds.file import File
 from summarystore._kinds.histogram import Histogram
-from summarystore._kinds.hparams import HParams
-from summarystore._kinds.image import Image
+from summarystore._kinds.hparams import HParams, flattened
+from summarystore._kinds.image import Image, Video
 from summarystore._kinds.mesh import Mesh
-from summarystore._kinds.protocol import ExportedItem, Kind
+from summarystore._kinds.pr_curve import PrCurve
+from summarystore._kinds.protocol import FIELDS, IDS, MASKS, Attrs, ExportedItem, Kind
 from summarystore._kinds.table import Table
 from summarystore._kinds.tensor import Scalar, Statistics, Tensor
-from summarystore._kinds.text import Text
-from summarystore._kinds.verbatim import Verbatim
-from summarystore._kinds.video import Video
+from summarystore._kinds.text import File, Graph, Raw, Text, Verbatim
 
-_GROUP = "summarystore.kinds"
-_KINDS: tuple[type[Kind], ...] = (
-    *(Audio, File, Histogram, HParams, Image, Scalar, Statistics, Table, Tensor, Text, Video),
-    *read_only.KINDS,
-)
-_BUILT_IN = {kind.kind: kind for kind in _KINDS}
-_EXTENSION = re.compile(r"(\.[A-Za-z0-9_-]{1,16}){1,2}")
+if TYPE_CHECKING:
+    from importlib.metadata import EntryPoint
+
+_BUILT_IN: dict[str, type[Kind]] = {
+    kind.kind: kind
+    for kind in (
+        Audio,
+        File,
+        Graph,
+        Histogram,
+        HParams,
+        Image,
+        Mesh,
+        PrCurve,
+        Raw,
+        Scalar,
+        Statistics,
+        Table,
+        Tensor,
+        Text,
+        Video,
+    )
+}
+_ENTRY_POINT_GROUP = "summarystore.kinds"
+# An outside kind's extension goes into the paths of files, so it must not hold a separator.
+_SAFE_EXTENSION = re.compile(r"(\.[A-Za-z0-9_-]{1,16}){1,2}")
 
 
 class ExportError(SummaryStoreError):
     """An outside kind could not make its file. The array itself is intact."""
 
 
+def find(name: str) -> type[Kind]:
+    """Return the class of the kind that is stored as `name`.
+
+    A kind that is not installed, or fails to load, is treated as a `Tensor`.
+    """
+    return _BUILT_IN.get(name) or _load(name)
+
+
+def is_outside(name: str) -> bool:
+    return name not in _BUILT_IN
+
+
+def is_verbatim(name: str) -> bool:
+    """Say whether an item's file is its array's bytes, which can be copied a block at a time."""
+    return issubclass(_BUILT_IN.get(name, Kind), Verbatim)
+
+
 def check(kind: type[Kind], tag: str) -> None:
-    """Refuses to write a kind without a name, or one that would be read as a built-in kind."""
+    """Refuse to write a kind without a name, or one that would be read as a built-in kind."""
     name = getattr(kind, "kind", None)
     if not (isinstance(name, str) and name):
         raise TypeError(
@@ -51,133 +90,35 @@ def check(kind: type[Kind], tag: str) -> None:
         )
 
 
-def extensions(
-    name: str, shape: tuple[int, ...], dtype: np.dtype, attrs: Mapping[str, Any]
-) -> tuple[str, ...]:
-    """The files that an item exports as: its ordinary one, and the array if that may lose data."""
-    kind = find(name)
-    if kind is Table:  # Its rows are only fields.
-        return ()
-    if kind.extension == ".npy" or (kind in (Image, Video) and 0 in shape):
-        return (".npy",)
-    if not is_outside(name) and kind.exports_exactly(dtype, attrs):
-        return (kind.extension,)
-    return kind.extension, ".npy"
-
-
-def exported_arrays(name: str) -> tuple[str, ...]:
-    """The further arrays that go into an item's ordinary file, and which `export` takes."""
-    return ("faces", "colors") if name == Mesh.kind else ()
-
-
-def export(
-    name: str, extension: str, item: np.ndarray, attrs: Mapping[str, Any], **arrays: np.ndarray
-) -> bytes:
-    """An item's ordinary file. Raises `ExportError` for any fault of an outside kind."""
-    kind = find(name)
-    if not is_outside(name):
-        return kind.export(item, attrs, **arrays)
-    try:
-        if kind.extension != extension:
-            raise LookupError("this process lacks the package that the others have")
-        return bytes(memoryview(kind.export(item, attrs)))
-    except (Exception, SystemExit) as error:
-        raise ExportError(
-            f"The kind {name!r} failed to export a {extension} file ({error!r}), so the exact "
-            "array is given as .npy. Upgrade or uninstall the kind's package."
-        ) from error
-
-
-def array_extensions(
-    name: str, member: str, dtype: np.dtype, item: np.ndarray | None = None
-) -> tuple[str, ...]:
-    """The files that an item's part of a further array exports as. Given `item`, maybe fewer."""
-    if member in (members.IDS, *exported_arrays(name)) or member.startswith(members.FIELDS):
-        return ()
-    if name != Image.kind:
-        return (".npy",)
-    return label_images.extensions(dtype, item) if member.startswith(members.MASKS) else ()
-
-
-def export_array(
-    name: str, member: str, extension: str, item: np.ndarray, attrs: Mapping[str, Any]
-) -> bytes:
-    """One of the files that `array_extensions` lists."""
-    if extension == ".png":
-        return label_images.export(item)
-    return npy.encode(item.astype(str) if item.dtype == object else item)
-
-
-def collections(name: str, stored: Collection[str]) -> dict[str, tuple[str, ...]]:
-    """The files that a tag's items make together, each with the further arrays that it needs."""
-    if name != Image.kind:
-        return {}
-    suffixes = bounding_boxes.SUFFIXES.values()
-    return {
-        f"{member}.json": tuple(member + end for end in suffixes if member + end in stored)
-        for member in stored
-        if member.startswith(members.BOXES) and member.count("/") == 1
-    }
-
-
-def export_collection(name: str, file: str, items: Iterable[ExportedItem]) -> Iterator[bytes]:
-    """One of the files that `collections` lists. It may go over `items` more than once."""
-    return coco.export(file.removesuffix(".json"), items)
-
-
-def is_outside(name: str) -> bool:
-    return name not in _BUILT_IN
-
-
-def is_verbatim(name: str) -> bool:
-    """Whether an item's file is its array's bytes, which can then be copied a block at a time."""
-    return issubclass(_BUILT_IN.get(name, Kind), Verbatim)
-
-
-def decode_text(stored: np.ndarray) -> str:
-    """What `read` gives for an array of the dtype `dtypes.TEXT`."""
-    return Text.decode(stored)
-
-
-def settings(text: str) -> dict[str, Any]:
-    """What `read` gave for our own summary of a run's settings, as a flat dict."""
-    return HParams.settings(text)
-
-
-def files_note(name: str) -> str:
-    """What a report adds after a count of this kind's files, if they need explaining."""
-    return "(of unknown plugins, kept as their bytes)" if name == read_only.Raw.kind else ""
-
-
-def find(name: str) -> type[Kind]:
-    """The class of the kind that is stored as `name`, built in or from an installed package.
-
-    A kind that is not installed, or fails to load, is treated as a `Tensor`.
-    """
-    return _BUILT_IN.get(name) or _load(name)
-
-
 @functools.cache
 def _load(name: str) -> type[Kind]:
-    """A package is imported only for its own kind."""
+    """Import the one package that has the kind `name`, and no other."""
     for entry in _entry_points():
-        if entry.name == name:
-            try:
-                return _checked(entry.load(), name)
-            except (Exception, SystemExit) as error:
-                warn(
-                    f"The kind {name!r} failed to load from {entry.value} ({error!r}), so its "
-                    "values are given as exact arrays. Upgrade or uninstall its package."
-                )
+        if entry.name != name:
+            continue
+        try:
+            kind = entry.load()
+            if not (isinstance(kind, type) and issubclass(kind, Kind)):
+                raise TypeError("it is not a subclass of summarystore.Kind")
+            if kind.kind != name:
+                raise ValueError(f"its class has kind = {kind.kind!r}")
+            if not _SAFE_EXTENSION.fullmatch(kind.extension):
+                raise ValueError(f"its extension is {kind.extension!r}, not one like '.ply'")
+            return kind
+        except (Exception, SystemExit) as error:
+            warn(
+                f"The kind {name!r} failed to load from {entry.value} ({error!r}), so its "
+                "values are given as exact arrays. Upgrade or uninstall its package."
+            )
     return Tensor
 
 
 @functools.cache
-def _entry_points() -> list[Any]:
-    import importlib.metadata
+def _entry_points() -> list["EntryPoint"]:
+    import importlib.metadata  # It is slow to import, and most logs have no outside kind.
 
     try:
-        entries = list(importlib.metadata.entry_points(group=_GROUP))
+        entries = list(importlib.metadata.entry_points(group=_ENTRY_POINT_GROUP))
     except Exception as error:  # Any package's malformed metadata fails the whole listing.
         warn(f"Installed kinds cannot be listed ({error!r}), so they are given as exact arrays.")
         return []
@@ -187,11 +128,103 @@ def _entry_points() -> list[Any]:
     return entries
 
 
-def _checked(kind: Any, name: str) -> type[Kind]:
-    if not (isinstance(kind, type) and issubclass(kind, Kind)):
-        raise TypeError("it is not a subclass of summarystore.Kind")
-    if kind.kind != name:
-        raise ValueError(f"its class has kind = {kind.kind!r}")
-    if not _EXTENSION.fullmatch(kind.extension):
-        raise ValueError(f"its extension is {kind.extension!r}, not one like '.ply'")
-    return kind
+# An item's own files
+
+
+def extensions(name: str, shape: tuple[int, ...], dtype: np.dtype, attrs: Attrs) -> tuple[str, ...]:
+    """List an item's files: its ordinary one, and the array too if that one may lose data."""
+    kind = find(name)
+    if kind is Table:  # Its rows are only fields, which go into the tag's CSV file.
+        return ()
+    is_empty_picture = kind in (Image, Video) and 0 in shape  # A PNG has at least one pixel.
+    if kind.extension == ".npy" or is_empty_picture:
+        return (".npy",)
+    if not is_outside(name) and kind.exports_exactly(dtype, attrs):
+        return (kind.extension,)
+    return kind.extension, ".npy"
+
+
+def exported_arrays(name: str) -> tuple[str, ...]:
+    """List the further arrays that go into an item's ordinary file, which `export` then takes."""
+    return ("faces", "colors") if name == Mesh.kind else ()
+
+
+def export(
+    name: str, extension: str, item: np.ndarray, attrs: Attrs, **arrays: np.ndarray
+) -> bytes:
+    """Make an item's ordinary file.
+
+    Raises:
+        ExportError: An outside kind failed, in whatever way.
+    """
+    kind = find(name)
+    if not is_outside(name):
+        return kind.export(item, attrs, **arrays)
+    try:
+        if kind.extension != extension:  # The file was planned by another process.
+            raise LookupError("this process lacks the package that the others have")
+        return bytes(memoryview(kind.export(item, attrs)))
+    except (Exception, SystemExit) as error:
+        raise ExportError(
+            f"The kind {name!r} failed to export a {extension} file ({error!r}), so the exact "
+            "array is given as .npy. Upgrade or uninstall the kind's package."
+        ) from error
+
+
+def decode_text(stored: np.ndarray) -> str:
+    """Return the `str` that `Text` stored."""
+    return stored.tobytes().decode(errors="surrogatepass")
+
+
+def settings(text: str) -> dict[str, object]:  # TEMPORARY: use dialects.settings
+    import json
+
+    return flattened(json.loads(text))
+
+
+def files_note(name: str) -> str:
+    """Return what a report adds after a count of this kind's files, if they need explaining."""
+    return "(of unknown plugins, kept as their bytes)" if name == Raw.kind else ""
+
+
+# The files of an item's further arrays
+
+
+def array_extensions(
+    name: str, member: str, dtype: np.dtype, item: np.ndarray | None = None
+) -> tuple[str, ...]:
+    """List the files of an item's part of the further array `member`.
+
+    Without `item` these are all that it may need. Given `item`, they are those that it does need.
+    """
+    if member in (IDS, *exported_arrays(name)) or member.startswith(FIELDS):
+        return ()
+    if name != Image.kind:
+        return (".npy",)
+    # An image's sizes are those of its files, and its boxes go into one of the `collections`.
+    return annotations.mask_extensions(dtype, item) if member.startswith(MASKS) else ()
+
+
+def export_array(name: str, member: str, extension: str, item: np.ndarray, attrs: Attrs) -> bytes:
+    """Make one of the files that `array_extensions` lists."""
+    if extension == ".png":
+        return annotations.export_mask(item)
+    return npy.encode(item.astype(str) if item.dtype == object else item)
+
+
+# The files that all of a tag's items make together
+
+
+def collections(name: str, stored: Collection[str]) -> dict[str, tuple[str, ...]]:
+    """Name the files that a tag's items make together, each with the further arrays it needs."""
+    return annotations.coco_files(stored) if name == Image.kind else {}
+
+
+def export_collection(name: str, file: str, items: Iterable[ExportedItem]) -> Iterator[bytes]:
+    """Stream one of the files that `collections` lists. It may go over `items` more than once."""
+
+    class Named:  # TEMPORARY: until extraction passes ExportedItem in place of tuples.
+        def __iter__(self) -> Iterator[ExportedItem]:
+            return (ExportedItem(*item) for item in items)
+
+    return annotations.export_coco(file, Named())

@@ -15,7 +15,7 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import summarystore as ss
-from summarystore._kinds import histogram_bins
+from summarystore._kinds import histogram
 
 RNG = np.random.default_rng(0)
 NORMAL = RNG.normal(size=(16, 24, 5)).astype(np.float32)
@@ -146,7 +146,7 @@ def test_a_count_that_float32_would_round_is_exact(tmp_path):
 
 
 def test_an_array_too_large_for_one_counter_is_counted_in_parts(tmp_path, monkeypatch):
-    monkeypatch.setattr(histogram_bins, "MAX_SIDE", 100_000)
+    monkeypatch.setattr(histogram, "_MAX_COUNT", 100_000)
     data = RNG.normal(size=(3, 90_000, 2)).astype(np.float32)
     with ss.Writer(tmp_path) as writer:
         jax.jit(writer.write)(0, {"h": ss.Histogram(jnp.asarray(data))})
