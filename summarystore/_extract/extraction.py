@@ -26,7 +26,7 @@ from summarystore._extract.manifest import Line, Manifest
 from summarystore._extract.plan import ExtractionPlan, PlannedFile, PlanOptions
 from summarystore._extract.worker import TaskResult, Workers
 from summarystore._read import Loss, Patterns, Reader, Selection, Steps, open_log
-from summarystore._read.discovery import each as map_files
+from summarystore._read.files import map_files
 from summarystore._read.sidecars import copy_sidecars
 from summarystore._storage import Location
 from summarystore._threads import Pool, usable_cores

@@ -1,53 +1,43 @@
-"""Indexing and lookup: from event files to summaries.
+"""Reads logs: from event files to summaries, curves, items and statistics.
 
-Users get a `Reader`. The rest of the package lists and selects with a `LogReader`, and streams a
-selection through its `View` and a summary through its `Body`.
+Start at reader.py, which says how a read goes through the other files. Users get a `Reader`. The
+commands open one with `open_log`, choose part of it with `reader.log.select(selection)`, and pass
+the resulting `SelectedRows` to the functions that are exported here.
 """
 
 from summarystore._read import grouping
 from summarystore._read.body import Body
-from summarystore._read.growth import Growth
-from summarystore._read.growth import find as find_growth
-from summarystore._read.interim import (
-    check_selection,
+from summarystore._read.contents import (
+    TagInfo,
     describe,
     distinct_steps,
     first_nonfinite,
-    first_scalar,
     incomplete_summaries,
     is_abandoned,
     last_summaries,
-    list_items,
-    list_summaries,
-    scalar_blocks,
-    scalar_count,
-    statistics_blocks,
-    statistics_positions,
     torn_calls,
 )
-from summarystore._read.log import OpenLog
-from summarystore._read.log_reader import LogReader, log_of
-from summarystore._read.loss import TORN, Loss
-from summarystore._read.measures import Columns
-from summarystore._read.readahead import expecting
-from summarystore._read.reader import Reader
-from summarystore._read.run import Run as RunIndex
-from summarystore._read.scalars import ScalarBlock
+from summarystore._read.files import expecting
+from summarystore._read.grouping import Columns
+from summarystore._read.growth import Growth, find_growth
+from summarystore._read.items import Items, list_items
+from summarystore._read.losses import TORN, Loss
+from summarystore._read.measures import list_summaries, statistics_blocks
+from summarystore._read.reader import Reader, open_log
+from summarystore._read.run_index import RunIndex
+from summarystore._read.runs import OpenLog, RunStatus, check_selection
+from summarystore._read.scalars import ScalarBlock, first_scalar, scalar_blocks, scalar_count
 from summarystore._read.selection import (
     Patterns,
+    SelectedRows,
     Selection,
     Steps,
     matches,
     require_matches,
     spread,
 )
-from summarystore._read.sequences import Items, Summaries
-from summarystore._read.source import open_log
-from summarystore._read.status import RunStatus
-from summarystore._read.summary import Summary, body_of, place_of
-from summarystore._read.tag_info import TagInfo
-from summarystore._read.view import View
-from summarystore._read.view import View as SelectedRows
+from summarystore._read.statistics import statistics_positions
+from summarystore._read.summary import Summaries, Summary, body_of, place_of
 from summarystore._read.where import composed
 
 __all__ = [
@@ -56,7 +46,6 @@ __all__ = [
     "Columns",
     "Growth",
     "Items",
-    "LogReader",
     "Loss",
     "OpenLog",
     "Patterns",
@@ -70,7 +59,6 @@ __all__ = [
     "Summaries",
     "Summary",
     "TagInfo",
-    "View",
     "body_of",
     "check_selection",
     "composed",
@@ -86,7 +74,6 @@ __all__ = [
     "last_summaries",
     "list_items",
     "list_summaries",
-    "log_of",
     "matches",
     "open_log",
     "place_of",

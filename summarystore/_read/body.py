@@ -1,4 +1,8 @@
-"""How a summary is stored: what every way of storing one can answer."""
+"""The questions that a `Summary` asks of its stored form, whichever form that is.
+
+`Body` has the questions. A scalar and a row of statistics answer them here, from what the index
+holds. An array of ours answers in chunks.py, and another writer's value where that is parsed.
+"""
 
 import math
 import types
@@ -38,18 +42,19 @@ class Body:
         return Measures(self.stats) if self.stats else None, math.prod(self.shape)
 
     def member(self, name: str) -> "Body":
-        """One of `members`. Raises `CorruptDataError` if all of it is lost."""
+        """Return one of `members`. Raises `CorruptDataError` if all of it is missing."""
         raise KeyError(name)
 
     def item_shape(self, item: int) -> Shape:
-        """The item's own shape, which in a padded batch is less than the batch's."""
+        """Return the item's own shape, which in a padded batch is less than the batch's."""
         return self.shape[self.batch :]
 
     def read(self, index: Any) -> Any:
+        """Return `array[index]`. Raises `CorruptDataError` if any of that is damaged."""
         raise NotImplementedError
 
     def read_intact(self, index: Any) -> tuple[Any, np.ndarray]:
-        """What `read` gives, with zeros for what is lost, and a mask of what is not."""
+        """Return what `read` gives, with zeros for what is damaged, and a mask of the rest."""
         try:
             found = self.read(index)
         except CorruptDataError:
@@ -58,23 +63,23 @@ class Body:
         return found, np.ones(np.shape(found), bool)
 
     def files(self, item: int) -> tuple[str, ...]:
-        """The extensions that an item exports as. The first is its ordinary file."""
+        """Return the extensions that an item exports as. The first is its ordinary file."""
         return (".npy",)
 
     def stream(self, item: int, extension: str) -> Iterator[Buffer]:
-        """The bytes of one of the item's files."""
+        """Return the bytes of one of the item's files."""
         return npy.stream(self.item_shape(item), self.dtype, self.blocks(item))
 
     def blocks(self, item: int) -> Iterator[np.ndarray]:
-        """An item's elements in row-major order, a bounded piece at a time."""
+        """Yield an item's elements in row-major order, a bounded piece at a time."""
         yield self.read(item if self.batch else ...)
 
     def spans(self, item: int) -> list[tuple[EventFile, int, int]]:
-        """The file, offset and size of each record that holds some of an item."""
+        """Return the file, offset and size of each record that holds some of an item."""
         return []
 
     def intact_pieces(self) -> Iterator[tuple[Shape, np.ndarray]]:
-        """The first corner and the elements of each part that can still be read."""
+        """Yield the first corner and the elements of each part that can still be read."""
         return iter(())
 
 

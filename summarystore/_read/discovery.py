@@ -16,7 +16,7 @@ from summarystore._foreign.sniff import FileType
 from summarystore._read import sidecars
 from summarystore._read.embeddings import Projector
 from summarystore._read.files import EventFile, map_files
-from summarystore._read.loss import Loss
+from summarystore._read.losses import Loss
 from summarystore._read.sidecars import Listed, Sidecar, SidecarFile
 from summarystore._storage import Entry, Lister, Location, archives
 
@@ -240,6 +240,3 @@ def _sidecars(
         Sidecar(run=run, what=what, files=tuple(files), folders=sidecars.own_folders(folder, run))
         for (run, what), files in groups.items()
     ]
-
-
-each = map_files  # TEMPORARY: use files.map_files

@@ -34,7 +34,7 @@ from summarystore._read import sidecars
 from summarystore._read.body import Body
 from summarystore._read.files import EventFile
 from summarystore._read.foreign import ForeignMember, add_value_row
-from summarystore._read.loss import Loss, error_for
+from summarystore._read.losses import Loss, error_for
 from summarystore._read.sidecars import Listed, Sidecar, SidecarFile
 from summarystore._storage import Location
 

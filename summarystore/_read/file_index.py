@@ -28,7 +28,7 @@ from summarystore._read.body import Body
 from summarystore._read.embeddings import EmbeddingBody, ProjectorFile
 from summarystore._read.files import EventFile, map_files
 from summarystore._read.foreign import ForeignBody, ValueRef
-from summarystore._read.loss import Loss
+from summarystore._read.losses import Loss
 from summarystore._read.scanner import Scanner, Stretch
 from summarystore._salvage.scan import Damage, scan_batches
 from summarystore._storage import Location

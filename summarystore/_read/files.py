@@ -14,7 +14,7 @@ from typing import ClassVar, TypeVar
 
 from summarystore._errors import CorruptDataError
 from summarystore._format import framing, gzipped
-from summarystore._read.loss import Loss, error_for
+from summarystore._read.losses import Loss, error_for
 from summarystore._storage import Location
 from summarystore._threads import Pool
 

@@ -332,12 +332,3 @@ class ForeignMember(Body):
 
     def spans(self, item: int) -> list[tuple[EventFile, int, int]]:
         return self._owner.spans(item)
-
-
-def body(step: int, series: Any, rows: Any, complete: bool) -> Body:  # TEMPORARY: use foreign_body
-    from summarystore._read.embeddings import EmbeddingBody
-
-    if not rows[0].file.is_event_file:
-        return EmbeddingBody(rows[0].file, rows[0].offset)
-    refs = [ValueRef(tag=series[0], step=step, **row._asdict()) for row in rows]
-    return ForeignBody(refs, complete=complete)

@@ -1,15 +1,73 @@
-"""Sorting and grouping of columns, without a Python step for each row."""
+"""Sorts and groups numpy columns, without a Python step for each row.
+
+The reader keeps its tables as `Columns`: a dict of arrays that are equally long. These are the
+operations on them that numpy lacks, or does slowly for rows that are nearly in order.
+"""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from typing import Generic, TypeVar
 
 import numpy as np
+import numpy.typing as npt
+
+_T = TypeVar("_T", bound=Hashable)
+
+Columns = dict[str, np.ndarray]
 
 LAST_STEP = np.iinfo(np.int64).max
 
 
+class Numbering(Generic[_T]):
+    """Numbers values from 0 as they come, so that a column of integers can stand for them."""
+
+    def __init__(self, values: Iterable[_T] = ()) -> None:
+        self.values = list(values)
+        self.numbers = {value: number for number, value in enumerate(self.values)}
+
+    def __len__(self) -> int:
+        return len(self.values)
+
+    def __copy__(self) -> "Numbering[_T]":
+        return Numbering(self.values)
+
+    def add(self, value: _T) -> int:
+        """Return the value's number, which is the next free one if the value is new."""
+        number = self.numbers.setdefault(value, len(self.values))
+        if number == len(self.values):
+            self.values.append(value)
+        return number
+
+    def column(self, values: Iterable[_T]) -> np.ndarray:
+        """Add each of the values, and return their numbers."""
+        return np.array(list(map(self.add, values)), np.int32)
+
+
+def no_rows(dtypes: Mapping[str, npt.DTypeLike]) -> Columns:
+    """Return empty columns of these dtypes."""
+    return {name: np.zeros(0, dtype) for name, dtype in dtypes.items()}
+
+
+def take(columns: Columns, chosen: np.ndarray | slice) -> Columns:
+    """Return the rows that a mask, a slice or an array of positions selects."""
+    return {name: column[chosen] for name, column in columns.items()}
+
+
+def concatenate(parts: Sequence[Columns]) -> Columns:
+    """Return the parts' rows one after another, and empty the parts.
+
+    Each column is let go as soon as it is joined, so this needs little more memory than its result.
+    """
+    return {name: np.concatenate([part.pop(name) for part in parts]) for name in list(parts[0])}
+
+
+def union(parts: Iterable[np.ndarray]) -> np.ndarray:
+    """Return the distinct integers in any number of arrays, sorted."""
+    return np.unique(np.concatenate([np.zeros(0, np.int64), *parts]))
+
+
 def order_by(*keys: np.ndarray) -> np.ndarray:
-    """The stable order by the first key, then the second, and so on."""
+    """Return the stable order by the first key, then the second, and so on."""
     order = ordering(*keys)
     return np.arange(len(keys[0])) if isinstance(order, slice) else order
 
@@ -30,7 +88,7 @@ def _narrowed(key: np.ndarray) -> np.ndarray:
 
 
 def starts(keys: Sequence[np.ndarray], order: np.ndarray | slice = slice(None)) -> np.ndarray:
-    """Which rows, taken in `order`, differ in some key from the row before."""
+    """Return a mask of the rows, taken in `order`, that differ in a key from the row before."""
     found = np.zeros(len(keys[0]) if isinstance(order, slice) else len(order), bool)
     found[:1] = True
     for key in keys:
@@ -40,19 +98,19 @@ def starts(keys: Sequence[np.ndarray], order: np.ndarray | slice = slice(None)) 
 
 
 def firsts(*keys: np.ndarray) -> np.ndarray:
-    """A mask of the rows whose keys no earlier row has."""
+    """Return a mask of the rows whose keys no earlier row has."""
     order, found = order_by(*keys), np.zeros(len(keys[0]), bool)
     found[order] = starts(keys, order)
     return found
 
 
 def lasts(*keys: np.ndarray) -> np.ndarray:
-    """A mask of the rows whose keys no later row has."""
+    """Return a mask of the rows whose keys no later row has."""
     return firsts(*(key[::-1] for key in keys))[::-1]
 
 
 def groups(key: np.ndarray) -> list[tuple[int, np.ndarray]]:
-    """Each value of `key`, ascending, with the positions that have it."""
+    """Return each value of `key`, ascending, with the positions that have it."""
     order = order_by(key)
     bounds = [*np.flatnonzero(starts([key], order)).tolist(), len(order)]
     return [(key.item(order[a]), order[a:b]) for a, b in itertools.pairwise(bounds)]
@@ -68,7 +126,7 @@ def distinct(numbers: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 
 def ranges(first: np.ndarray, counts: np.ndarray) -> np.ndarray:
-    """`range(first, first + count)` for each pair, joined."""
+    """Return `range(first, first + count)` for each pair, joined."""
     if (counts == 1).all():
         return first.astype(np.intp)
     shifts = np.repeat(first - (np.cumsum(counts) - counts), counts)
@@ -76,19 +134,19 @@ def ranges(first: np.ndarray, counts: np.ndarray) -> np.ndarray:
 
 
 def running_max(values: np.ndarray, is_start: np.ndarray) -> np.ndarray:
-    """The greatest value so far, counted afresh wherever `is_start`."""
+    """Return the greatest value so far, counted afresh wherever `is_start`."""
     distinct, ranks = np.unique(values, return_inverse=True)
     floors = np.cumsum(is_start) * len(distinct)
     return distinct[np.maximum.accumulate(floors + ranks) - floors]
 
 
 def among(few: np.ndarray, many: np.ndarray) -> np.ndarray:
-    """Those of `few` that the sorted `many` has, at a cost that hardly depends on `many`."""
+    """Return those of `few` that the sorted `many` has, without a pass over `many`."""
     return few[many.searchsorted(few) < many.searchsorted(few, "right")]
 
 
 def matches(wanted: Sequence[np.ndarray], keys: Sequence[np.ndarray]) -> np.ndarray:
-    """For each row of `wanted`, the first row of `keys` that equals it, or -1."""
+    """For each row of `wanted`, return the first row of `keys` that equals it, or -1."""
     both = [np.concatenate(pair) for pair in zip(keys, wanted, strict=True)]
     order, found = order_by(*both), np.zeros(len(both[0]), np.intp)
     is_start = starts(both, order)
@@ -97,22 +155,8 @@ def matches(wanted: Sequence[np.ndarray], keys: Sequence[np.ndarray]) -> np.ndar
     return np.where(found < len(keys[0]), found, -1)
 
 
-def joined(tables: Sequence[np.ndarray]) -> np.ndarray:
-    """`np.concatenate` for records of one dtype, which numpy would copy field by field."""
-    dtype = tables[0].dtype
-    return np.concatenate([table.view(f"V{dtype.itemsize}") for table in tables]).view(dtype)
-
-
 def padded(rows: Sequence[Sequence[int]], fill: int) -> np.ndarray:
-    """Rows of any lengths as one matrix."""
+    """Return rows of any lengths as one matrix."""
     width = max(map(len, rows), default=0)
     filled = [(*row, *[fill] * (width - len(row))) for row in rows]
     return np.array(filled, np.int64).reshape(len(rows), width)
-
-
-def stacked(matrices: Sequence[np.ndarray], fill: int) -> np.ndarray:
-    """Matrices of any widths, one below the other."""
-    width = max(matrix.shape[1] for matrix in matrices)
-    return np.concatenate(
-        [np.pad(m, [(0, 0), (0, width - m.shape[1])], constant_values=fill) for m in matrices]
-    )

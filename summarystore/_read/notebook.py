@@ -1,25 +1,30 @@
-"""What a reader gives a notebook: a data frame of scalars, and a table of itself."""
+"""What a reader gives a notebook: a data frame of curves, and a table of itself in HTML."""
+
+from __future__ import annotations
 
 import html
 import itertools
-from collections.abc import Collection, Iterable, Sequence
-from typing import Any
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from summarystore._read import lookup, scalars
-from summarystore._read.filters import Filter
-from summarystore._read.loss import Loss
-from summarystore._read.run import Run
-from summarystore._read.tag_info import TagInfo
-from summarystore._read.view import View
+from summarystore._read import scalars
+from summarystore._read.contents import TagInfo
+from summarystore._read.losses import Loss
+from summarystore._read.run_index import RunIndex
+from summarystore._read.selection import Selection
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 _HEADINGS = "run", "tag", "kind", "count", "steps", "bytes", "NaN or Inf"
 _MAX_ROWS = 60
 _MAX_LOSSES = 5
 
 
-def frame(runs: Sequence[Run], patterns: Collection[str], *, current: bool) -> Any:
+def frame(runs: Sequence[RunIndex], selection: Selection) -> pd.DataFrame:
+    """Return the curves whose own name, or whose tag, the selection has."""
     try:
         import pandas as pd
     except ImportError as error:
@@ -28,29 +33,29 @@ def frame(runs: Sequence[Run], patterns: Collection[str], *, current: bool) -> A
             "the same numbers without it."
         ) from error
     blocks, of_runs = [], [np.zeros(0, object)]
-    for run in runs:
-        curves = run.curves
-        names = set(lookup.matching(curves.tags_of, patterns))
-        names.update(*(curves.of_tag[tag] for tag in lookup.matching(curves.of_tag, patterns)))
+    for index in runs:
+        curves = index.cached(scalars.Curves)
+        names = set(filter(selection.has_tag, curves.tags_of))
+        names.update(*(curves.of_tag[tag] for tag in filter(selection.has_tag, curves.of_tag)))
         tags = {tag for name in names for tag in curves.tags_of[name]}
         has_others = any(name not in names for tag in tags for name in curves.of_tag[tag])
-        for block in View(run, Filter(tags, current=current)).scalar_blocks():
+        for block in scalars.scalar_blocks(Selection(current=selection.current).rows(index, tags)):
             if has_others:
-                block = scalars.take(block, np.array([tag in names for tag in block.tags], bool))
+                block = block.take(np.array([tag in names for tag in block.tags], bool))
             blocks.append(block)
-            of_runs.append(np.full(len(block.tags), run.name, object))
+            of_runs.append(np.full(len(block.tags), index.name, object))
     names_column = np.concatenate([of_runs[0], *(block.tags for block in blocks)])
     columns = {"run": np.concatenate(of_runs), "tag": names_column}
-    return pd.DataFrame({**columns, **scalars.columns(blocks)})
+    return pd.DataFrame({**columns, **scalars.as_columns(blocks)})
 
 
 def table(title: str, infos: Iterable[TagInfo], losses: Sequence[Loss]) -> str:
-    """HTML in which every name is text."""
+    """Return HTML in which every name is text."""
     shown = list(itertools.islice(infos, _MAX_ROWS + 1))
     rows = "".join(_row("td", _cells(info)) for info in shown[:_MAX_ROWS])
-    notes = [f"Only the first {_MAX_ROWS} are shown; describe() gives all."] * (
-        len(shown) > _MAX_ROWS
-    )
+    notes = []
+    if len(shown) > _MAX_ROWS:
+        notes.append(f"Only the first {_MAX_ROWS} are shown; describe() gives all.")
     notes += [f"Lost: {loss}" for loss in losses[:_MAX_LOSSES]]
     return (
         f"<p><b>{_text(title)}</b></p><table><thead>{_row('th', _HEADINGS)}</thead>"

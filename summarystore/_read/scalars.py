@@ -1,7 +1,13 @@
-"""Curves as columns, straight from the index: scalars, and the lanes of small arrays."""
+"""Gives curves as columns of points, straight from the index.
+
+A curve is a tag's scalars over the steps. A number that was written under `vmap` or on several
+devices is a small array, and has a curve for each of its elements: its lanes, named `<tag>/<lane>`.
+The index holds the bits of a scalar and a copy of a small array, so a curve rarely reads a record.
+"""
 
 import collections
-from typing import NamedTuple
+import dataclasses
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
@@ -10,122 +16,184 @@ from summarystore._errors import CorruptDataError
 from summarystore._format import dtypes
 from summarystore._format.headers import Series
 from summarystore._read import grouping
-from summarystore._read.catalog import Catalog
-from summarystore._read.rows import CHUNKS, Rows
+from summarystore._read.grouping import Columns, Numbering
+from summarystore._read.run_index import RunIndex
+from summarystore._read.selection import SelectedRows
+from summarystore._read.summary import Summary, summary_at
+
+_POINTS_AT_ONCE = 1 << 16
 
 
-class ScalarBlock(NamedTuple):
-    """Points in order. `values` has a pair for each dtype: positions, and the values there."""
+@dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
+class ScalarBlock:
+    """Some points of curves, in order of step.
+
+    Attributes:
+        tags: The name of each point's curve.
+        values: For each dtype, the positions of the points that have it, and their values. No one
+            dtype could hold all the others exactly.
+    """
 
     tags: np.ndarray
     steps: np.ndarray
     wall_times: np.ndarray
     values: list[tuple[np.ndarray, np.ndarray]]
 
+    def take(self, mask: np.ndarray) -> "ScalarBlock":
+        """Return the points that a mask selects."""
+        if mask.all():
+            return self
+        moved = np.cumsum(mask) - 1
+        values = [(moved[at[mask[at]]], column[mask[at]]) for at, column in self.values]
+        return ScalarBlock(
+            tags=self.tags[mask],
+            steps=self.steps[mask],
+            wall_times=self.wall_times[mask],
+            values=[(at, column) for at, column in values if len(at)],
+        )
 
-def curve_names(series: Series) -> list[str]:
+
+class Curves:
+    """The names of one run's curves. Get it with `index.cached(Curves)`.
+
+    Attributes:
+        of_tag: The names of each tag's curves, as the keys of a dict to keep their order.
+        tags_of: The tags behind each name. A scalar `x/0` and lane 0 of `x` make one curve.
+        lanes: How many curves each series has.
+        names: The names of all series' curves. Those of a series start at its `first_name`.
+        dtype: The number of each series' dtype among the sorted `dtype_names`.
+    """
+
+    def __init__(self, index: RunIndex) -> None:
+        self.of_tag: dict[str, dict[str, None]] = collections.defaultdict(dict)
+        self.tags_of: dict[str, set[str]] = collections.defaultdict(set)
+        self.lanes, names = np.zeros(len(index.series), np.int32), []
+        for number in index.listed_series:
+            series = index.series.values[number]
+            for name in _curve_names(series):
+                self.of_tag[series.tag][name] = None
+                self.tags_of[name].add(series.tag)
+                self.lanes[number] += 1
+                names.append(name)
+        self.names, self.first_name = np.array(names, object), np.cumsum(self.lanes) - self.lanes
+        self.dtype_names = sorted({series.dtype for series in index.series.values})
+        self.dtype = Numbering(self.dtype_names).column(s.dtype for s in index.series.values)
+
+
+def _curve_names(series: Series) -> list[str]:
     if series.curves > 1:
         return [f"{series.tag}/{lane}" for lane in range(series.curves)]
     return [series.tag] if series.curves or series.kind == _kinds.SCALAR else []
 
 
-class Curves:
-    """The names of a run's curves."""
-
-    def __init__(self, catalog: Catalog) -> None:
-        self.lanes = np.zeros(len(catalog.words.series), np.int32)
-        """How many curves each series has."""
-        self.of_tag: dict[str, dict[str, None]] = collections.defaultdict(dict)
-        self.tags_of: dict[str, set[str]] = collections.defaultdict(set)
-        every = []
-        for number in catalog.used_series:
-            series = catalog.words.series.values[number]
-            names = curve_names(series)
-            self.lanes[number] = len(names)
-            every += names
-            for name in names:
-                self.of_tag[series.tag][name] = None
-                self.tags_of[name].add(series.tag)
-        self.names, self.firsts = np.array(every, object), np.cumsum(self.lanes) - self.lanes
+def scalar_blocks(rows: SelectedRows) -> Iterator[ScalarBlock]:
+    """Yield the points of all selected curves, a bounded number at a time."""
+    entries, lanes = _with_curves(rows)
+    limits = range(_POINTS_AT_ONCE, lanes.sum(), _POINTS_AT_ONCE)
+    for some in np.split(entries, np.cumsum(lanes).searchsorted(limits, "right")):
+        if len(some):
+            yield points(rows.index, some)
 
 
-def block(catalog: Catalog, curves: Curves, numbers: np.ndarray) -> ScalarBlock:
-    """The points of entries that have curves. A lane that is lost has none."""
-    entries, series = catalog.entries.take(numbers), catalog.words.series.values
-    wall_times, bits = catalog.columns(entries, "wall_time", "bits")
-    lanes = curves.lanes[entries["series"]]
+def scalar_count(rows: SelectedRows) -> int:
+    """Return the number of points that `scalar_blocks` gives."""
+    entries, lanes = _with_curves(rows)
+    is_complete = rows.index.column("complete", entries)
+    return int(lanes[is_complete].sum()) + len(points(rows.index, entries[~is_complete]).steps)
+
+
+def first_scalar(rows: SelectedRows) -> Summary | None:
+    """Return the first selected summary that has a curve."""
+    entries, _ = _with_curves(rows)
+    return summary_at(rows.index, entries.item(0)) if len(entries) else None
+
+
+def _with_curves(rows: SelectedRows) -> tuple[np.ndarray, np.ndarray]:
+    """The selected entries that have curves, and how many each has."""
+    lanes = rows.index.cached(Curves).lanes[rows.column("series")]
+    return rows.entries[lanes > 0], lanes[lanes > 0]
+
+
+def points(index: RunIndex, entries: np.ndarray) -> ScalarBlock:
+    """Return the points of entries that have curves. A lane that is damaged has none."""
+    curves, series = index.cached(Curves), index.column("series", entries)
+    wall_times, bits = index.table_columns(entries, "wall_time", "bits")
+    lanes, is_array = curves.lanes[series], index.column("chunk_count", entries) > 0
     firsts, is_there = np.cumsum(lanes) - lanes, np.ones(lanes.sum(), bool)
-    names = catalog.words.dtypes.values
     values = []
-    for number, at in grouping.groups(catalog.words.dtype_of[entries["series"]]):
-        dtype = dtypes.from_name(names[number])
-        if names[number] == dtypes.TEXT or dtype.hasobject:
-            tag = series[entries["series"][at[0]]].tag
-            raise CorruptDataError(f"{tag!r} is called a scalar, and is not one.")
-        positions, is_array = grouping.ranges(firsts[at], lanes[at]), entries["chunks"][at] > 0
-        column, of_array = np.zeros(len(positions), dtype), np.repeat(is_array, lanes[at])
-        if dtype.itemsize <= 8:
-            stored = bits[at[~is_array]].view(np.uint8).reshape(-1, 8)[:, : dtype.itemsize]
-            column[~of_array] = np.ascontiguousarray(stored).view(dtype)[:, 0]
-        if is_array.any():
-            found = _lanes(catalog, numbers[at[is_array]], lanes[at[is_array]], dtype)
-            column[of_array], is_there[positions[of_array]] = found
+    for number, own in grouping.groups(curves.dtype[series]):
+        dtype = dtypes.from_name(curves.dtype_names[number])
+        if curves.dtype_names[number] == dtypes.TEXT or dtype.hasobject:
+            raise _not_a_scalar(index.series.values[series[own[0]]].tag)
+        positions = grouping.ranges(firsts[own], lanes[own])
+        column, in_array = np.zeros(len(positions), dtype), np.repeat(is_array[own], lanes[own])
+        scalars, arrays = own[~is_array[own]], own[is_array[own]]
+        if dtype.itemsize <= 8:  # A wider scalar is stored as an array.
+            stored = bits[scalars].view(np.uint8).reshape(-1, 8)[:, : dtype.itemsize]
+            column[~in_array] = np.ascontiguousarray(stored).view(dtype)[:, 0]
+        if len(arrays):
+            found = _lanes(index, entries[arrays], lanes[arrays], dtype)
+            column[in_array], is_there[positions[in_array]] = found
         values.append((positions, column))
-    tags = curves.names[grouping.ranges(curves.firsts[entries["series"]], lanes)]
-    steps, wall_times = np.repeat(entries["step"], lanes), np.repeat(wall_times, lanes)
-    return take(ScalarBlock(tags, steps, wall_times, values), is_there)
-
-
-def take(found: ScalarBlock, mask: np.ndarray) -> ScalarBlock:
-    if mask.all():
-        return found
-    moved = np.cumsum(mask) - 1
-    values = [(moved[at[mask[at]]], column[mask[at]]) for at, column in found.values]
-    kept = [pair for pair in values if len(pair[0])]
-    return ScalarBlock(found.tags[mask], found.steps[mask], found.wall_times[mask], kept)
+    block = ScalarBlock(
+        tags=curves.names[grouping.ranges(curves.first_name[series], lanes)],
+        steps=np.repeat(index.column("step", entries), lanes),
+        wall_times=np.repeat(wall_times, lanes),
+        values=values,
+    )
+    return block.take(is_there)
 
 
 def _lanes(
-    catalog: Catalog, numbers: np.ndarray, lanes: np.ndarray, dtype: np.dtype
+    index: RunIndex, entries: np.ndarray, lanes: np.ndarray, dtype: np.dtype
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The first `lanes` elements of each of these arrays, and which of them are not lost."""
-    entries = catalog.entries.take(numbers)
-    refs, counts = catalog.chunks_of(entries), entries["chunks"]
-    rows, firsts = Rows.at(catalog.files, CHUNKS, refs), np.cumsum(counts) - counts
-    before = np.cumsum(rows["count"]) - rows["count"]
-    follows = rows["position"] == before - np.repeat(before[firsts], counts)
-    is_joined = np.logical_and.reduceat(follows, firsts)
-    pieces = [catalog.files[file].tables.entry(row).inline() for file, row in refs.tolist()]
+    """The first `lanes` elements of each of these arrays, and a mask of those that are intact.
+
+    Joining the index's copies of the chunks is several times quicker than reading each array as a
+    summary. That is left for an array that has a gap, or a chunk that is too large to be copied.
+    """
+    chunks, counts = index.chunks_of(entries), index.column("chunk_count", entries)
+    firsts, sizes = np.cumsum(counts) - counts, chunks["count"]
+    before = np.cumsum(sizes) - sizes
+    follows = chunks["position"] == before - np.repeat(before[firsts], counts)
+    has_no_gap = np.logical_and.reduceat(follows, firsts).tolist()
+    places = zip(chunks.file.tolist(), chunks.row.tolist(), strict=True)
+    copies = [index.files[file].tables.entry(row).inline() for file, row in places]
+
     data, is_there, done = bytearray(), np.ones(lanes.sum(), bool), 0
-    columns = numbers, lanes, firsts, counts, is_joined
-    for number, wanted, first, count, joined in zip(*(c.tolist() for c in columns), strict=True):
-        parts, size = pieces[first : first + count], wanted * dtype.itemsize
-        found = b"".join(parts)[:size] if joined and None not in parts else b""
+    bounds = [*firsts.tolist(), len(copies)]
+    for number, wanted in enumerate(lanes.tolist()):
+        parts, size = copies[bounds[number] : bounds[number + 1]], wanted * dtype.itemsize
+        found = b"".join(parts)[:size] if has_no_gap[number] and None not in parts else b""  # type: ignore[arg-type]
         if len(found) < size:
-            found, is_there[done : done + wanted] = _read(catalog, number, wanted)
+            summary = summary_at(index, entries.item(number))
+            found, is_there[done : done + wanted] = _read_lanes(summary, wanted)
         data += found
         done += wanted
     return np.frombuffer(data, np.uint8).view(dtype), is_there
 
 
-def _read(catalog: Catalog, number: int, lanes: int) -> tuple[bytes, np.ndarray]:
-    summary = catalog.summary(number)
+def _read_lanes(summary: Summary, lanes: int) -> tuple[bytes, np.ndarray]:
     if summary.kind != _kinds.SCALAR:
         values, intact = summary.read_intact()
         return values.ravel()[:lanes].tobytes(), intact.ravel()[:lanes]
     if summary.shape:
-        raise CorruptDataError(f"{summary.tag!r} is called a scalar, and is not one.")
+        raise _not_a_scalar(summary.tag)
     return summary.read().tobytes(), np.ones(1, bool)
 
 
-def columns(blocks: list[ScalarBlock]) -> dict[str, np.ndarray]:
-    """The blocks with their values in one array, of a dtype that plots and data frames take."""
-    steps = np.concatenate([np.zeros(0, np.int64), *(each.steps for each in blocks)])
-    wall_times = np.concatenate([np.zeros(0), *(each.wall_times for each in blocks)])
+def _not_a_scalar(tag: str) -> CorruptDataError:
+    return CorruptDataError(f"{tag!r} is called a scalar, and is not one.")
+
+
+def as_columns(blocks: Sequence[ScalarBlock]) -> Columns:
+    """Return "step", "wall_time" and "value", the last in a dtype that plots and frames take."""
+    steps = np.concatenate([np.zeros(0, np.int64), *(block.steps for block in blocks)])
+    wall_times = np.concatenate([np.zeros(0), *(block.wall_times for block in blocks)])
     parts, first = [], 0
-    for each in blocks:
-        parts += [(first + at, dtypes.widen(column)) for at, column in each.values]
-        first += len(each.steps)
+    for block in blocks:
+        parts += [(first + at, dtypes.widen(column)) for at, column in block.values]
+        first += len(block.steps)
     value = np.zeros(len(steps), np.result_type(*{part.dtype for _, part in parts} or [float]))
     with np.errstate(all="ignore"):
         for positions, column in parts:

@@ -24,7 +24,7 @@ from summarystore._format.tables import TableBuilder, Tables
 from summarystore._kinds import dialects
 from summarystore._read.files import EventFile
 from summarystore._read.foreign import add_value_row, description_line
-from summarystore._read.loss import Loss
+from summarystore._read.losses import Loss
 from summarystore._read.scalar_scan import ScalarRun, ScalarScanner
 from summarystore._salvage import clues
 from summarystore._salvage.frames import Batch, Frame

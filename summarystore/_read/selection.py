@@ -18,10 +18,13 @@ from typing import Any
 
 import numpy as np
 
+from summarystore import _kinds
 from summarystore._cached import cached_property
 from summarystore._errors import SummaryStoreError
 from summarystore._read import grouping
-from summarystore._read.loss import Loss
+from summarystore._read.losses import Loss
+from summarystore._read.restarts import Restarts
+from summarystore._read.run_index import RunIndex, TableRows
 from summarystore._read.where import Condition, Where, composed, conditions, ranking
 
 Patterns = str | Iterable[str] | None
@@ -134,11 +137,46 @@ class Selection:
             top=top,
         )
 
-    def rows(self, index: Any) -> Any:
-        """Return what is selected of one run."""
-        from summarystore._read import interim
+    def rows(self, index: RunIndex, tags: Iterable[str] | None = None) -> SelectedRows:
+        """Return what is selected of one run's index, which may be nothing.
 
-        return interim.rows_of(self, index)
+        The reader and the commands call this. Users get its result through `Reader`'s methods.
+
+        Args:
+            index: The run. `runs` is not looked at, and neither are the filters on items.
+            tags: If given, only the tags with exactly these names are considered.
+        """
+        if self.tags is not None or self.exclude:
+            tags = filter(self.has_tag, index.tags if tags is None else tags)
+        entries, statistics_tags = index.listed, index.statistics_tags
+        if tags is not None:
+            numbers = index.tag_numbers(tags)
+            entries = index.entries_of(numbers)
+            statistics_tags = grouping.among(numbers, statistics_tags)
+        if self.kinds is not None:
+            has_kind = np.array(list(map(self.has_kind, index.kinds.values)), bool)
+            entries = entries[has_kind[index.column("kind", entries)]]
+            if not self.has_kind(_kinds.STATISTICS):
+                statistics_tags = statistics_tags[:0]
+        if self.steps is not None:
+            entries = entries[self.has_steps(index.column("step", entries))]
+        if self.at is not None:
+            entries = entries[index.column("at", entries) == index.ats.numbers.get(self.at, -1)]
+        if self.job is not None:
+            entries = entries[index.column("job", entries) == index.jobs.numbers.get(self.job, -1)]
+        if self.current:
+            entries = entries[~index.cached(Restarts).is_abandoned[entries]]
+        if self.latest:
+            keys = [index.column(name, entries) for name in ("step", "tag", "at")]
+            entries = entries[grouping.lasts(*keys)]
+        if self.at_most is not None:
+            steps, is_kept = index.column("step", entries), np.zeros(len(entries), bool)
+            for _, of_tag in grouping.groups(index.column("tag", entries)):
+                is_kept[of_tag] = np.isin(steps[of_tag], spread(steps[of_tag], self.at_most))
+            entries = entries[is_kept]
+        return SelectedRows(
+            index=index, selection=self, entries=entries, statistics_tags=statistics_tags
+        )
 
     def has_run(self, run: str) -> bool:
         """Return whether the run of this name is selected."""
@@ -256,25 +294,89 @@ class Selection:
             rows = rows[ranking(values, self.sort, descending=self.descending)]
         return rows[: self.top]
 
-    # TEMPORARY: use Selection(...), selection.rows, log.select and check_selection.
-    @classmethod
-    def of(cls, **options: Any) -> Selection:
-        return cls(**options)
+
+@dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
+class SelectedRows:
+    """The part of one run that a selection chose. A later `refresh` does not change it.
+
+    Rows of statistics have no entries, so they are filtered when their blocks are read.
+
+    Attributes:
+        entries: The numbers of the selected entries of `index`, by step and order of writing.
+        statistics_tags: The sorted numbers of the tags that may have selected rows of statistics.
+        narrowed_to: The further filters on steps that `narrow` has added.
+    """
+
+    index: RunIndex
+    selection: Selection
+    entries: np.ndarray
+    statistics_tags: np.ndarray
+    narrowed_to: tuple[Selection, ...] = ()
 
     @property
-    def everything(self) -> bool:
-        return self == Selection()
+    def run(self) -> str:
+        """The name of the run."""
+        return self.index.name
 
-    def views(self, reader: Any) -> Any:
-        return reader.log.select(self)
+    def column(self, name: str) -> np.ndarray:
+        """Return one of `RunIndex.column` for the selected entries."""
+        return self.index.column(name, self.entries)
 
-    def view(self, reader: Any, run: str) -> Any:
-        return self.rows(reader.log.runs[run])
+    def narrow(self, tags: Patterns = None, steps: Steps = None) -> SelectedRows:
+        """Return the part that has one of these exact tags, and one of these steps."""
+        entries, statistics_tags, narrowed_to = self.entries, self.statistics_tags, self.narrowed_to
+        if (names := patterns("tags", tags)) is not None:
+            # By way of the tags' own entries, so that narrowing to each tag in turn stays linear.
+            numbers = self.index.tag_numbers(names)
+            entries = grouping.among(self.index.entries_of(numbers), entries)
+            statistics_tags = grouping.among(numbers, statistics_tags)
+        if steps is not None:
+            narrowed_to += (Selection(steps=steps),)
+            entries = entries[narrowed_to[-1].has_steps(self.index.column("step", entries))]
+        return dataclasses.replace(
+            self, entries=entries, statistics_tags=statistics_tags, narrowed_to=narrowed_to
+        )
 
-    def check(self, runs: Any) -> None:
-        from summarystore._read import check_selection
+    def arrays(self) -> SelectedRows:
+        """Return the part that is neither scalars nor rows of statistics."""
+        entries = self.entries[~self.column("is_scalar")]
+        return dataclasses.replace(self, entries=entries, statistics_tags=self.statistics_tags[:0])
 
-        check_selection(self, [reader.log.runs[run] for reader, run in runs])
+    def current(self) -> SelectedRows:
+        """Return the part that no restart abandoned."""
+        entries = self.entries[~self.index.cached(Restarts).is_abandoned[self.entries]]
+        selection = dataclasses.replace(self.selection, current=True)
+        return dataclasses.replace(self, selection=selection, entries=entries)
+
+    @property
+    def replaced_items(self) -> Mapping[int, frozenset[int]]:
+        """By entry, the positions of the items that `current` leaves out of a batch that stays."""
+        return self.index.cached(Restarts).replaced_items if self.selection.current else {}
+
+    def has_steps(self, steps: np.ndarray) -> np.ndarray:
+        """Return a mask of the steps that are selected."""
+        return self._all(lambda selection: selection.has_steps(steps))
+
+    def has_all_steps(self, first: np.ndarray, last: np.ndarray) -> np.ndarray:
+        """Return whether every step of each span from `first` to `last` is surely selected."""
+        is_one_step = (first == last) & self.has_steps(first)
+        return is_one_step | self._all(lambda selection: selection._covers(first, last))
+
+    def may_have_steps(self, first: np.ndarray, last: np.ndarray) -> np.ndarray:
+        """Return whether some step of each span from `first` to `last` may be selected."""
+        return self._all(lambda selection: selection._touches(first, last))
+
+    def _all(self, test: Callable[[Selection], np.ndarray]) -> np.ndarray:
+        return functools.reduce(operator.and_, map(test, (self.selection, *self.narrowed_to)))
+
+    def places(self) -> list[np.ndarray]:
+        """Return, for each of the run's files, the sorted places of the selected rows in it."""
+        index, scalars = self.index, self.entries[self.column("chunk_count") == 0]
+        file, row = index.column("file", scalars), index.column("row", scalars)
+        both = TableRows(index.files, "scalars", file=file, row=row), index.chunks_of(self.entries)
+        places = np.concatenate([rows.places() for rows in both])
+        by_file = dict(grouping.groups(np.concatenate([rows.file for rows in both])))
+        return [np.unique(places[by_file.get(n, slice(0))]) for n in range(len(index.files))]
 
 
 def _column(table: Mapping[str, np.ndarray], field: str) -> np.ndarray:

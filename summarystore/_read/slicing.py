@@ -1,4 +1,8 @@
-"""Splits a numpy index into what to fetch along each axis, and what to do with it after."""
+"""Splits a numpy index into what to fetch along each axis, and what to do with it after.
+
+This lets chunks.py answer any index that numpy takes while it fetches only the chunks that the
+index touches: `plan` finds the positions that are wanted, and `overlap` each chunk's share of them.
+"""
 
 import bisect
 import operator
@@ -11,7 +15,7 @@ Axis = range | np.ndarray
 
 
 def plan(index: Any, shape: tuple[int, ...]) -> tuple[list[Axis], tuple[Any, ...]]:
-    """Returns `axes` and `rest`, such that `array[index]` is `array[np.ix_(*axes)][rest]`."""
+    """Return `axes` and `rest`, such that `array[index]` is `array[np.ix_(*axes)][rest]`."""
     parts = _expand(index if isinstance(index, tuple) else (index,), shape)
     axes: list[Axis] = []
     rest: list[Any] = []
@@ -39,7 +43,7 @@ def plan(index: Any, shape: tuple[int, ...]) -> tuple[list[Axis], tuple[Any, ...
 
 
 def first_axis(index: Any, shape: tuple[int, ...]) -> Axis:
-    """The positions that `index` picks along the first axis."""
+    """Return the positions that `index` picks along the first axis."""
     first = index[0] if isinstance(index, tuple) and index else index
     is_alone = isinstance(first, int | np.integer | slice) and not isinstance(first, bool)
     return plan(first if is_alone else index, shape)[0][0]
@@ -78,7 +82,7 @@ def _axes_used(parts: list[Any]) -> int:
 def overlap(
     axes: list[Axis], start: tuple[int, ...], size: tuple[int, ...]
 ) -> tuple[tuple[slice, ...], list[slice | np.ndarray]] | None:
-    """Where a box's wanted elements go in the result, and which they are; None if it has none."""
+    """Return where a box's wanted elements go in the result, and which they are, if it has any."""
     target: list[slice] = []
     source: list[slice | np.ndarray] = []
     for axis, first, length in zip(axes, start, size, strict=True):
@@ -95,6 +99,7 @@ def overlap(
 
 
 def take(box: np.ndarray, source: list[slice | np.ndarray]) -> np.ndarray:
+    """Return the elements of a box that `overlap` named, taking one axis at a time."""
     for number, positions in enumerate(source):
         box = box[(*[slice(None)] * number, positions)]
     return box

@@ -1,61 +1,90 @@
-"""One value in a log."""
+"""What a user holds: one value in a log, whose data is fetched only on request.
 
+`summary_at` makes a `Summary` from an entry of a `RunIndex`. The summary passes every question
+about its data to its `Body`. For an array of ours that is a `ChunkedBody`, in chunks.py.
+"""
+
+import bisect
 import dataclasses
+import functools
+import itertools
 import operator
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, overload
 
 import numpy as np
 
 from summarystore import _kinds
 from summarystore._errors import warn
+from summarystore._format import tables
 from summarystore._format.records import Call
 from summarystore._format.stats import Stats
 from summarystore._kinds import ExportError, registry
-from summarystore._read.body import Body
+from summarystore._read.body import Body, ScalarBody
+from summarystore._read.chunks import ChunkedBody
+from summarystore._read.file_index import foreign_body
+from summarystore._read.run_index import RunIndex
+
+_SHOWN = 5
 
 
-class Arrays(Mapping[str, np.ndarray]):
-    """A summary's arrays beside the main one. Each is read when it is asked for."""
+def summary_at(index: RunIndex, entry: int) -> "Summary":
+    """Return the summary of one entry. Nothing is read from storage."""
+    entries = index.entries
+    series = index.series.values[entries["series"].item(entry)]
+    indexed, row = index.files[entries["file"].item(entry)], entries["row"].item(entry)
+    chunk_count = entries["chunk_count"].item(entry)
+    first_row = (indexed.tables.chunks if chunk_count else indexed.tables.scalars)[row]
+    call, offset = indexed.tables.call(first_row), int(first_row["offset"])
+    is_foreign = first_row["seq"] == tables.FOREIGN
+    if is_foreign:  # Each of another writer's events counts as a call.
+        call = call.replace(id=int(call.job, 16) ^ offset, count=1)
 
-    def __init__(self, body: Body) -> None:
-        self._body = body
-
-    def __len__(self) -> int:
-        return len(self._body.members)
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._body.members)
-
-    def __contains__(self, name: object) -> bool:
-        return name in self._body.members
-
-    def __getitem__(self, name: str) -> np.ndarray:
-        """Items that differ in size come as an array of objects, each at its own size."""
-        member = self._member(name)
-        items = range(member.shape[0] if member.batch and len(member.shape) > 1 else 0)
-        if all(member.item_shape(item) == member.shape[1:] for item in items):
-            return member.read(...)
-        return np.fromiter(map(member.read, items), object, len(items))
-
-    def read(self, name: str, index: Any = ...) -> np.ndarray:
-        """Part of an array, as `Summary.read` gives part of the main one."""
-        return self._member(name).read(index)
-
-    def _member(self, name: str) -> Body:
-        if name not in self:
-            raise KeyError(f"There is no array {name!r}. The summary has {list(self)}.")
-        return self._body.member(name)
-
-    def __repr__(self) -> str:
-        return f"<arrays {list(self)}>"
+    body: Body
+    if chunk_count:
+        first_chunk, complete = entries["first_chunk"].item(entry), entries["complete"].item(entry)
+        own = slice(first_chunk, first_chunk + chunk_count)
+        files = map(index.files.__getitem__, index.chunks["file"][own].tolist())
+        rows = list(zip(files, index.chunks["row"][own].tolist(), strict=True))
+        if is_foreign:
+            body = foreign_body(rows, complete=complete)
+        else:
+            body = ChunkedBody.of(rows, series.members, complete=complete)
+    else:
+        body = ScalarBody(series.dtype, int(first_row["bits"]))
+    return Summary(
+        run=index.name,
+        tag=series.tag,
+        step=call.step,
+        wall_time=call.wall_time,
+        kind=series.kind,
+        source=indexed.file.name,
+        _place=tables.place(offset, int(first_row["slot"])),
+        _body=body,
+        _call=call,
+    )
 
 
-@dataclasses.dataclass(frozen=True, repr=False)
+@dataclasses.dataclass(frozen=True, kw_only=True, repr=False)
 class Summary:
-    """What was written under one tag at one step. Its data is fetched only on request.
+    """What was written under one tag at one step. It is frozen, and can be pickled.
 
-    `source` is the event file that it starts in, relative to the reader's path.
+    Only `read`, `read_intact`, `arrays`, `encoded` and `np.asarray(summary)` fetch data. The rest
+    comes from the log's index.
+
+    Attributes:
+        run: The name of its run.
+        tag: The name that it was written under.
+        step: The step that it was written at.
+        wall_time: When it was written, in seconds since 1970, unless the caller gave another time.
+        kind: What it is, such as "scalar", "tensor" or "image".
+        source: The event file that it starts in, relative to the reader's path.
+
+    Example:
+        ```python
+        weights = ss.Reader("runs").get("params/w", step=2)
+        print(weights.shape, weights.stats.max, weights.read(np.s_[0, :2]))
+        ```
     """
 
     run: str
@@ -70,12 +99,12 @@ class Summary:
 
     @property
     def job(self) -> str:
-        """Opaque: one opening of a writer, or another writer's event file."""
+        """An opaque name for the job: one opening of a writer, or another writer's event file."""
         return self._call.job
 
     @property
     def call(self) -> str:
-        """Opaque: equal for the values of one executed write."""
+        """An opaque name that is equal for the values of one executed write."""
         return self._call.key
 
     @property
@@ -85,7 +114,7 @@ class Summary:
 
     @property
     def order(self) -> tuple[int, ...]:
-        """Sorts the summaries of one step by execution. Equal orders are tied."""
+        """A key that sorts the summaries of one step by execution. Equal keys are tied."""
         return self._call.order
 
     @property
@@ -95,11 +124,12 @@ class Summary:
 
     @property
     def shape(self) -> tuple[int, ...]:
-        """Of the main array. Where its items differ in size, of the padded batch."""
+        """The shape of the main array. Where its items differ in size, that of the padded batch."""
         return self._body.shape
 
     @property
     def dtype(self) -> np.dtype:
+        """The dtype of the main array, in native byte order."""
         return self._body.dtype
 
     @property
@@ -118,7 +148,7 @@ class Summary:
         return self._body.names
 
     @property
-    def arrays(self) -> Arrays:
+    def arrays(self) -> "Arrays":
         """The arrays beside the main one, such as "ids", "fields/psnr" and "masks/truth"."""
         return Arrays(self._body)
 
@@ -129,7 +159,7 @@ class Summary:
 
     @property
     def stats(self) -> Stats | None:
-        """Stored statistics. None for text, and for media made of integers."""
+        """The statistics that were stored with it. Text and media made of integers have None."""
         return self._body.stats
 
     @property
@@ -148,24 +178,47 @@ class Summary:
         return self.shape[0] if self.batch else 1
 
     def read(self, index: Any = ...) -> Any:
-        """The array, or `array[index]`, fetching only the chunks that it touches. Text is a str.
+        """Read the main array, or a part of it.
+
+        Args:
+            index: Any numpy index. Only the chunks that it touches are fetched.
+
+        Returns:
+            `array[index]`, bit for bit as it was written. Text comes back as a `str`.
 
         Raises:
             CorruptDataError: One of those chunks is damaged or missing.
-            ValueError: The items that `index` picks differ in size.
+            ValueError: The items that `index` picks differ in size. Read them one at a time.
+            SummaryStoreError: This is a row of statistics, whose array was not kept.
         """
         return self._body.read(index)
 
     def read_intact(self, index: Any = ...) -> tuple[Any, np.ndarray]:
-        """What `read` would give, with zeros where it is damaged, and a mask of what is intact."""
+        """Read what is left of a damaged array.
+
+        Args:
+            index: Any numpy index.
+
+        Returns:
+            What `read` would give, with zeros where it is damaged, and a mask of what is intact.
+        """
         return self._body.read_intact(index)
 
     def encoded(self, item: int | str = 0) -> bytes:
-        """An item, by position or name, as the bytes of its ordinary file."""
+        """Return an item as the bytes of its ordinary file, such as a PNG.
+
+        Args:
+            item: The item's position in the batch, or its name.
+
+        Raises:
+            KeyError: No item has that name.
+            IndexError: No item has that position.
+            CorruptDataError: The item is damaged.
+        """
         return self._ordinary_file(self._position(item))[1]
 
     def extension(self, item: int | str = 0) -> str:
-        """The extension of the file that `encoded` gives, such as ".png"."""
+        """Return the extension of the file that `encoded(item)` gives, such as ".png"."""
         number = self._position(item)
         extension, *_ = self._body.files(number) or (".npy",)
         if extension != ".npy" and registry.is_outside(self.kind):
@@ -208,11 +261,100 @@ class Summary:
         return operator.index(item) % self.count
 
 
+class Arrays(Mapping[str, np.ndarray]):
+    """A summary's arrays beside the main one. Each is read when it is asked for."""
+
+    def __init__(self, body: Body) -> None:
+        self._body = body
+
+    def __len__(self) -> int:
+        return len(self._body.members)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._body.members)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._body.members
+
+    def __getitem__(self, name: str) -> np.ndarray:
+        """Items that differ in size come as an array of objects, each at its own size."""
+        member = self._member(name)
+        items = range(member.shape[0] if member.batch and len(member.shape) > 1 else 0)
+        if all(member.item_shape(item) == member.shape[1:] for item in items):
+            return member.read(...)
+        return np.fromiter(map(member.read, items), object, len(items))
+
+    def read(self, name: str, index: Any = ...) -> np.ndarray:
+        """Read a part of one array, as `Summary.read` does of the main one."""
+        return self._member(name).read(index)
+
+    def _member(self, name: str) -> Body:
+        if name not in self:
+            raise KeyError(f"There is no array {name!r}. The summary has {list(self)}.")
+        return self._body.member(name)
+
+    def __repr__(self) -> str:
+        return f"<arrays {list(self)}>"
+
+
+class Summaries(Sequence[Summary]):
+    """A sequence that makes each summary when it is asked for. A `refresh` does not change it.
+
+    Each of its `parts` is a function that makes a summary from a number, and the numbers.
+    """
+
+    def __init__(self, parts: Sequence[tuple[Callable[[int], Summary], np.ndarray]]) -> None:
+        self.parts = parts
+        self._starts = list(itertools.accumulate((len(numbers) for _, numbers in parts), initial=0))
+
+    @classmethod
+    def of(cls, index: RunIndex, entries: np.ndarray) -> "Summaries":
+        """Return the summaries of these entries."""
+        return cls([(functools.partial(summary_at, index), entries)])
+
+    def __len__(self) -> int:
+        return self._starts[-1]
+
+    @overload
+    def __getitem__(self, index: int) -> Summary: ...
+    @overload
+    def __getitem__(self, index: slice) -> list[Summary]: ...
+    def __getitem__(self, index: int | slice) -> Summary | list[Summary]:
+        if isinstance(index, slice):
+            return [self[number] for number in range(len(self))[index]]
+        index = checked_index(index, len(self))
+        part = bisect.bisect_right(self._starts, index) - 1
+        make, numbers = self.parts[part]
+        return make(numbers.item(index - self._starts[part]))
+
+    def __iter__(self) -> Iterator[Summary]:
+        for make, numbers in self.parts:
+            yield from map(make, map(int, numbers))
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, list | Summaries):
+            return NotImplemented
+        return len(self) == len(other) and all(map(operator.eq, self, other))
+
+    def __repr__(self) -> str:
+        lines = [repr(summary) for summary in self[:_SHOWN]]
+        if len(self) > _SHOWN:
+            lines.append(f"... and {len(self) - _SHOWN} more")
+        return "[" + ",\n ".join(lines) + "]"
+
+
+def checked_index(index: int, length: int) -> int:
+    """Return an index into a sequence as one that is not negative, or raise IndexError."""
+    if not -length <= operator.index(index) < length:
+        raise IndexError(f"The index {index} is out of range for a length of {length}.")
+    return operator.index(index) % length
+
+
 def body_of(summary: Summary) -> Body:
-    """How the summary is stored, for the rooms that stream it."""
+    """Return how the summary is stored, for the commands that stream it."""
     return summary._body
 
 
 def place_of(summary: Summary) -> int:
-    """A number that is the summary's own within its `source`, and sorts by order of writing."""
+    """Return a number that is the summary's own in its `source`, and sorts as it was written."""
     return summary._place

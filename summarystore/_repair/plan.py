@@ -30,7 +30,7 @@ from summarystore._read import (
     statistics_positions,
     torn_calls,
 )
-from summarystore._read.indexing import FileIndex
+from summarystore._read.file_index import FileIndex
 
 _Key = TypeVar("_Key", bound=Hashable)
 

@@ -170,7 +170,7 @@ def test_tensorflow_reads_a_repaired_log_to_its_end(tmp_path):
     data = bytearray(file.read_bytes())
     data[300:310] = b"0123456789"
     file.write_bytes(data)
-    repair(file, tmp_path / "out", Selection.of(steps=slice(20, None)))
+    repair(file, tmp_path / "out", Selection(steps=slice(20, None)))
 
     (repaired,) = (tmp_path / "out").iterdir()
     events = tf.compat.v1.train.summary_iterator(str(repaired))

@@ -7,8 +7,7 @@ import pytest
 
 import summarystore as ss
 from summarystore._format import headers
-from summarystore._read import LogReader
-from summarystore._read.summary import body_of
+from summarystore._read import body_of, statistics_blocks
 
 FORMATS = Path(__file__).parents[1] / "formats"
 
@@ -38,15 +37,15 @@ def write(folder):
 def test_they_agree_with_the_summaries_without_a_look_at_each_chunk(tmp_path, monkeypatch, log):
     if log == "new":
         write(tmp_path)
-    reader = LogReader(tmp_path if log == "new" else FORMATS / log)
-    view = reader.select(*reader.runs())
+    reader = ss.Reader(tmp_path if log == "new" else FORMATS / log)
+    (rows,) = reader.log.select(ss.Selection()).values()
 
     with monkeypatch.context() as patch:
-        patch.setattr(headers, "parse_box", lambda *_: pytest.fail("A chunk was parsed alone."))
-        (found,) = view.statistics_blocks()
+        patch.setattr(headers.BoxHeader, "to_box", lambda *_, **__: pytest.fail("Parsed alone."))
+        (found,) = statistics_blocks(rows)
 
     arrays = np.flatnonzero(~found["alone"] & ~found["scalar"])
-    summaries = [summary for summary in view.summaries() if summary.kind != "scalar"]
+    summaries = [summary for summary in reader.summaries() if summary.kind != "scalar"]
     assert len(summaries) == len(arrays) >= 8
     for row, summary in zip(arrays, summaries, strict=True):
         measured, size = body_of(summary).measures

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import summarystore as ss
-from summarystore._repair.repair import repair
+from summarystore._cli import main
 from support import damage, logs
 
 
@@ -78,7 +78,7 @@ def test_a_log_beside_its_own_repair_reads_once(tmp_path):
             writer.write(step, {"x": 1.0, "w": np.ones(3)})
             writer.write(step, {"s": np.ones(3)}, every=None, stats_every=1)
     before = ss.Reader(tmp_path / "log")
-    repair(tmp_path / "log", tmp_path / "repaired")
+    assert main(["repair", str(tmp_path / "log"), str(tmp_path / "repaired")]) == 0
     for file in (tmp_path / "repaired").iterdir():
         shutil.copy(file, tmp_path / "log" / f"{file.name}.repaired")
     both = ss.Reader(tmp_path / "log")
@@ -163,12 +163,13 @@ def test_a_reader_that_follows_a_log_ends_as_one_that_opens_it(tmp_path, seed):
     assert seen(following) == seen(ss.Reader(tmp_path / "a"))
 
 
-def test_files_that_are_catalogued_a_few_at_a_time_give_the_same(tmp_path, monkeypatch):
+def test_files_that_are_taken_in_one_at_a_time_give_the_same(tmp_path):
+    following = ss.Reader(tmp_path)
     for steps in [0, 1], [1, 2], [5, 6], [3, 5], [7], [7, 8]:
         with ss.Writer(tmp_path) as writer:
             for step in steps:
                 writer.write(step, {"w": np.full(2, steps[0]), "x": float(steps[0])})
+        following.refresh()
     at_once = [(s, s.read().max()) for s in ss.Reader(tmp_path).summaries()]
-    monkeypatch.setattr("summarystore._read.rows._BATCH_ROWS", 1)
-    assert [(s, s.read().max()) for s in ss.Reader(tmp_path).summaries()] == at_once
+    assert [(s, s.read().max()) for s in following.summaries()] == at_once
     assert [value for _, value in at_once[::2]] == [0, 0, 1, 1, 3, 5, 3, 5, 7, 7, 7]

@@ -20,15 +20,20 @@ def stored(folder, *args, **options):
     return ss.Reader(folder).get("x", 0)
 
 
-def test_one_item_costs_a_look_at_one_header(tmp_path, monkeypatch):
+def test_one_item_costs_no_look_at_the_headers_of_the_others(tmp_path, monkeypatch):
     summary = stored(tmp_path, PIXELS, names=NAMES, fields={"score": np.arange(COUNT)})
-    parse, parsed = headers.parse_box, []
-    monkeypatch.setattr(headers, "parse_box", lambda *args: parsed.append(args) or parse(*args))
+    parse, parsed = headers.BoxHeader.to_box, []
+
+    def counted(*args, **options):
+        parsed.append(args)
+        return parse(*args, **options)
+
+    monkeypatch.setattr(headers.BoxHeader, "to_box", counted)
 
     assert (summary.shape, summary.names, summary.stats) == (PIXELS.shape, tuple(NAMES), None)
     np.testing.assert_array_equal(summary.read(17), PIXELS[17])
     assert summary.arrays["fields/score"].tolist() == list(range(COUNT))
-    assert len(parsed) == 2  # The item's, and the field's.
+    assert len(parsed) == 3  # One that stands for all, the item's own, and the field's.
 
 
 @pytest.mark.parametrize("index", [..., -1, slice(3, 30, 7), slice(9, 2, -1), [39, 0, 5], slice(0)])

@@ -7,7 +7,14 @@ import numpy as np
 import pytest
 
 import summarystore as ss
-from summarystore._read import LogReader
+from summarystore._read import (
+    describe,
+    distinct_steps,
+    first_nonfinite,
+    last_summaries,
+    list_summaries,
+    statistics_blocks,
+)
 from support import damage, logs
 
 
@@ -172,33 +179,33 @@ def selected(writes, tags, steps, latest, current):
 
 @pytest.mark.parametrize("seed", range(5))
 def test_any_selection_of_rows_is_what_a_list_of_the_writes_gives(tmp_path, monkeypatch, seed):
-    monkeypatch.setattr("summarystore._read.statistics_rows._WINDOW_ROWS", 10)
+    monkeypatch.setattr("summarystore._read.statistics._WINDOW_ROWS", 10)
     rng = random.Random(seed)
-    writes, reader = random_jobs(tmp_path, rng), LogReader(tmp_path)
+    writes, index = random_jobs(tmp_path, rng), ss.Reader(tmp_path).log.runs["."]
     for _ in range(12):
         tags, latest, current = rng.sample("abcd", 2), rng.random() < 0.3, rng.random() < 0.5
         steps = rng.choice([range(-9, 99), range(5, 25), range(0, 99, 2), [7, 8, 20]])
         expected = selected(writes, tags, steps, latest, current)
-        view = reader.select(".", tags, steps, latest=latest, current=current)
+        rows = ss.Selection(tags=tags, steps=steps, latest=latest, current=current).rows(index)
 
-        found = [number for block in view.statistics_blocks() for number in block["max"]]
+        found = [number for block in statistics_blocks(rows) for number in block["max"]]
         assert found == [w.number for w in expected]
-        assert view.steps().tolist() == sorted({w.step for w in expected})
+        assert distinct_steps(rows).tolist() == sorted({w.step for w in expected})
         by_tag = [[w for w in expected if w.tag == tag] for tag in sorted(tags)]
-        assert [(i.count, i.first_step, i.last_step, i.nonfinite) for i in view.infos] == [
+        assert [(i.count, i.first_step, i.last_step, i.nonfinite) for i in describe(rows)] == [
             (len(of), of[0].step, of[-1].step, sum(w.has_nan for w in of)) for of in by_tag if of
         ]
-        assert [s.stats.max for s in view.last()] == [of[-1].number for of in by_tag if of]
+        assert [s.stats.max for s in last_summaries(rows)] == [of[-1].number for of in by_tag if of]
         if not latest:
             first = [w.step for w in expected if w.has_nan][:1]
-            assert [s.step for s in view.first_nonfinite()][:1] == first
+            assert [s.step for s in first_nonfinite(rows)][:1] == first
 
 
 def test_thinning_keeps_the_first_and_last_step_of_rows_and_of_arrays(tmp_path):
     with ss.Writer(tmp_path) as writer:
         for step in range(1, 10):
             writer.write(step, {"x": np.ones(2)}, every=2, stats_every=1)
-    view = LogReader(tmp_path).select(".", at_most=3)
-    assert [s.step for s in view.summaries()] == [2, 6, 8]
-    assert [(i.kind, i.count) for i in view.infos] == [("statistics", 3), ("tensor", 3)]
-    assert view.steps().tolist() == [1, 2, 5, 6, 8, 9]
+    rows = ss.Selection(at_most=3).rows(ss.Reader(tmp_path).log.runs["."])
+    assert [s.step for s in list_summaries(rows)] == [2, 6, 8]
+    assert [(i.kind, i.count) for i in describe(rows)] == [("statistics", 3), ("tensor", 3)]
+    assert distinct_steps(rows).tolist() == [1, 2, 5, 6, 8, 9]

@@ -8,7 +8,6 @@ import pytest
 from PIL import Image
 
 import summarystore as ss
-from summarystore._read import LogReader
 from summarystore._read.embeddings import copy_embeddings
 from summarystore._read.sidecars import copy_sidecars
 from summarystore._storage import Location
@@ -159,7 +158,7 @@ def test_no_path_leads_outside_the_source(tmp_path, field, path):
     (source / "file").symlink_to(secret)
     (source / "folder").symlink_to(tmp_path)
     report = ss.extract(source, tmp_path / "out")
-    assert copy_sidecars(LogReader(source).sidecars, Location(tmp_path / "out")) == 3
+    assert copy_sidecars(ss.Reader(source).log.sidecars, Location(tmp_path / "out")) == 3
 
     assert [(loss.tag, "outside SOURCE" in loss.reason) for loss in report.losses] == [
         ("words", True)
@@ -204,9 +203,9 @@ def test_an_edited_file_is_read_again(tmp_path):
 
 
 def test_a_copy_reads_the_same_under_its_new_name(tmp_path):
-    reader = LogReader(run(tmp_path / "in"))
-    (indexed,) = reader.files()
-    assert [sidecar.is_read for sidecar in reader.sidecars] == [True]
+    reader = ss.Reader(run(tmp_path / "in"))
+    (indexed,) = reader.log.files()
+    assert [sidecar.is_read for sidecar in reader.log.sidecars] == [True]
     assert copy_embeddings([(indexed.file, [0])], Location(tmp_path / "out"), str.upper) == 1
     copy = ss.Reader(tmp_path / "out").get("WORDS", 7)
     assert (copy.read().tolist(), copy.arrays["labels"].tolist()) == (VECTORS, TABLE[1:])

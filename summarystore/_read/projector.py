@@ -1,3 +1,0 @@
-"""TEMPORARY: use embeddings."""
-
-from summarystore._read.embeddings import ProjectorFile  # noqa: F401

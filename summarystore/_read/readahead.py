@@ -1,3 +1,0 @@
-"""TEMPORARY: use files."""
-
-from summarystore._read.files import expecting  # noqa: F401
