@@ -11,7 +11,8 @@ from support.docs import ROOT
 
 
 @pytest.mark.slow
-def test_nans_and_diff_name_the_layer_whose_scores_overflowed(tmp_path):
+def test_nans_and_diff_name_the_layer_whose_scores_overflowed(tmp_path, monkeypatch):
+    monkeypatch.delenv("XLA_FLAGS")  # It runs as a user's program does, with XLA's defaults.
     command = [sys.executable, ROOT / "examples/diverge.py", "--output", tmp_path]
     printed = subprocess.run(command, check=True, capture_output=True, text=True).stdout
     (folder,) = tmp_path.iterdir()
