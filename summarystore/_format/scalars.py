@@ -1,8 +1,8 @@
 """The record of a call's scalars: stock values for TensorBoard, and a header with their bits.
 
 The header is binary, since JSON would triple the size of the commonest record. Records with the
-same tags differ only in a few fields at fixed places. So one `ScalarLayout` packs each of them
-with a single call, and lets a scan read many at once.
+same tags differ only in a few fields at fixed places. So one `_ScalarLayout` packs each of them
+with a single call.
 """
 
 import functools
@@ -35,7 +35,7 @@ _SIMPLE_VALUE_KEY = b"\x15"
 _FLOAT32_LIMIT = 2.0**128 - 2.0**103  # From here on a float rounds to infinity.
 
 
-class ScalarLayout(Frozen, frozen=True, kw_only=True):
+class _ScalarLayout(Frozen, frozen=True, kw_only=True):
     """The bytes that the records of one writer, job and set of tags have in common."""
 
     opening: bytes
@@ -45,13 +45,12 @@ class ScalarLayout(Frozen, frozen=True, kw_only=True):
     dtype_names: bytes
     value_starts: tuple[bytes, ...]
     """What precedes the float32 of each value after the first."""
-    formats: tuple[str, ...]
-    """The `struct` format of each part of the payload, in the order in which `encode` gives it."""
     packer: struct.Struct
+    """Packs the whole payload from these parts and the varying ones, as `encode` lists them."""
     frame_header: bytes
 
 
-def layout_of(writer: str, record: Scalars) -> ScalarLayout:
+def _layout_of(writer: str, record: Scalars) -> _ScalarLayout:
     call = record.call
     return _layout(
         writer,
@@ -77,7 +76,7 @@ def _layout(
     order_length: int,
     at_length: int,
     tags_and_dtypes: tuple[tuple[str, str], ...],
-) -> ScalarLayout:
+) -> _ScalarLayout:
     tags, types = zip(*tags_and_dtypes, strict=True)
     writer_id, job_id = bytes.fromhex(writer), bytes.fromhex(job)
     fixed = _FIXED.pack(
@@ -113,12 +112,11 @@ def _layout(
     for start in value_starts:
         formats += [f"{len(start)}s", "f"]
     packer = struct.Struct("<" + "".join(formats))
-    return ScalarLayout(
+    return _ScalarLayout(
         opening=opening,
         header_start=header_start,
         dtype_names=dtype_names,
         value_starts=value_starts,
-        formats=tuple(formats),
         packer=packer,
         frame_header=framing.frame_header(packer.size),
     )
@@ -128,7 +126,7 @@ def encode(writer: str, first_seq: int, batch: Sequence[Scalars]) -> list[bytes]
     """Return a framed record for each of the batch, numbered from `first_seq`."""
     frames = []
     for seq, record in enumerate(batch, first_seq):
-        call, layout = record.call, layout_of(writer, record)
+        call, layout = record.call, _layout_of(writer, record)
         bits = record.values[0].bits
         other_values: list[bytes | float] = []
         for number, start in enumerate(layout.value_starts, 1):

@@ -579,27 +579,9 @@ class TableBuilder:
         """Add rows of `SCALAR_ROW` that a scan has read in bulk."""
         self._scalars.new += rows.tobytes()
 
-    def add_foreign_scalars(
-        self,
-        offset: np.ndarray,
-        slot: np.ndarray | int,
-        step: np.ndarray,
-        wall_time: np.ndarray,
-        series: np.ndarray,
-        nonfinite: np.ndarray,
-        bits: np.ndarray,
-        size: np.ndarray | int = 0,
-    ) -> None:
-        """Add another writer's scalars, given as columns. `size` is that of their records."""
-        rows = np.zeros(len(offset), SCALAR_ROW)
-        rows["offset"], rows["size"], rows["seq"], rows["slot"] = offset, size, FOREIGN, slot
-        rows["step"], rows["wall_time"], rows["clock"] = step, wall_time, wall_time
-        rows["series"], rows["nonfinite"], rows["bits"] = series, nonfinite, bits
-        rows["context"] = self._foreign_context()
-        self.add_scalar_rows(rows)
-
     def add_foreign_scalar(
         self,
+        *,
         offset: int,
         slot: int,
         step: int,
@@ -607,15 +589,28 @@ class TableBuilder:
         series: int,
         nonfinite: bool,
         bits: int,
-        size: int = 0,
+        size: int,
     ) -> None:
-        row = offset, size, FOREIGN, self._foreign_context(), slot, step, wall_time
-        self._scalars.new += self._scalars.pack(
-            *row, wall_time, 0, 0, series, nonfinite, bits.to_bytes(8, "little")
+        """Add another writer's scalar. `size` is its share of its record."""
+        self._scalars.new += self._scalars.pack(  # The columns of `SCALAR_ROW`.
+            offset,
+            size,
+            FOREIGN,
+            self._foreign_context(),
+            slot,
+            step,
+            wall_time,
+            wall_time,
+            0,
+            0,
+            series,
+            nonfinite,
+            bits.to_bytes(8, "little"),
         )
 
     def add_foreign_value(
         self,
+        *,
         offset: int,
         slot: int,
         step: int,
@@ -634,9 +629,25 @@ class TableBuilder:
         The values of one `group` are the parts of a summary, which is complete once their
         counts add up to `total`.
         """
-        row = offset, size, FOREIGN, self._foreign_context(), slot, step, wall_time
-        self._chunks.new += self._chunks.pack(
-            *row, wall_time, group, 0, series, nonfinite, line, line, NO_LINE, part, count, total
+        self._chunks.new += self._chunks.pack(  # The columns of `CHUNK_ROW`.
+            offset,
+            size,
+            FOREIGN,
+            self._foreign_context(),
+            slot,
+            step,
+            wall_time,
+            wall_time,
+            group,
+            0,
+            series,
+            nonfinite,
+            line,
+            line,
+            NO_LINE,
+            part,
+            count,
+            total,
         )
 
     def _foreign_context(self) -> int:

@@ -8,20 +8,15 @@ import pytest
 
 from summarystore._format import (
     columns,
-    editing,
     framing,
 )
 from summarystore._format.encoder import Encoder
 from summarystore._format.records import (
     Chunk,
-    Note,
-    StockCopy,
 )
 from summarystore._format.tables import ROWS
-from support import damage, logs
 from support.indexes import assert_index_matches_headers
 from support.random_records import (
-    JOB,
     comparable,
     decoded,
     random_records,
@@ -59,26 +54,6 @@ def test_the_index_and_a_scan_say_what_the_headers_say(tmp_path, seed):
         assert (entry.array(), entry.box(entry.array())) == (chunk.array, chunk.box)
         assert entry.inline() in (None, chunk.data)
         assert entry.inline() is None or chunk.array.member
-
-
-def test_renaming_reaches_every_type_of_record(tmp_path):
-    rng = np.random.default_rng(0)
-    note = Note(wall_time=1.0, fields={"event": "passed_over", "tags": ["a"], "tag": "a"}, job=JOB)
-    path = written(tmp_path, [*random_records(rng), *random_statistics(rng), note])
-    encoder = Encoder()
-    parts = encoder.begin()[1]
-    for record in decoded(path.read_bytes()):
-        parts += encoder.record(editing.recounted(editing.renamed(record, "new/".__add__), 77))
-    copy = logs.saved(tmp_path / "copy", b"".join(parts + encoder.end(closed=True)))
-
-    tables = tables_of(copy)
-    tags = [tables.series(line).tag for rows in tables.rows[:2] for line in rows["series"]]
-    tags += [tag for line in tables.blocks["tags"] for tag in tables.tags(line)]
-    assert all(tag.startswith("new/") for tag in tags)
-    assert {tables.call(row).count for rows in tables.rows[:2] for row in rows} == {77}
-    assert tables.notes[-1].fields == {"event": "passed_over", "tags": ["new/a"], "tag": "new/a"}
-    (preview,) = [each for each in decoded(copy.read_bytes()) if isinstance(each, StockCopy)]
-    assert damage.Summary.Value.FromString(preview.value).tag == "new/a/3"
 
 
 @pytest.mark.parametrize("count", [0, 1, 2, 999, 30_000])

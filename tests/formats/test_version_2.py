@@ -3,6 +3,7 @@
 The segments under version_2/ are never written again. `write` is how they were made.
 """
 
+import shutil
 import uuid
 from pathlib import Path
 
@@ -12,8 +13,11 @@ import numpy as np
 import pytest
 
 import summarystore as ss
-from support import second_reader
+from summarystore._cli import main
+from summarystore._format.records import Note, StockCopy
+from support import damage, second_reader
 from support.arrays import assert_same_bits
+from support.random_records import decoded
 
 LOG = Path(__file__).parent / "version_2"
 
@@ -138,3 +142,22 @@ def test_the_log_holds_all_that_the_format_has_for_a_second_reader():
     assert found["photos"].members["fields/split"].tolist() == ["train", "猫"]
     assert_same_bits(found["shards/padded"].value, PHOTOS[[0, 2, 3]])
     assert len(second_reader.statistics(LOG)) == 4
+
+
+def test_renaming_reaches_every_type_of_record(tmp_path):
+    source, copy = shutil.copytree(LOG, tmp_path / "source"), tmp_path / "copy"
+    with ss.Writer(source) as writer:  # Only a tag that has values is renamed.
+        writer.write(8, {"passed over": np.zeros(2)})
+    assert main(["repair", str(source), str(copy), "--rename", "*=new/*"]) == 0
+
+    original, renamed = ss.Reader(source), ss.Reader(copy)
+    assert renamed.tags() == [f"new/{tag}" for tag in original.tags()]
+    assert len(renamed.statistics("new/layer")["rms"]) == 4
+    assert renamed.verify() == []
+    records = [record for file in copy.iterdir() for record in decoded(file.read_bytes())]
+    notes = [record for record in records if isinstance(record, Note)]
+    assert [n.fields["tags"] for n in notes if n.event == "passed_over"] == [["new/passed over"]]
+    previews = [record for record in records if isinstance(record, StockCopy)]
+    shown = {damage.Summary.Value.FromString(preview.value).tag for preview in previews}
+    assert {"new/photos", "new/lanes/0"} <= shown
+    assert all(tag.startswith("new/") for tag in shown)

@@ -1,3 +1,0 @@
-"""TEMPORARY: use wire."""
-
-from summarystore._format.wire import *  # noqa: F403
