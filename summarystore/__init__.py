@@ -12,8 +12,7 @@ if TYPE_CHECKING:
     from summarystore._capture import tap
     from summarystore._extract import Report, extract
     from summarystore._format.stats import Stats
-    from summarystore._jax.collecting import collect
-    from summarystore._jax.jit import jit
+    from summarystore._jax.jit import collect, jit
     from summarystore._kinds import (
         Audio,
         Content,
@@ -75,8 +74,7 @@ _MODULES = {
     "_format.stats": ("Stats",),
     "_arrays": ("Sharded",),
     "_capture": ("tap",),
-    "_jax.collecting": ("collect",),
-    "_jax.jit": ("jit",),
+    "_jax.jit": ("collect", "jit"),
     "_kinds": ("Audio", "File", "HParams", "Histogram", "Image", "Table", "Tensor", "Video"),
     "_kinds.protocol": ("Content", "Kind", "Preview"),
     "_read": ("Growth", "Loss", "Reader", "RunStatus", "Selection", "Summary", "TagInfo"),

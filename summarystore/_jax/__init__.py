@@ -1,34 +1,28 @@
-"""Gets a write's arrays to the host: eagerly, by a callback, or as a function's outputs.
+"""Brings the JAX arrays of a write to the host, and puts the write in its writer's queue.
 
-Importing this package does not import jax, and neither do `pending` and `order`. Import its other
-modules only once a jax value or trace has turned up.
+Under a trace, `primitive` stages a write as one JAX primitive, with a rule for each transformation.
+Its arrays then leave the device in one of two ways:
+
+- As outputs of the program. `jit` has `rewrite` turn each staged write into a `Pending`, and
+  `pending` queues those and fetches what was due. An eager write is a `Pending` too.
+- By a call from the compiled code to the host, which `callback` places. This serves `jax.jit`.
+
+Both end in `unbatch`, which undoes `vmap` and sharding, and makes a `Write` for the queue.
+
+The other modules serve those. `reduce` computes statistics on the device, `sharding` knows which
+device holds what, `order` numbers the writes, `jaxprs` evaluates a jaxpr anew, and `compat` has all
+that relies on the inside of JAX.
+
+Every module but `order` imports jax, so import them only once a JAX value or trace has turned up.
 """
 
 # TEMPORARY: use summarystore._arrays
-from summarystore._arrays import (
+from summarystore._arrays import (  # noqa: F401
     Sharded,
-    children,
     is_array,
     is_tracer,
     key_data,
-    register,
     register_now,
     register_wrapper,
     tracing,
-    without_marks,
 )
-from summarystore._jax.arrays import barrier
-
-__all__ = [
-    "Sharded",
-    "barrier",
-    "children",
-    "is_array",
-    "is_tracer",
-    "key_data",
-    "register",
-    "register_now",
-    "register_wrapper",
-    "tracing",
-    "without_marks",
-]

@@ -1,121 +1,153 @@
-"""`jax.jit`, with the function's writes as extra outputs."""
+"""`jit` and `collect`, which have a function's writes leave it as extra outputs.
 
+A callback slows every step, whether or not a write is due, and keeps a program from being cached or
+exported. An output does neither. Both functions here trace the user's function, and have `rewrite`
+evaluate it again. That gives the results and a `PendingWrites`, which `jit` stores by itself and
+`collect` returns.
+"""
+
+import dataclasses
 import functools
+import math
+import os
 import types
-from collections.abc import Callable, Hashable, Mapping
+import weakref
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import jit as _jax_jit
 
-from summarystore._jax import collecting, jaxprs, origins
-from summarystore._jax.arrays import is_tracer, tracing
+from summarystore._arrays import is_tracer, tracing
+from summarystore._errors import SummaryStoreError, warn
+from summarystore._jax import jaxprs, rewrite, sharding
+from summarystore._jax.pending import OutputPlan, StackAxis
+from summarystore._write.model import is_multiple
 
 _Argument = tuple[int | str, int]
-"""A position or a keyword, and the number of a leaf there."""
+"""A position or a keyword, and the number of a leaf of the pytree that is passed there."""
 
 _config: Any = jax.config
 
 
 def jit(function: Callable[..., Any] | None = None, /, **options: Any) -> Any:
-    """As `jax.jit`, but `write` and `tap` become outputs, which reach the writer in the background.
+    """Compile a function as `jax.jit` does, with its writes as outputs instead of callbacks.
 
-    If a write's step is passed as a Python or numpy integer, steps at which it is not due run a
-    program without it.
+    The outputs reach the writer in the background, so a call does not wait for the device. Inside
+    another trace this is plain `jax.jit`.
+
+    Pass the step as a Python or numpy integer, and hand it to `write` unchanged. The host then
+    knows what is due, and steps at which a write is not due run a program without it. With
+    `on_nonfinite`, or with a step or `when` on the device, every step reserves memory for all that
+    it might write.
+
+    Args:
+        function: The function to compile. Leave it out to get a decorator with `options`.
+        **options: Those of `jax.jit`, such as `donate_argnums`.
+
+    Returns:
+        A function with the same arguments and results, and with `lower`, `trace` and `eval_shape`.
+
+    Example:
+        ```python
+        @ss.jit(donate_argnums=2)
+        def train_step(writer, step, params, batch):
+            loss, grads = jax.value_and_grad(loss_of)(params, batch)
+            writer.write(step, {"loss": loss})
+            writer.write(step, {"grad": grads}, every=100, stats_every=1)
+            return jax.tree.map(lambda p, g: p - 0.1 * g, params, grads)
+        ```
     """
     return functools.partial(jit, **options) if function is None else Jitted(function, options)
 
 
-class _NewPeriods(Exception):
+class _NewPeriodsError(Exception):
     """A trace has found writes that the choice of its program did not take into account."""
 
 
 class Jitted:
-    """Has a program for each period of its writes: that of the longest one that is due.
+    """A function that `jit` has wrapped. It has a program for each period of its writes.
 
-    The program has the writes of all shorter periods too, and the host passes over those that are
-    not due. So the number of programs is small, and the choice depends on the step alone.
+    A call runs the program of the longest period that is due, which is its *level*. That program
+    has the writes of all shorter periods too, and the host passes over those that are not due. So
+    the number of programs is small, and all hosts choose alike, by the step alone.
     """
 
     def __init__(self, function: Callable[..., Any], options: Mapping[str, Any]) -> None:
         functools.update_wrapper(self, function, updated=())
         self._function, self._options = function, options
         self._plain: Any = _jax_jit(function, **options)
-        # All programs share this one's trace.
-        static = {
-            name: options[name] for name in ("static_argnums", "static_argnames") if name in options
-        }
+        # All programs call this jit, whose cache lets them share one trace of the function.
+        static = {n: options[n] for n in ("static_argnums", "static_argnames") if n in options}
         self._traced: Any = _jax_jit(function, **static)
+        # The programs go by their level, and by which arguments the host knows.
         self._programs: dict[tuple[int, tuple[_Argument, ...]], Any] = {}
-        # The arguments that are steps or writers, over all traces so far.
+        # These are the arguments that are a step or a writer, in any trace so far.
         self._periods: dict[_Argument, list[int]] = {}
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if tracing() or _config.jax_disable_jit:
             return self._plain(*args, **kwargs)
         while True:
-            level, hosted, values = 1, [], []
+            level, on_host = 1, {}
             for argument, periods in self._periods.items():
-                if (value := _integer_at(argument, args, kwargs)) is not None:
-                    hosted.append(argument)
-                    values.append(value)
-                    for period in periods:
-                        if period > level and value % period == 0:
-                            level = period
-            key = level, tuple(hosted)
+                if (number := _integer_at(argument, args, kwargs)) is not None:
+                    on_host[argument] = number
+                    level = max([level, *[p for p in periods if is_multiple(number, p)]])
+            key = level, tuple(on_host)
             program = self._programs.get(key) or self._program(*key)
             try:
                 result, pending = program(*args, **kwargs)
-            except _NewPeriods:
+            except _NewPeriodsError:  # Nothing has run yet, so choose again.
                 continue
             self._programs[key] = program
             if pending is not None:
-                pending.submit([np.int64(value) for value in values])
+                pending.submit([np.int64(number) for number in on_host.values()])
             return result
 
     def trace(self, *args: Any, **kwargs: Any) -> Any:
-        """The program that decides on the device what is due, which is valid at every step."""
-        program = self._programs.get((1, ())) or self._program(1, ())
+        """Trace the program that decides on the device what is due, and so suits every step."""
+        program = self._programs.setdefault((1, ()), self._program(1, ()))
         try:
-            return _Stage(self._programs.setdefault((1, ()), program).trace(*args, **kwargs))
-        except _NewPeriods:
+            return _Stage(program.trace(*args, **kwargs))
+        except _NewPeriodsError:
             return self.trace(*args, **kwargs)
 
     def lower(self, *args: Any, **kwargs: Any) -> Any:
+        """Lower the program that `trace` gives. Once compiled, it stores its writes when called."""
         return self.trace(*args, **kwargs).lower()
 
     def eval_shape(self, *args: Any, **kwargs: Any) -> Any:
+        """Return the shapes and dtypes of the results, without running or writing anything."""
         return self._plain.eval_shape(*args, **kwargs)
 
     def clear_cache(self) -> None:
+        """Forget all traces and compiled programs."""
         for jitted in (self._plain, self._traced, *self._programs.values()):
             jitted.clear_cache()
 
-    def _cache_size(self) -> int:
-        return sum(program._cache_size() for program in self._programs.values())
-
-    def __get__(self, instance: Any, owner: type | None = None) -> Any:
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
         return self if instance is None else types.MethodType(self, instance)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Jitted, (self._function, self._options)
 
-    def _program(self, level: int, hosted: tuple[_Argument, ...]) -> Any:
+    def _program(self, level: int, on_host: tuple[_Argument, ...]) -> Any:
         @functools.wraps(self._function, updated=())
         def program(*args: Any, **kwargs: Any) -> Any:
             jaxpr, rebuild = jaxprs.trace(lambda: self._traced(*args, **kwargs))
-            arguments = {
+            scalars = {
                 id(leaf): (key, number)
                 for key, tree in (*enumerate(args), *kwargs.items())
                 for number, leaf in enumerate(jax.tree.leaves(tree))
                 if is_tracer(leaf) and not leaf.ndim
             }
-            known = origins.of_jaxpr(jaxpr, (), [arguments.get(id(x)) for x in jaxpr.consts])
-            self._learn(set(origins.periods(jaxpr, known)))
-            numbers: dict[Hashable, int] = {argument: n for n, argument in enumerate(hosted)}
-            results, pending = collecting.evaluate(jaxpr, known, numbers, level)
-            return rebuild(results), pending if pending.arrays else None
+            origins = rewrite.origins_in(jaxpr, (), [scalars.get(id(x)) for x in jaxpr.consts])
+            self._learn(set(rewrite.periods(jaxpr, origins)))
+            results, plan, arrays = rewrite.evaluate(jaxpr, origins, on_host, level)
+            return rebuild(results), plan and PendingWrites.of(plan, arrays)
 
         options = dict(self._options)
         if "out_shardings" in options:
@@ -123,31 +155,29 @@ class Jitted:
         return _jax_jit(program, **options)
 
     def _learn(self, found: set[tuple[Any, int]]) -> None:
+        """Give up the trace that is under way if it shows a step or a period that was not known."""
         known = {(argument, n) for argument, periods in self._periods.items() for n in periods}
         if found - known:
             periods: dict[_Argument, list[int]] = {}
             for argument, period in sorted(found | known, key=repr):
                 periods.setdefault(argument, []).append(period)
             self._periods = periods
-            raise _NewPeriods
+            raise _NewPeriodsError
 
 
-def _integer_at(argument: _Argument, args: Any, kwargs: Mapping[str, Any]) -> int | None:
-    """The leaf there, if the caller has passed it as an integer on the host."""
+def _integer_at(argument: _Argument, args: Sequence[Any], kwargs: Mapping[str, Any]) -> int | None:
+    """Return the leaf of the arguments at this place, if it is an integer on the host."""
     key, number = argument
-    leaf = kwargs.get(key) if isinstance(key, str) else args[key] if key < len(args) else None
-    if type(leaf) is int:
-        return leaf
-    leaves = jax.tree_util.tree_leaves(leaf)
+    tree = kwargs.get(key) if isinstance(key, str) else args[key] if key < len(args) else None
+    leaves = [tree] if type(tree) is int else jax.tree_util.tree_leaves(tree)
     leaf = leaves[number] if number < len(leaves) else None
-    is_numpy = (
-        isinstance(leaf, np.generic | np.ndarray) and not leaf.ndim and leaf.dtype.kind in "iu"
-    )
-    return int(leaf) if is_numpy or type(leaf) is int else None  # type: ignore[arg-type]
+    if isinstance(leaf, np.generic | np.ndarray) and not leaf.ndim and leaf.dtype.kind in "iu":
+        return int(leaf)
+    return leaf if type(leaf) is int else None
 
 
 class _Stage:
-    """A traced, lowered or compiled program. Its description includes the writes' outputs."""
+    """A traced, lowered or compiled program, which hides the writes' outputs from its caller."""
 
     def __init__(self, stage: Any) -> None:
         self._stage = stage
@@ -167,3 +197,168 @@ class _Stage:
         if pending is not None:
             pending.store()
         return result
+
+
+def collect(function: Callable[..., Any]) -> Callable[..., tuple[Any, "PendingWrites"]]:
+    """Make a function return its writes as a second result, which you store afterwards.
+
+    Use it where something other than `summarystore.jit` compiles the step: `nnx.jit`,
+    `eqx.filter_jit`, `pmap` or `jax.export`. Put it directly inside those, and outside `grad` and
+    `shard_map`. What is due is decided on the device, so every step reserves memory for all that it
+    might write.
+
+    Args:
+        function: A function that calls `Writer.write` or `Writer.tap`.
+
+    Returns:
+        A function that returns `(result, pending)`. Nothing is written until `pending.store()`.
+
+    Example:
+        ```python
+        @nnx.jit
+        @ss.collect
+        def train_step(writer, step, model, x):
+            loss = jnp.mean(model(x) ** 2)
+            writer.write(step, {"loss": loss})
+            return loss
+
+
+        loss, pending = train_step(writer, step, model, x)
+        pending.store()
+        ```
+    """
+
+    @functools.wraps(function, updated=())
+    def collected(*args: Any, **kwargs: Any) -> tuple[Any, PendingWrites]:
+        pending = PendingWrites(None, [])
+
+        def run(call: Callable[[], Any]) -> Any:
+            nonlocal pending
+            jaxpr, rebuild = jaxprs.trace(call)
+            results, plan, arrays = rewrite.evaluate(jaxpr, {}, (), 0)
+            if plan:
+                # Outside a trace these may be the caller's own arrays, which it is free to donate.
+                pending = PendingWrites.of(plan, arrays if tracing() else sharding.copies(arrays))
+            return rebuild(results)
+
+        result = jaxprs.with_nnx_state(run, lambda a: function(*a[0], **a[1]), (args, kwargs))
+        return result, pending
+
+    return collected
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
+class _Collected:
+    """The static half of `PendingWrites`.
+
+    Attributes:
+        plan: What the arrays mean.
+        ndim: The first array's number of axes where it was collected, which shows any added since.
+        manual: The mesh axes that were manual there, as they are inside `pmap`.
+    """
+
+    plan: OutputPlan
+    ndim: int
+    manual: tuple[StackAxis, ...]
+
+
+@jax.tree_util.register_pytree_node_class
+class PendingWrites:
+    """The writes that one call of a function has made, as a pytree of arrays."""
+
+    def __init__(self, collected: _Collected | None, arrays: Sequence[Any]) -> None:
+        self._collected, self.arrays = collected, list(arrays)
+
+    @classmethod
+    def of(cls, plan: OutputPlan, arrays: Sequence[jax.Array]) -> "PendingWrites":
+        mesh = jax.sharding.get_abstract_mesh()
+        manual = tuple(StackAxis(length=mesh.shape[n], mesh_axis=n) for n in mesh.manual_axes)
+        return cls(_Collected(plan=plan, ndim=arrays[0].ndim, manual=manual), arrays)
+
+    def store(self) -> None:
+        """Hand the writes to their writers, without waiting for the device. Call it once.
+
+        Raises:
+            TypeError: It is called inside a traced function.
+            SummaryStoreError: The writes were collected inside a `shard_map`.
+        """
+        if any(map(is_tracer, self.arrays)):
+            raise TypeError("store() is for the host. Return `pending` from the traced function.")
+        self.submit(())
+
+    def submit(self, on_host: Sequence[np.int64]) -> None:
+        """Store the writes, given the values of the arguments that the host knows."""
+        if (collected := self._collected) is None:
+            return
+        plan, arrays = collected.plan, self.arrays
+        with jax.transfer_guard("allow"):
+            if not isinstance(arrays[0], jax.Array):
+                arrays = [jnp.asarray(array) for array in arrays]
+            if arrays[0].ndim > collected.ndim or collected.manual:
+                plan, arrays = _under_outer_axes(collected, arrays)
+            plan.submit([*arrays, *reversed(on_host)])
+
+    def tree_flatten(self) -> tuple[list[Any], _Collected | None]:
+        return self.arrays, self._collected
+
+    @classmethod
+    def tree_unflatten(cls, collected: _Collected | None, arrays: Sequence[Any]) -> "PendingWrites":
+        return cls(collected, arrays)
+
+    def __repr__(self) -> str:
+        return f"<summarystore pending writes in {len(self.arrays)} array(s)>"
+
+
+def _under_outer_axes(collected: _Collected, arrays: list[Any]) -> tuple[OutputPlan, list[Any]]:
+    """Account for axes added after `collect`: those of `pmap` are devices, and others are loops."""
+    plan, manual = collected.plan, collected.manual
+    added = arrays[0].shape[: arrays[0].ndim - collected.ndim]
+    if len(added) < len(manual):
+        raise SummaryStoreError(
+            "These writes were collected inside a shard_map, which has not stacked them by device. "
+            "Put collect outside the shard_map."
+        )
+    if len(added) == 1 and manual and added[0] < manual[0].length:
+        from jax.experimental import multihost_utils
+
+        # pmap gives each host only its own rows.
+        mesh = jax.sharding.Mesh(sorted(jax.devices(), key=lambda d: d.process_index), "all")
+        arrays = multihost_utils.host_local_array_to_global_array(arrays, mesh, jax.P("all"))
+    lengths = added[: len(added) - len(manual)]
+    loops = [
+        StackAxis(length=length, stride=plan.count * math.prod(lengths[i + 1 :]))
+        for i, length in enumerate(lengths)
+    ]
+    stacked = OutputPlan(
+        pendings=[pending.under((*loops, *manual)) for pending in plan.pendings],
+        marks=[mark.under((*loops, *manual)) for mark in plan.marks],
+        count=plan.count * math.prod(lengths),
+    )
+    return stacked, arrays
+
+
+# An exported program can be serialised, but its writers and names stay in this process. So it holds
+# only a token, by which this process finds them again.
+_exported: weakref.WeakValueDictionary[bytes, _Collected] = weakref.WeakValueDictionary()
+
+
+def _to_token(collected: _Collected | None) -> bytes:
+    if collected is None:
+        return b""
+    token = next((key for key, known in _exported.items() if known is collected), os.urandom(16))
+    _exported[token] = collected
+    return token
+
+
+def _from_token(token: bytes) -> _Collected | None:
+    if token and token not in _exported:
+        warn("This program's writers stayed in the process that exported it, so it stores nothing.")
+    return _exported.get(token)
+
+
+jax.export.register_pytree_node_serialization(
+    PendingWrites,
+    serialized_name="summarystore.Pending",
+    serialize_auxdata=_to_token,
+    deserialize_auxdata=_from_token,
+)

@@ -1,182 +1,589 @@
-"""The one shape of a write on its way to the host, and what the host gets when it has run."""
+"""Queues writes whose arrays are still on the device, and fetches those that turn out to be due.
 
+A `Pending` is a `WriteSpec` with its arrays on the device. `rewrite` makes one of each write in a
+program, and `submit_eagerly` below makes one of an eager write. An `OutputPlan` lists those of one
+program, and its `submit` puts a `_Fetch` in each writer's queue without waiting for the device.
+
+The queue later runs the fetch on a thread of its own. It reads the small controls first, asks the
+spec what was due, brings only those arrays to the host, and has `unbatch` make the `Write`s.
+
+Among several processes, nothing here may look at whether an array is ready and then dispatch other
+work. The processes would answer differently, and pair their collectives wrongly.
+"""
+
+import bisect
 import dataclasses
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple, Protocol
+import itertools
+import math
+import time
+from collections.abc import Iterator, Sequence
+from typing import Any
 
+import jax
 import numpy as np
 
+from summarystore._arrays import is_array, is_tracer
+from summarystore._cached import cached_property
 from summarystore._format.boxes import Shape
-from summarystore._format.records import Row
+from summarystore._jax import order, reduce, sharding, unbatch
+from summarystore._jax.unbatch import LaneGroup, Shard
+from summarystore._kinds import Value
+from summarystore._write import queue
+from summarystore._write.failures import describe
+from summarystore._write.model import Controls, Flag, Write, WriteSpec, both
+from summarystore._write.queue import ENTRY_BYTES, WriteQueue
 
 
-@dataclasses.dataclass(frozen=True)
-class Slot:
-    """A tagged value's JAX arrays, without their data. The first says how all are laid out."""
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class StackAxis:
+    """A loop or a manual mesh axis around a write, along which its outputs are stacked.
 
-    tag: str
-    count: int
-    #: How many leading axes a shard may cut. The rest make up an item, which stays whole.
-    split_ndim: int
-    #: Whether the first array is the value's main one, which statistics and NaN checks cover.
-    measured: bool
-    #: Makes the vector that goes to the host in the array's place.
-    reduce: Callable[[Any], Any] | None
-    sharded: bool
-    #: As the user gave it. Once located: for each axis, the mesh axes that cut it, or None.
-    spec: Any
-    mesh: Any = None
-    #: Whether JAX's types say that all devices of a shard_map hold the same.
-    replicas: bool = False
-    #: For each enclosing vmap, outermost first, whether the arrays have a leading axis for it.
-    mapped: tuple[bool, ...] = ()
-
-
-class Measured(NamedTuple):
-    """Rows of statistics, and a line of `stats.row` for each."""
-
-    rows: tuple[Row, ...]
-    values: np.ndarray
-
-
-@dataclasses.dataclass(frozen=True, eq=False)
-class Site:
-    """The static half of a write. Its operands are the controls, then each slot's arrays.
-
-    The controls are `step`, `every` and `stats_every` (0 for never), `when`, `on_nonfinite`,
-    `writer` (a handle, unless it is fixed) and those named in `at`. The ones that the host knows
-    stay in `fixed`, where no dtype narrows them.
+    Attributes:
+        length: The number of iterations or devices.
+        mesh_axis: The name of the mesh axis, or None for a loop.
+        stride: How many executions one iteration holds. It is negative if the loop runs backwards.
     """
 
-    name: str  # the same in every process of a job
-    receiver: "Receiver"
-    fixed: dict[str, Any]
-    controls: tuple[str, ...]
-    slots: tuple[Slot, ...]
-    #: None if the caller gave no position.
-    at: tuple[str, ...] | None
-    ignores_inf: bool
-    #: What is known of the values that never left the host.
-    nonfinite: bool = False
-    measured: Measured | None = None
-    #: The name and size of each mesh axis that an enclosing shard_map or pmap has made manual.
-    manual: tuple[tuple[Any, int], ...] = ()
-    ordered: bool = False
-    #: As in `Slot`. The controls are mapped together; each of their elements is a lane.
-    mapped: tuple[bool, ...] = ()
-    #: Whether the lanes may differ in their `keys`.
-    stepped: bool = False
+    length: int
+    mesh_axis: str | None = None
+    stride: int = 0
 
-    def __repr__(self) -> str:
-        return ",".join(slot.tag for slot in self.slots[:3]) + ",..." * (len(self.slots) > 3)
+
+@dataclasses.dataclass(kw_only=True, eq=False)
+class Outgoing:
+    """An array on its way out of a program. Several writes may share it.
+
+    Attributes:
+        array: The array, until it has a `number`. A cached plan must not keep tracers alive.
+        axes: Its leading axes: those around the write, or only the outer ones of them.
+        number: Its place among the arrays that are given to `OutputPlan.submit`.
+    """
+
+    array: Any = None
+    axes: tuple[StackAxis, ...] = ()
+    number: int = -1
+
+
+@dataclasses.dataclass(kw_only=True, eq=False)
+class Pending:
+    """All executions of one write in one run of a program, on the device.
+
+    Attributes:
+        spec: What is static in the write.
+        lanes: The shape of its traced controls, which `vmap` may have given axes.
+        controls: The traced controls.
+        taken: For each `cond` around the write, whether its branch was taken.
+        nonfinite: Flags that each say whether some of its arrays hold a NaN or Inf.
+        values: The arrays of each of the spec's `device_values`, or None if they can't be due.
+        statistics: The words of its statistics, in one or more arrays, and their decoders.
+        has_statistics: Whether statistics are this one's to store, also those of host values.
+        is_reserved: Whether its arrays leave the program at steps where they are not due.
+        axes: The loops and mesh axes around it, outermost first.
+        offset: The place in the program's order of its execution at position 0 of every loop.
+    """
+
+    spec: WriteSpec
+    lanes: Shape = ()
+    controls: dict[str, Outgoing]
+    taken: list[Outgoing] = dataclasses.field(default_factory=list)
+    nonfinite: list[Outgoing] = dataclasses.field(default_factory=list)
+    values: list[list[Outgoing]] | None = None
+    statistics: list[tuple[Outgoing, reduce.WordDecoder]] = dataclasses.field(default_factory=list)
+    has_statistics: bool = True
+    is_reserved: bool = False
+    axes: tuple[StackAxis, ...] = ()
+    offset: int = 0
+
+    def small_arrays(self) -> list[Outgoing]:
+        """Return all but the values' arrays. Every host needs these whole."""
+        words = [each for each, _ in self.statistics]
+        return [*self.controls.values(), *self.taken, *self.nonfinite, *words]
+
+    def value_arrays(self) -> list[Outgoing]:
+        return [each for arrays in self.values or () for each in arrays]
 
     @property
-    def keys(self) -> tuple[str, ...]:
-        """The controls that lanes must share to be one summary."""
-        return "writer", "step", *(self.at or ())
+    def loops(self) -> list[StackAxis]:
+        return [axis for axis in self.axes if axis.mesh_axis is None]
 
-    def may(self, control: str) -> bool:
-        """False if a period or a flag is known to be off."""
-        return bool(self.fixed.get(control, True))
+    def offset_at(self, at: Shape) -> int:
+        """Return the place in the program's order of the execution at a position of the loops."""
+        return self.offset + sum(i * loop.stride for i, loop in zip(at, self.loops, strict=True))
 
-    def split(self, operands: Sequence[Any]) -> tuple[dict[str, Any], list[Sequence[Any]]]:
-        """The controls that are not fixed, by name, and the arrays of each slot."""
-        offset = len(self.controls)
-        controls = dict(zip(self.controls, operands[:offset], strict=True))
-        return controls, group(operands[offset:], self.slots)
+    def axes_in_order(self) -> list[int]:
+        """Return the numbers of its axes: the loops, then the mesh axes in the mesh's order."""
+        names = [axis.mesh_axis for axis in self.axes]
+        loops = [number for number, name in enumerate(names) if name is None]
+        return loops + [names.index(name) for name, _ in self.spec.manual]
 
+    def device_indices(self, at: Shape) -> list[Shape]:
+        """Return each device's index into the stacked arrays, at a position of the loops."""
+        places = itertools.product(*[range(size) for _, size in self.spec.manual])
+        axes = self.axes_in_order()
+        return [tuple(i for _, i in sorted(zip(axes, at + each, strict=True))) for each in places]
 
-class PendingWrite(NamedTuple):
-    """A call of `write`, before it is known whether it is due."""
+    def under(self, axes: tuple[StackAxis, ...]) -> "Pending":
+        """Return a copy for arrays that have been stacked along further axes."""
 
-    site: Site
-    operands: Sequence[Any]
+        def stacked(each: Outgoing) -> Outgoing:
+            return Outgoing(axes=(*axes, *each.axes), number=each.number)
 
-
-class Piece(NamedTuple):
-    """The arrays of one slot on the host, or a part of them that nothing will change."""
-
-    position: int
-    arrays: Sequence[np.ndarray]
-    #: The shape of the first array as a whole, and where this part starts. None: this is all.
-    shape: Shape | None = None
-    start: Shape = ()
-
-
-class Execution(NamedTuple):
-    """What one process, or one of its devices, has of a write that was due."""
-
-    site: Site
-    writer: Any
-    step: int
-    at: tuple[int, ...]
-    order: tuple[int, ...]
-    call: int
-    pieces: Sequence[Piece] = ()
-    #: Whether the values that never left the host are stored with these pieces.
-    with_host: bool = False
-    measured: Measured | None = None
-    host: int = 0
+        return dataclasses.replace(
+            self,
+            controls={name: stacked(each) for name, each in self.controls.items()},
+            taken=list(map(stacked, self.taken)),
+            nonfinite=list(map(stacked, self.nonfinite)),
+            values=self.values and [list(map(stacked, arrays)) for arrays in self.values],
+            statistics=[(stacked(each), decoder) for each, decoder in self.statistics],
+            axes=(*axes, *self.axes),
+        )
 
 
-class Transfer(Protocol):
-    """Writes to one writer whose arrays are still on the devices."""
-
-    #: None if only the device knows.
-    writer: Any
-    size_bytes: int
-    #: The most summaries that it may come to.
-    summaries: int
-    sites: Sequence[Site]
-
-    def ids(self, site: Site, position: int, member: int) -> list[np.ndarray]:
-        """This process's parts of one array of a site's slot. Waits for the device."""
-
-    def fetch(self) -> Iterable[Execution]:
-        """Waits for the device."""
-
-    def forget_values(self) -> None:
-        """Frees the large arrays. The pieces that `fetch` gives then have none."""
+def take_arrays(pendings: Sequence[Pending]) -> list[jax.Array]:
+    """Number the arrays that have no number yet, let go of them, and return them."""
+    arrays: list[jax.Array] = []
+    for pending in pendings:
+        for each in pending.small_arrays() + pending.value_arrays():
+            if each.array is not None:
+                arrays.append(each.array)
+                each.array, each.number = None, len(arrays) - 1
+    return arrays
 
 
-class Receiver(Protocol):
-    """The writer's end of a site. Only `submit` may call jax, and none raises."""
+# An eager write.
 
-    #: A file, a line, and the tags written there.
-    call_site: tuple[str, int, tuple[str, ...]]
-    tags: tuple[str, ...]
-    wall_time: float | None
 
-    def admit(self, writer: Any, step: int, lead: bool) -> bool:
-        """Whether to keep a step that is due only for a NaN or Inf.
+def with_ready_arrays_on_host(
+    target: WriteQueue, spec: WriteSpec, controls: Controls
+) -> tuple[WriteSpec, dict[str, jax.Array]]:
+    """Return an eager call with numpy in place of the JAX arrays that can be read for free.
 
-        Every device may ask about one step, and must get one answer. `lead` is true on one.
+    These are controls that are ready, and values that are ready and lie on one CPU device. If that
+    leaves nothing on a device, the write needs no copy there and no fetch.
+    """
+    known, traced = dict(spec.known), {}
+    for name, control in controls.items():
+        if _is_ready_here(control, f"An option for {describe(spec.tags)}"):
+            known[name] = sharding.whole(control).item()
+        else:
+            traced[name] = control
+    if "step" in controls and "step" in known:
+        target.failures.check_step(spec.tags[0], known["step"])
+    spec = dataclasses.replace(spec, known=known)
+    if spec.is_never_due:
+        return spec, traced
+
+    def viewed(array: Any, tag: str) -> Any:
+        if not (is_array(array) and _is_ready_here(array, repr(tag))):
+            return array
+        first, *others = array.sharding.device_set
+        return array if others or first.platform != "cpu" else sharding.whole(array)
+
+    values = [
+        value.with_arrays({name: viewed(x, value.tag) for name, x in value.arrays.items()})
+        for value in spec.values
+    ]
+    return dataclasses.replace(spec, values=values), traced
+
+
+def _is_ready_here(array: jax.Array, label: str) -> bool:
+    if is_tracer(array):
+        raise TypeError(
+            f"{label} is a tracer that has escaped from its JAX transformation. Write it inside "
+            "the transformed function, or return it from there."
+        )
+    if array.is_deleted():
+        raise ValueError(
+            f"{label} has been deleted, as a donated array is. Write it before the call that "
+            "donates it."
+        )
+    return not jax.distributed.is_initialized() and array.is_ready()
+
+
+def submit_eagerly(spec: WriteSpec, operands: Sequence[jax.Array]) -> None:
+    """Queue a write outside any trace, without waiting for the device."""
+    controls, values = spec.split(operands)
+    lanes = np.shape(operands[0]) if controls else ()
+    pending = Pending(
+        spec=spec, lanes=lanes, controls={name: Outgoing(array=x) for name, x in controls.items()}
+    )
+    checks, measures = spec.checks_nonfinite, spec.statistics_due(spec.known) is not False
+    with jax.transfer_guard("allow"):
+        if checks or spec.arrays_due(spec.known) is not False:
+            sent = map(reduce.to_send, spec.device_values, values)
+            pending.values = [[Outgoing(array=array) for array in arrays] for arrays in sent]
+        # The next step may donate the caller's arrays, so the queue holds copies on the device.
+        given = pending.small_arrays() + pending.value_arrays()
+        for each, copy in zip(given, sharding.copies([x.array for x in given]), strict=True):
+            each.array = copy
+
+        # One program can take only arrays that lie on the same devices.
+        by_devices: dict[object, dict[int, jax.Array]] = {}
+        for number, array in reduce.measured_arrays(spec, values).items():
+            placement = getattr(array, "sharding", None)
+            by_devices.setdefault(getattr(placement, "mesh", placement), {})[number] = array
+        for arrays in by_devices.values():
+            if checks and (flag := reduce.holds_nonfinite(spec, lanes, arrays)) is not False:
+                pending.nonfinite.append(Outgoing(array=flag))
+            if measures:
+                words = Outgoing(array=reduce.words(spec, lanes, arrays))
+                pending.statistics.append((words, reduce.WordDecoder.of(spec, arrays)))
+        OutputPlan(pendings=[pending], count=1, is_eager=True).submit(take_arrays([pending]))
+
+
+# Into the queue.
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
+class OutputPlan:
+    """What a program's list of extra outputs means. It is the same for each run of the program.
+
+    Attributes:
+        pendings: The program's writes.
+        count: How many places they take in execution order.
+        marks: If the program has callbacks too, a `Pending` for each place where some begin. Its
+            one control, `order`, is the number that the host gave out just then.
+        is_eager: Whether this is an eager write, whose host values may differ between processes.
+    """
+
+    pendings: Sequence[Pending]
+    count: int
+    marks: Sequence[Pending] = ()
+    is_eager: bool = False
+
+    def submit(self, arrays: list[Any]) -> None:
+        """Hand the outputs of one run to their writers, without waiting for the device."""
+        shared = next((array for array in arrays if not sharding.is_local(array)), None)
+        shared_id = None
+        if shared is not None:
+            self._recut(arrays)
+            spec, devices = self.pendings[0].spec, sorted(d.id for d in shared.sharding.device_set)
+            step = spec.known.get("step", 0)
+            shared_id = order.shared_call_id(repr((spec.name, devices)), -1, step, step)
+        last = next((array for array in reversed(arrays) if isinstance(array, jax.Array)), None)
+        reservation = order.Reservation(self.count, lambda: _has_run(last))
+
+        by_writer: dict[WriteQueue | int | None, list[Pending]] = {}
+        for pending in self.pendings:
+            writer, handle = pending.spec.known.get("writer"), pending.controls.get("writer")
+            if handle and not isinstance(arrays[handle.number], jax.Array):
+                writer = int(arrays[handle.number])
+            by_writer.setdefault(writer, []).append(pending)
+        for writer, pendings in by_writer.items():
+            if target := _queue_for(writer, pendings[0].spec):
+                used = [x for p in (*pendings, *self.marks) for x in p.small_arrays()]
+                used += [x for pending in pendings for x in pending.value_arrays()]
+                _Fetch(
+                    plan=self,
+                    pendings=pendings,
+                    arrays={each.number: arrays[each.number] for each in used},
+                    target=target,
+                    knows_writer=writer is not None,
+                    reservation=reservation,
+                    shared_id=shared_id,
+                    is_lead=shared is None or sharding.is_first_holder(shared),
+                ).enqueue()
+
+    def _recut(self, arrays: list[Any]) -> None:
+        """Move data between hosts until each has the small arrays, and whole items and lanes."""
+
+        def recut(together: list[Outgoing], may_cut: list[bool]) -> None:
+            moved = sharding.recut([arrays[each.number] for each in together], may_cut)
+            for each, array in zip(together, moved, strict=True):
+                arrays[each.number] = array
+
+        for pending in (*self.pendings, *self.marks):
+            for each in pending.small_arrays():
+                recut([each], [])
+            spec = pending.spec
+            for value, together in zip(spec.device_values, pending.values or (), strict=False):
+                may_cut = [axis.mesh_axis is not None for axis in pending.axes]
+                may_cut += [not any(spec.mapped)] * sum(value.mapped) + [True] * value.split_ndim
+                recut(together, may_cut)
+
+
+def _has_run(array: jax.Array | None) -> bool:
+    try:
+        return array is None or bool(array.is_ready())
+    except jax.errors.JaxRuntimeError:  # The step has failed, which the fetch will report.
+        return True
+
+
+def _queue_for(writer: WriteQueue | int | None, spec: WriteSpec) -> WriteQueue | None:
+    """Return the queue in which a write waits for the device.
+
+    If a step returns its writer, or `collect` is given one, the handle is itself an output. Reading
+    it here would make every step wait for the device. So the write takes its room in the queue
+    that was named last, and `_Fetch.run` hands it on if the handle turns out to name another.
+    """
+    if writer is not None:
+        return queue.resolve(writer, spec.tags)
+    for likeliest in queue.open_queues():
+        likeliest.holds_for_others = True
+        return likeliest
+    return queue.resolve(-1, spec.tags)  # No writer is open, of which this warns.
+
+
+# Out of the queue.
+
+
+@dataclasses.dataclass(kw_only=True, eq=False)
+class _Fetch:
+    """One writer's outputs of one run of a program.
+
+    Attributes:
+        plan: What the program's outputs mean.
+        pendings: Those of its writes that go to this writer.
+        arrays: The outputs that they use, by number.
+        target: The queue that this waits in.
+        knows_writer: Whether that is sure to be the writer's queue.
+        reservation: The run's place in execution order.
+        shared_id: The id on which the hosts agree, if the outputs are spread over several.
+        is_lead: Whether this host stores what all of those hosts have alike.
+    """
+
+    plan: OutputPlan
+    pendings: Sequence[Pending]
+    arrays: dict[int, Any]
+    target: WriteQueue
+    knows_writer: bool
+    reservation: order.Reservation
+    shared_id: int | None
+    is_lead: bool
+
+    def __post_init__(self) -> None:
+        self._clock, self._is_dropped = time.time(), False
+        self._wholes: dict[int, np.ndarray] = {}
+        self._parts: dict[int, list[tuple[Shape, np.ndarray]]] = {}
+        # For each spec, its values with their names frozen, or the error that prevented that.
+        self._values: dict[WriteSpec, Sequence[Value] | BaseException] = {}
+
+    def enqueue(self) -> None:
+        """Take room in the queue. This is the last step on the caller's thread."""
+        for pending in self.pendings:
+            if pending.spec not in self._values:
+                self._values[pending.spec] = self._frozen_values(pending.spec)
+        summaries = sum([len(pending.values or ()) or 1 for pending in self.pendings])
+        size_bytes = sum(map(sharding.local_bytes, self.arrays.values())) + ENTRY_BYTES * summaries
+        if not self.target.put_fetch(self.run, size_bytes):
+            # Only the device knows what was due, and so what has been dropped. The large arrays
+            # are freed, and the fetch goes on with the small ones in order to count.
+            small = [x.number for p in (*self.pendings, *self.plan.marks) for x in p.small_arrays()]
+            self.arrays, self._parts = {number: self.arrays[number] for number in small}, {}
+            self._is_dropped = True
+            self.target.put_fetch(self.run, 0)
+
+    def _frozen_values(self, spec: WriteSpec) -> Sequence[Value] | BaseException:
+        def fetch(position: int, member: int) -> list[np.ndarray]:
+            number = [value.position for value in spec.device_values].index(position)
+            found = [p.values[number][member] for p in self.pendings if p.spec is spec and p.values]
+            return [data for each in found for _, data in self._fetch_parts(each)]
+
+        try:
+            return unbatch.frozen_values(spec, fetch)
+        except (Exception, SystemExit) as error:  # It is reported once the step is known.
+            return error
+
+    def run(self) -> list[Write]:
+        """Wait for the device, and return the writes that were due. This never raises."""
+        try:
+            with jax.transfer_guard_device_to_host("allow"):
+                found = sorted(self._writes(), key=lambda each: each[0])
+            for _, target, write in found:
+                if target is not self.target:
+                    target.deliver(write)
+            return [write for _, target, write in found if target is self.target]
+        except Exception as error:  # Most likely the step itself has failed.
+            tags = [tag for pending in self.pendings for tag in pending.spec.tags]
+            self.target.failures.fail(tags, self.pendings[0].spec.known.get("step"), error)
+            return []
+
+    def _writes(self) -> Iterator[tuple[int, WriteQueue, Write]]:
+        """Yield each write that was due, after its place in the program and its queue."""
+        tables = {pending: self._controls(pending) for pending in self.pendings}
+        self._keep_nonfinite_steps(tables)
+        if not self._is_dropped and jax.default_backend() != "cpu":
+            for pending, table in tables.items():
+                for each in pending.value_arrays() if _any(table["due"]) else ():
+                    sharding.start_copy(self.arrays[each.number])
+        jax.block_until_ready([x for x in self.arrays.values() if isinstance(x, jax.Array)][:1])
+
+        for pending, table in tables.items():
+            wanted = table["due"] | table["measured"]
+            if not _any(wanted):
+                continue
+            varying = {name: x for name, x in table.items() if isinstance(x, np.ndarray)}
+            for row, at in enumerate(itertools.product(*[range(x.length) for x in pending.loops])):
+                if np.ndim(wanted) and not wanted[row].any():
+                    continue
+                controls = table | {name: column[row] for name, column in varying.items()}
+                for group in unbatch.lane_groups(pending.spec, pending.lanes, controls):
+                    if target := self._target_of(group):
+                        for write in self._writes_of(target, pending, at, group):
+                            yield pending.offset_at(at), target, write
+
+    def _controls(self, pending: Pending) -> dict[str, Any]:
+        """Return the controls of all executions of a write, and what the spec says is due.
+
+        Each entry is a Python number, or an array in the shape (loop positions, devices, *lanes).
         """
+        spec, table = pending.spec, dict(pending.spec.known)
+        table |= {name: self._column(pending, each) for name, each in pending.controls.items()}
+        for each in pending.taken:
+            table["when"] = both(table["when"], self._column(pending, each))
+        holds_nonfinite = spec.checks_nonfinite and spec.host_holds_nonfinite
+        for each in pending.nonfinite:
+            holds_nonfinite = holds_nonfinite | self._column(pending, each)
+        table["due"] = pending.values is not None and spec.arrays_due(table)
+        table["measured"] = pending.has_statistics and spec.statistics_due(table)
+        table["suspect"] = spec.due_for_nonfinite(table, holds_nonfinite)
+        return table
 
-    def deliver(self, execution: Execution) -> None:
-        """Takes what a callback has brought."""
+    def _column(self, pending: Pending, each: Outgoing) -> Any:
+        array = self._fetch_whole(each)
+        if not array.ndim:
+            return array.item()
+        # An array that is the same in an inner loop or on all devices lacks those axes.
+        shape, own_ndim = (*[axis.length for axis in pending.axes], *pending.lanes), len(each.axes)
+        array = array if array.dtype == bool else array.astype(np.int64)
+        array = np.expand_dims(array, tuple(range(own_ndim, own_ndim + len(shape) - array.ndim)))
+        axes = pending.axes_in_order()
+        array = np.moveaxis(np.broadcast_to(array, shape), axes, range(len(axes)))
+        positions = math.prod(loop.length for loop in pending.loops)
+        devices = math.prod(size for _, size in pending.spec.manual)
+        return array.reshape(positions, devices, *pending.lanes)
 
-    def submit(self, transfer: Transfer) -> None:
-        """Takes arrays that have yet to be fetched, of this site and perhaps of others."""
+    def _keep_nonfinite_steps(self, tables: dict[Pending, dict[str, Any]]) -> None:
+        """Mark as due the steps that hold a NaN or Inf, as far as `max_nonfinite` allows.
 
-    def fail(self, writer: Any, step: int | None, error: BaseException) -> None:
-        """Takes what kept an execution from being delivered."""
+        A step that is kept has every iteration of its loops, since the cause is in a finite one.
+        """
+        kept: dict[str, set[tuple[Any, int]]] = {}
+        for pending, table in tables.items():
+            if not _any(table["suspect"]):
+                continue
+            spec = pending.spec
+            suspect, *keys = np.broadcast_arrays(table["suspect"], table["writer"], table["step"])
+            pairs = zip(*[key[suspect].tolist() for key in keys], strict=True)
+            for writer, step in dict.fromkeys(pairs):
+                target = queue.resolve(writer, spec.tags)
+                if target and target.failures.admit_nonfinite(
+                    spec.call_site, step, counts=self.is_lead
+                ):
+                    kept.setdefault(spec.name, set()).add((writer, step))
+        for pending, table in tables.items() if kept else ():
+            for writer, step in kept.get(pending.spec.name, ()):
+                is_kept = (table["step"] == step) & (table["writer"] == writer) & table["when"]
+                table["due"] = table["due"] | (is_kept & (pending.values is not None))
 
-    def queue_bytes(self, writer: Any) -> int:
-        """The size of the writer's queue, or of the smallest one if the writer is None."""
+    def _target_of(self, group: LaneGroup) -> WriteQueue | None:
+        if self.knows_writer:
+            return self.target
+        return queue.resolve(group.controls["writer"], group.spec.tags)
+
+    def _writes_of(
+        self, target: WriteQueue, pending: Pending, at: Shape, group: LaneGroup
+    ) -> Iterator[Write]:
+        """Yield this host's part of one call.
+
+        In a call that hosts share, the arrays that only this host has make a second `Write`. It
+        names the host, so that a reader does not take them for shards of the others' arrays.
+        """
+        spec, values, step = pending.spec, self._values[pending.spec], group.controls["step"]
+        is_due, is_measured = bool(group.due.any()), bool(group.measured.any())
+        if isinstance(values, BaseException):
+            return target.failures.fail(spec.tags, step, values)
+        if self._is_dropped:
+            rows = [row for _, decoder in pending.statistics for row in decoder.rows]
+            rows += spec.host_statistics.rows if is_measured and spec.host_statistics else ()
+            tags = spec.tags if is_due else list(dict.fromkeys([row.tag for row in rows]))
+            return target.failures.drop(tags, step)
+
+        first, offset = self.reservation.first(), pending.offset_at(at)
+        is_shared, indices = self.shared_id is not None, pending.device_indices(at)
+        for is_own in (False, True) if is_shared else (True,):
+            # A traced program's host values are constants, which all hosts have alike.
+            are_alike = is_shared and not self.plan.is_eager
+            has_host_values = self.is_lead and not is_own if are_alike else is_own
+            shards = list(self._shards(pending, indices, group, is_own)) if is_due else []
+            statistics = [
+                group.statistics(decoder, np.stack([self._fetch_whole(each)[i] for i in indices]))
+                for each, decoder in (pending.statistics if is_measured else ())
+                if self._is_local(each) == is_own and (is_own or self.is_lead)
+            ]
+            write = group.write(
+                target,
+                values=values,
+                shards=shards,
+                with_host_values=has_host_values and is_due,
+                statistics=[
+                    *statistics,
+                    spec.host_statistics if has_host_values and is_measured else None,
+                ],
+                call_id=(order.call_id(first) if self.shared_id is None else self.shared_id)
+                + offset,
+                order=self._order(first, offset),
+                clock=self._clock,
+            )
+            if write.values or write.statistics:
+                call = write.call.replace(
+                    at=at if spec.at is None else write.call.at,
+                    host=jax.process_index() if is_shared and is_own else 0,
+                )
+                yield dataclasses.replace(write, call=call)
+
+    def _shards(
+        self, pending: Pending, indices: Sequence[Shape], group: LaneGroup, is_own: bool
+    ) -> Iterator[Shard]:
+        """Yield what each device wrote, of the arrays that are this host's own or of the others."""
+        spec, stacked_ndim = pending.spec, len(pending.axes)
+        for value, together in zip(spec.device_values, pending.values or (), strict=False):
+            if self._is_local(together[0]) != is_own:
+                continue
+            shape = self.arrays[together[0].number].shape[stacked_ndim:]
+            all_parts = list(zip(*map(self._fetch_parts, together), strict=True))
+            for (device, index), parts in itertools.product(enumerate(indices), all_parts):
+                start, first = parts[0]
+                inside: list[Any] = [i - s for i, s in zip(index, start, strict=False)]
+                if not all(0 <= i < n for i, n in zip(inside, first.shape, strict=False)):
+                    continue
+                shard = Shard(value=value, arrays=[data[(*inside, ...)] for _, data in parts])
+                if first.shape[stacked_ndim:] != shape:
+                    shard = dataclasses.replace(shard, shape=shape, start=start[stacked_ndim:])
+                tiled = shard.in_global_array(spec, device)
+                if tiled and (placed := group.place(tiled, device)):
+                    yield placed
+
+    def _order(self, first: int, offset: int) -> tuple[int, ...]:
+        """Return an execution's order. One that ran before a callback sorts just ahead of that."""
+        later = bisect.bisect(self._reached_marks, (offset,))
+        if later < len(self._reached_marks):
+            return self._reached_marks[later][1], offset
+        return (first + offset,)
+
+    @cached_property
+    def _reached_marks(self) -> list[tuple[int, int]]:
+        """The place in the program of each mark that was reached, and the number that it got."""
+        return sorted(
+            (mark.offset_at(at), int(number))
+            for mark in self.plan.marks
+            for at, number in np.ndenumerate(self._fetch_whole(mark.controls["order"]))
+            if number
+        )
+
+    def _is_local(self, each: Outgoing) -> bool:
+        return sharding.is_local(self.arrays[each.number])
+
+    def _fetch_whole(self, each: Outgoing) -> np.ndarray:
+        if each.number not in self._wholes:
+            self._wholes[each.number] = sharding.whole(self.arrays[each.number])
+        return self._wholes[each.number]
+
+    def _fetch_parts(self, each: Outgoing) -> list[tuple[Shape, np.ndarray]]:
+        if each.number not in self._parts:
+            self._parts[each.number] = sharding.local_parts(self.arrays[each.number])
+        return self._parts[each.number]
 
 
-def known_due(every: Any, step: Any) -> bool | None:
-    """Whether the step is a multiple of a period, of which 0 has none. None: an array decides."""
-    if isinstance(every, int) and (every < 2 or isinstance(step, int)):
-        return every == 1 or (every > 1 and step % every == 0)
-    return None
-
-
-def group(arrays: Sequence[Any], slots: Sequence[Slot]) -> list[Sequence[Any]]:
-    """Cuts a flat list of arrays into those of each slot."""
-    groups, offset = [], 0
-    for slot in slots:
-        groups.append(arrays[offset : offset + slot.count])
-        offset += slot.count
-    return groups
+def _any(flag: Flag) -> bool:
+    return flag if isinstance(flag, bool) else bool(flag.any())

@@ -1,112 +1,606 @@
-"""Turns a value on the host into the named arrays of a summary, ready to be cut into chunks."""
+"""Turns the writes that the queue hands over into records, and appends those to the log in order.
 
+`Appender.add` is the entry. Scalars and statistics become records directly. Any other value goes
+through three steps, which follow each other below:
+
+1. `_fold` makes one batch axis of its items, names them, and removes their padding.
+2. `_tasks` describes each of its named arrays as the log will store it.
+3. `_Cutter` cuts an array into tasks, each of which makes the records of a few chunks.
+
+The tasks run on a thread for each core, since statistics, PNGs and checksums release the GIL.
+Their records go to `log.Log` in the order in which the tasks were made.
+"""
+
+import collections
+import dataclasses
 import functools
 import itertools
-from collections.abc import Iterator
+import math
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import numpy as np
 
-from summarystore._format import codecs, dtypes, stats
-from summarystore._format.records import Array, Call
-from summarystore._kinds import classify
-from summarystore._kinds.classify import Value
-from summarystore._write import batches, chunks
-from summarystore._write.batches import Items
-from summarystore._write.chunks import Cutter, Task
-from summarystore._write.parts import Part
-from summarystore._write.reports import Reports
+from summarystore import _kinds
+from summarystore._errors import warn
+from summarystore._format import boxes, codecs, dtypes, events, framing, stats
+from summarystore._format.boxes import Shape
+from summarystore._format.records import (
+    Array,
+    Box,
+    Call,
+    Chunk,
+    Note,
+    Scalars,
+    ScalarValue,
+    StepStatistics,
+    StockCopy,
+)
+from summarystore._kinds import Kind, Preview, Value
+from summarystore._threads import Pool, usable_cores
+from summarystore._write import model
+from summarystore._write.failures import Failures
+from summarystore._write.log import Log
+from summarystore._write.model import HostValue, Write
 
+Storable = Write | Scalars | Note
+"""What the queue holds."""
+
+_Records = list[Chunk | StockCopy]
+
+_SCALAR_BATCH = 2048
+_MAX_THREADS = 32
+_POOL_BYTES = 64 << 10  # A smaller task costs less than handing it to another thread.
+_WINDOW_BYTES = 64 << 20  # This bounds the data of the tasks that are under way.
+_IMAGE_TASK_BYTES = 1 << 20
+_CHECKSUM_BYTES = 1 << 20  # Below this, joining two checksums saves the appending thread little.
+_GIL_TURN_SECS = 0.0007
 _CHECKED_ITEMS = 3
 
 
-def number(part: Part) -> tuple[str, str, bytes, float] | None:
-    """The part as one of `Scalars.values`, if it is one."""
-    data = part.value.arrays[""]
-    if data.ndim or not classify.is_number(part.value, data.shape, data.dtype):
-        return None
-    bits = dtypes.packed(data).tobytes()
-    return part.value.tag, str(dtypes.name_of(data.dtype)), bits, float(data)
+@dataclasses.dataclass(kw_only=True, slots=True)
+class _EncodeTask:
+    """Work that makes a few records, and can run beside other such work.
+
+    Attributes:
+        run: Returns the records.
+        array: The array that they are of.
+        size_bytes: How much of it they cover.
+        afterwards: What to call once they are in the log.
+    """
+
+    run: Callable[[], _Records]
+    array: Array
+    size_bytes: int = 0
+    afterwards: list[Callable[[], None]] = dataclasses.field(default_factory=list)
 
 
-def tasks(call: Call, part: Part, reports: Reports) -> Iterator[Task]:
-    value, content = part.value, part.value.content
-    if content.reduce:
-        vector = np.asarray(content.reduce(value.arrays[""]))
-        part = part._replace(value=value._replace(arrays={"": vector}))
-    if content.finish and content.item_ndim is None and part.shape is not None:
-        # It must see a whole array, so each device's is a summary of its own.
-        call, part = call._replace(host=part.start[0]), part._replace(shape=None)
-    for items in batches.fold(part):
+class Appender:
+    """Encodes writes and appends them to a log, in order. Only the queue's thread uses it.
+
+    An error in one value costs that value alone. An error of storage is raised.
+
+    Args:
+        log: The log to append to.
+        failures: Where errors and warnings go.
+        is_awaited: Says whether the caller is waiting for a flush, and so has no use for the GIL.
+    """
+
+    def __init__(self, log: Log, failures: Failures, is_awaited: Callable[[], bool]) -> None:
+        self.log, self._failures, self._is_awaited = log, failures, is_awaited
+        self._pool = Pool(min(usable_cores(), _MAX_THREADS), "summarystore-encode")
+        # At most one of these two holds anything, which keeps the records in order.
+        self._scalars: list[Scalars] = []
+        self._window: collections.deque[_EncodeTask] = collections.deque()
+        self._window_bytes = 0
+        self._turn_ends = 0.0
+
+    def add(self, item: Storable) -> None:
+        """Start storing an item. It may return while the item's tasks are under way."""
+        if isinstance(item, Scalars):
+            self._add_scalars(item)
+        elif isinstance(item, Write):
+            self._add_write(item)
+        else:
+            self._catch_up()
+            self.log.add(item)
+
+    @property
+    def is_busy(self) -> bool:
+        """Whether tasks are under way, which hold on to the arrays of what was added."""
+        return bool(self._window)
+
+    def after_writing(self, action: Callable[[], None]) -> None:
+        """Call `action` once the tasks that are under way have ended."""
+        self._window[-1].afterwards.append(action)
+
+    def settle(self, has_more: Callable[[], bool]) -> None:
+        """Finish what is under way, unless more work comes to overlap it with."""
+        self._write_scalars()
+        while self._window and not has_more():
+            self._write_oldest()
+        if not self._window:
+            self.log.push()
+
+    def sync(self, *, wait: bool = True) -> None:
+        """Make all that was added durable. Without `wait`, uploads may still be under way."""
+        self._catch_up()
+        self.log.sync(wait=wait)
+
+    def close(self) -> None:
+        self._catch_up()
+        self._pool.shutdown(wait=False)
+        self.log.close()
+
+    def abandon(self) -> None:
+        """Let go of everything after a failure of storage."""
+        while self._window:
+            for action in self._window.popleft().afterwards:
+                action()
+        self._pool.shutdown(wait=False)
+        self.log.abandon()
+
+    def _add_write(self, write: Write) -> None:
+        call = write.call
+        if measured := write.statistics:
+            self._write_scalars()
+            self.log.add(StepStatistics(call=call, rows=measured.rows, values=measured.values))
+        for are_numbers, values in itertools.groupby(write.values, lambda v: v.value.is_number):
+            if are_numbers:
+                self._add_scalars(Scalars(call=call, values=[_number(v.value) for v in values]))
+                continue
+            self._write_scalars()
+            for each in values:
+                try:
+                    tasks = list(_tasks(call, each, self._failures))
+                except (Exception, SystemExit) as error:  # An outside kind's code has run.
+                    self._failures.fail([each.value.tag], call.step, error)
+                    continue
+                for task in tasks:
+                    self._submit(task)
+                self._share_the_gil()
+
+    def _add_scalars(self, scalars: Scalars) -> None:
+        while self._window:
+            self._write_oldest()
+        self._scalars.append(scalars)
+        if len(self._scalars) >= _SCALAR_BATCH:
+            self._write_scalars()
+
+    def _write_scalars(self) -> None:
+        if self._scalars:
+            batch, self._scalars = self._scalars, []
+            for tag in {value.tag for scalars in batch for value in scalars.values}:
+                self._failures.check_kind(tag, _kinds.SCALAR)
+            self.log.add_scalars(batch)
+
+    def _submit(self, task: _EncodeTask) -> None:
+        if task.size_bytes >= _POOL_BYTES:
+            task.run = self._pool.submit(task.run).result
+        self._window.append(task)
+        self._window_bytes += task.size_bytes
+        while len(self._window) > 4 * self._pool.size or self._window_bytes > _WINDOW_BYTES:
+            self._write_oldest()
+
+    def _write_oldest(self) -> None:
+        task = self._window[
+            0
+        ]  # It stays in the window, where `abandon` finds it, until it is done.
+        try:
+            records = task.run()
+        except Exception as error:
+            self._failures.fail([task.array.tag], task.array.call.step, error)
+        else:
+            for record in records:
+                self.log.add(record)
+        self._window_bytes -= self._window.popleft().size_bytes
+        for action in task.afterwards:
+            action()
+
+    def _catch_up(self) -> None:
+        """Hand the log all that was added, and then the notes of what could not be."""
+        self._write_scalars()
+        while self._window:
+            self._write_oldest()
+        for note in self._failures.take_notes():
+            self.log.add(note)
+
+    def _share_the_gil(self) -> None:
+        """Pause now and then: a callback needs the GIL, and Python would make it wait for 5 ms."""
+        if time.monotonic() > self._turn_ends:
+            if not self._is_awaited():
+                time.sleep(1e-6)  # Zero would take the GIL back before the other thread has woken.
+            self._turn_ends = time.monotonic() + _GIL_TURN_SECS
+
+
+def _number(value: Value) -> ScalarValue:
+    data = value.data
+    dtype, bits = str(dtypes.name_of(data.dtype)), dtypes.packed(data).tobytes()
+    return ScalarValue(tag=value.tag, dtype=dtype, bits=bits, number=float(data))
+
+
+# Step 1: one batch axis, with a name for each item.
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class _ItemRun:
+    """Items that are adjacent in their summary, or its only item.
+
+    Attributes:
+        arrays: The items' part of each of the value's arrays.
+        is_batch: Whether the first axis of each array runs over the items.
+        names: Each item's name, if they have any. None marks padding, which only a shard holds.
+        shape: The shape of the whole main array, or None if this is all of it.
+        start: Where these items start in the whole.
+    """
+
+    arrays: dict[str, np.ndarray]
+    is_batch: bool
+    names: list[str | None] | None
+    shape: Shape | None
+    start: Shape
+
+    def place(self, array: np.ndarray, cut_ndim: int) -> tuple[Shape, Shape]:
+        """Return the whole shape and the start of an array that is cut along its first axes."""
+        if self.shape is None:
+            return array.shape, (0,) * array.ndim
+        own = array.shape[cut_ndim:]
+        return (*self.shape[:cut_ndim], *own), (*self.start[:cut_ndim], *[0] * len(own))
+
+    def extents(self, value: Value, name: str) -> np.ndarray | None:
+        """Return each item's true lengths in one array, if that array is padded."""
+        crop = value.content.crop
+        return self.arrays[crop[name]] if name in crop else None
+
+
+def _fold(held: HostValue) -> Iterator[_ItemRun]:
+    """Yield a value's items. A shard that is cut along an inner batch axis gives several runs."""
+    value, shape = held.value, held.shape
+    data, item_ndim = value.data, value.content.item_ndim
+    batch_ndim = 0 if item_ndim is None else data.ndim - item_ndim
+    cut_axes = [i for i in range(batch_ndim) if shape and data.shape[i] != shape[i]]
+    if not any(cut_axes) or not math.prod(data.shape[:batch_ndim]):
+        yield _item_run(value, batch_ndim, shape, held.start)
+        return
+    for index in np.ndindex(*data.shape[: max(cut_axes)]):
+        where = tuple(slice(i, i + 1) for i in index)
+        part = value.with_arrays({name: array[where] for name, array in value.arrays.items()})
+        start = tuple(map(sum, itertools.zip_longest(held.start, index, fillvalue=0)))
+        yield _item_run(part, batch_ndim, shape, start)
+
+
+def _item_run(value: Value, batch_ndim: int, shape: Shape | None, start: Shape) -> _ItemRun:
+    arrays, first, names = dict(value.arrays), 0, None
+    count = math.prod(value.data.shape[:batch_ndim])
+    if shape is not None and batch_ndim and all(shape[:batch_ndim]):
+        first = int(np.ravel_multi_index(start[:batch_ndim], shape[:batch_ndim]))
+    if _kinds.IDS in arrays:
+        names = _names(value, model.listed(arrays[_kinds.IDS].reshape(count)))
+    elif value.names is not None:
+        names = _names(value, range(first, first + count))
+    # A single item that is padding becomes an empty batch.
+    is_batch = batch_ndim > 0 or names == [None]
+    if is_batch:
+        arrays = {name: x.reshape(count, *x.shape[batch_ndim:]) for name, x in arrays.items()}
+        if shape is not None:  # A shard keeps its padding, since the other shards count it.
+            shape = (math.prod(shape[:batch_ndim]), *shape[batch_ndim:])
+            start = (first, *start[batch_ndim:])
+        elif names and None in names:
+            is_real = [name is not None for name in names]
+            arrays = {name: array[is_real] for name, array in arrays.items()}
+            names = list(itertools.compress(names, is_real))
+    return _ItemRun(arrays=arrays, is_batch=is_batch, names=names, shape=shape, start=start)
+
+
+def _names(value: Value, ids: Iterable[int]) -> list[str | None]:
+    """Return a name for each id, or None for padding. An id without a name serves as its own."""
+    names: list[str | None] = []
+    nameless = []
+    for number in ids:
+        name = None
+        if number != model.PADDING_ID:
+            if value.names is not None and not (name := model.name_of(value.names, number)):
+                nameless.append(number)
+            name = name or str(number)
+        names.append(name)
+    if nameless:
+        warn(
+            f"{value.tag!r}: {len(nameless)} id(s), the first being {nameless[0]}, have no name "
+            "and are stored under their numbers. Make `names` cover every id, or mark padding "
+            "with -1."
+        )
+    return names
+
+
+# Step 2: the arrays that the log stores.
+
+
+def _tasks(call: Call, held: HostValue, failures: Failures) -> Iterator[_EncodeTask]:
+    """Yield the tasks that store one value. The main array comes last, and so completes it."""
+    value, content = held.value, held.value.content
+    if content.reduce:  # The array was never on a device, where it would have been reduced.
+        vector = np.asarray(content.reduce(value.data))
+        held = dataclasses.replace(held, value=value.with_arrays({"": vector}))
+    if content.finish and content.item_ndim is None and held.shape is not None:
+        # `finish` must see a whole array, so each device's array is a summary of its own.
+        call, held = call.replace(host=held.start[0]), dataclasses.replace(held, shape=None)
+    for items in _fold(held):
         if content.item_ndim is not None:
-            _warn_of_values(value, items, reports)
-        main = _main(call, part, items)
-        reports.check_kind(value.tag, main.array.kind)
-        main.members = [_member(main.array, name, part, items) for name in main.array.members]
+            _warn_of_values(value, items, failures)
+        main = _main_cutter(call, held, items)
+        failures.check_kind(value.tag, main.array.kind)
+        main.members = [_member_cutter(main.array, n, held, items) for n in main.array.members]
         for cutter in (*main.members, main):
             yield from cutter.tasks()
         if main.array.curves:
-            yield Task(functools.partial(_curve_points, main.array, main.data, main.origin), 0)
+            yield _EncodeTask(run=main.curve_points, array=main.array)
 
 
-def _extents(value: Value, items: Items, name: str) -> np.ndarray | None:
-    return items.arrays[value.content.crop[name]] if name in value.content.crop else None
+def _warn_of_values(value: Value, items: _ItemRun, failures: Failures) -> None:
+    """Pass on, once for a tag, what the kind has to say about its first few items."""
+    if (key := (value.tag, "values")) not in failures.warned:
+        extents = items.extents(value, "")
+        first = _cropped(items.arrays[""], items.is_batch, extents, range(_CHECKED_ITEMS))
+        real = list(itertools.compress(first, items.names or itertools.repeat(True)))
+        if message := value.warning(real):
+            failures.warn_once(key, message)
 
 
-def _warn_of_values(value: Value, items: Items, reports: Reports) -> None:
-    if (key := (value.tag, "values")) not in reports.warned:
-        extents = _extents(value, items, "")
-        first = chunks.items(items.arrays[""], items.batch, extents, 0, _CHECKED_ITEMS)
-        real = list(itertools.compress(first, items.labels or itertools.repeat(True)))
-        if message := classify.warning(value, real):
-            reports.warn_once(key, message)
-
-
-def _main(call: Call, part: Part, items: Items) -> Cutter:
-    value, content, given = part.value, part.value.content, items.arrays[""]
+def _main_cutter(call: Call, held: HostValue, items: _ItemRun) -> "_Cutter":
+    value, content, given = held.value, held.value.content, items.arrays[""]
     data = given if content.finish is None else content.finish(given)
     shape, origin = items.place(data, 1 if content.finish else data.ndim)
-    kind, dtype, is_measured = classify.stored_as(value, shape, data.dtype)
-    described = call, value.tag, kind.kind, dtype, shape, items.batch, content.attrs
-    curves = classify.curves(value, shape, part.lane_ndim, part.replicas)
-    array = Array(*described, "", tuple(filter(None, items.arrays)), value.source, curves)
-    cutter = Cutter(array, data, origin, items.labels, _extents(value, items, ""), content.codec)
+    stored = value.stored_as(shape, data.dtype)
+    array = Array(
+        call=call,
+        tag=value.tag,
+        kind=stored.kind.kind,
+        dtype=stored.dtype,
+        shape=shape,
+        batch=items.is_batch,
+        attrs=content.attrs,
+        members=tuple(filter(None, items.arrays)),
+        source=value.source,
+        curves=value.curve_count(shape, held.lane_ndim, held.is_replicated),
+    )
+    cutter = _Cutter(
+        array=array,
+        data=data,
+        origin=origin,
+        names=items.names,
+        extents=items.extents(value, ""),
+        codec=content.codec,
+        is_measured=stored.is_measured,
+    )
     if content.stats:
-        sources = [stats.Measures(content.stats(vector)) for vector in np.atleast_2d(given)]
-        cutter.measure = functools.partial(_of_sources, array, sources)
-    elif is_measured:
-        cutter.measure = lambda box, _: stats.measures(box, ignores_inf=call.ignores_inf)
-    if classify.has_preview(kind, data.size) and not any(origin):
-        cutter.shown = kind
+        cutter.sources = [stats.Measures(stats=content.stats(v)) for v in np.atleast_2d(given)]
+    if _kinds.has_preview(stored.kind, data.size) and not any(origin):
+        cutter.previewer = stored.kind
     return cutter
 
 
-def _member(main: Array, name: str, part: Part, items: Items) -> Cutter:
+def _member_cutter(main: Array, name: str, held: HostValue, items: _ItemRun) -> "_Cutter":
     data = items.arrays[name]
-    shape, origin = items.place(data, 1 if items.batch else part.lane_ndim)
-    dtype, codec = dtypes.name_of(data.dtype), codecs.RAW
-    if dtype is None:
-        dtype, codec = dtypes.STRINGS, codecs.STRINGS
-    array = Array(main.call, main.tag, main.kind, dtype, shape, items.batch, {}, name)
-    return Cutter(array, data, origin, items.labels, _extents(part.value, items, name), codec)
+    shape, origin = items.place(data, 1 if items.is_batch else held.lane_ndim)
+    dtype = dtypes.name_of(data.dtype)
+    array = Array(
+        call=main.call,
+        tag=main.tag,
+        kind=main.kind,
+        dtype=dtype or dtypes.STRINGS,
+        shape=shape,
+        batch=items.is_batch,
+        attrs={},
+        member=name,
+    )
+    return _Cutter(
+        array=array,
+        data=data,
+        origin=origin,
+        names=items.names,
+        extents=items.extents(held.value, name),
+        codec=codecs.RAW if dtype else codecs.STRINGS,
+    )
 
 
-def _of_sources(
-    array: Array, sources: list[stats.Measures], box: np.ndarray, start: tuple[int, ...]
-) -> stats.Measures | None:
-    """The statistics of what the items that start in a box were reduced from."""
-    if any(start[array.batch :]) or not sources or array.source is None:
-        return None
-    if not array.batch:
-        return sources[0]
-    return stats.stack(sources[start[0] : start[0] + len(box)], array.source.shape)
+# Step 3: chunks.
 
 
-def _curve_points(array: Array, data: np.ndarray, origin: tuple[int, ...]) -> chunks.Records:
-    previews = []
-    for index in np.ndindex(data.shape):
-        lane = int(np.ravel_multi_index(np.add(origin, index), array.shape))
-        if lane < array.curves:
-            previews.append(
-                classify.curve_point(array.tag, data[(*index, ...)], lane, array.curves)
+@dataclasses.dataclass(kw_only=True)
+class _Cutter:
+    """Cuts this process's part of one array into chunks.
+
+    Attributes:
+        array: What all the chunks have in common.
+        data: The part to store.
+        origin: Where `data` starts in the array.
+        names: Each item's name, or None for padding.
+        extents: Each item's true lengths along its first axes, if items are padded.
+        codec: The codec that was asked for. Items that it cannot hold are stored raw.
+        is_measured: Whether each chunk gets the statistics of its elements.
+        sources: For a reduced array, the statistics of what each item was reduced from.
+        previewer: The kind that makes a preview of the first items for stock TensorBoard.
+        members: The cutters of the summary's other arrays, which a preview may need.
+    """
+
+    array: Array
+    data: np.ndarray
+    origin: Shape
+    names: Sequence[str | None] | None
+    extents: np.ndarray | None
+    codec: str
+    is_measured: bool = False
+    sources: list[stats.Measures] | None = None
+    previewer: type[Kind] | None = None
+    members: Sequence["_Cutter"] = ()
+
+    def tasks(self) -> Iterator[_EncodeTask]:
+        batch = self.array.batch
+        item_shape = self.data.shape[batch:]
+        item_bytes = math.prod(item_shape) * self.data.itemsize
+        is_whole = self.codec != codecs.RAW and item_shape == self.array.shape[batch:]
+        are_images = is_whole and codecs.can_hold(self.codec, item_shape, self.data.dtype)
+        # This is how many items the preview takes, or 0 once a task has made it.
+        shown = (self.previewer.preview_items or self._count or 1) if self.previewer else 0
+
+        def task(size_bytes: int, method: Callable[..., _Records], *args: object) -> _EncodeTask:
+            run = functools.partial(method, *args)
+            return _EncodeTask(run=run, array=self.array, size_bytes=size_bytes)
+
+        for is_padding, items in self._stretches():
+            if is_padding:
+                yield task(0, self._padding, items)
+            elif are_images and items:
+                while items:
+                    # The preview reuses the encoded files, so its items go in one task.
+                    count = max(1, _IMAGE_TASK_BYTES // item_bytes, shown)
+                    these, items = items[:count], items[count:]
+                    yield task(len(these) * item_bytes, self._images, these, shown)
+                    shown = 0
+            else:
+                for start, size in self._boxes(items):
+                    yield task(math.prod(size) * self.data.itemsize, self._raw, start, size)
+                if shown:
+                    yield task(len(items[:shown]) * item_bytes, self._previews, items[:shown], [])
+                shown = 0
+
+    @property
+    def _count(self) -> int:
+        return len(self.data) if self.array.batch else 1
+
+    def _stretches(self) -> Iterator[tuple[bool, range]]:
+        """Yield each stretch of real items or of padding, and first whether it is padding."""
+        if not self.names:
+            yield False, range(self._count)
+            return
+        end = 0
+        for is_padding, stretch in itertools.groupby(self.names, lambda name: name is None):
+            start, end = end, end + len(list(stretch))
+            yield is_padding, range(start, end)
+
+    def _boxes(self, items: range) -> Iterator[tuple[Shape, Shape]]:
+        """Yield the start and the size, within `data`, of each chunk of some items."""
+        if not self.array.batch:
+            yield from boxes.split(self.data.shape, self.data.itemsize)
+            return
+        # A cropped chunk never spans two items.
+        is_cropped = self.extents is not None and items
+        for these in [range(i, i + 1) for i in items] if is_cropped else [items]:
+            for start, size in boxes.split((len(these), *self.data.shape[1:]), self.data.itemsize):
+                yield (start[0] + these.start, *start[1:]), size
+
+    def _raw(self, start: Shape, size: Shape) -> _Records:
+        batch, data = self.array.batch, self.data
+        if self.extents is not None and all(size[:batch]):
+            (item,) = self._items(range(start[0], start[0] + 1) if batch else range(1))
+            part = item[boxes.slices(start[batch:], size[batch:])][(None,) * batch]
+        else:
+            part = data if size == data.shape else data[boxes.slices(start, size)]
+        part = dtypes.packed(part)
+        codec = self.codec if self.codec == codecs.STRINGS else codecs.RAW
+        box = self._box(start, size, codec, part.shape, self._measure(part, start))
+        encoded = codecs.encode(codec, part)
+        checksum = framing.checksum(encoded) if len(encoded) >= _CHECKSUM_BYTES else None
+        return [Chunk(array=self.array, box=box, data=encoded, checksum=checksum)]
+
+    def _measure(self, part: np.ndarray, start: Shape) -> stats.Measures | None:
+        array = self.array
+        if self.sources is None:
+            ignores_inf = array.call.ignores_inf
+            return stats.measures(part, ignores_inf=ignores_inf) if self.is_measured else None
+        # An item's source is counted once, in the chunk where the item starts.
+        if any(start[array.batch :]) or not self.sources or array.source is None:
+            return None
+        if not array.batch:
+            return self.sources[0]
+        return stats.stack(self.sources[start[0] : start[0] + len(part)], array.source.shape)
+
+    def _images(self, items: range, shown: int) -> _Records:
+        records: _Records = []
+        files = []
+        for number, item in zip(items, self._items(items), strict=True):
+            start, size = self._item_box(range(number, number + 1))
+            if not item.size:
+                records += self._raw(start, size)
+                continue
+            files.append(bytes(codecs.encode(self.codec, item)))
+            box = self._box(start, size, self.codec, size[: self.array.batch] + item.shape, None)
+            records.append(Chunk(array=self.array, box=box, data=files[-1]))
+        if shown:
+            records += self._previews(items[:shown], files if len(files) == len(items) else [])
+        return records
+
+    def _padding(self, items: range) -> _Records:
+        start, size = self._item_box(items)
+        box = Box(start=self._in_array(start), size=size, codec=codecs.PADDING)
+        return [Chunk(array=self.array, box=box, data=b"")]
+
+    def _previews(self, items: range, files: Sequence[bytes]) -> _Records:
+        assert self.previewer is not None
+        array, more = self.array, {}
+        if self.previewer.preview_arrays:
+            more["arrays"] = {each.array.member: each._items(items) for each in self.members}
+        try:
+            return self._stock_copies(
+                self.previewer.preview(self._items(items), array.attrs, files[: len(items)], **more)
             )
-    return chunks.stock_copies(array, previews)
+        except (Exception, SystemExit) as error:  # An outside kind's fault must not cost the data.
+            warn(f"{array.tag!r} is stored, but the {array.kind} preview failed: {error!r}")
+            return []
+
+    def curve_points(self) -> _Records:
+        """Return a stock scalar for each lane of an array that is one number in every lane."""
+        array, points = self.array, []
+        for index in np.ndindex(self.data.shape):
+            lane = int(np.ravel_multi_index(self._in_array(index), array.shape))
+            if lane < array.curves:
+                number = self.data[(*index, ...)]
+                points.append(_kinds.curve_point(array.tag, number, lane, array.curves))
+        return self._stock_copies(points)
+
+    def _stock_copies(self, previews: Iterable[Preview]) -> _Records:
+        array = self.array
+        values = [
+            events.stock_value(p.tag or array.tag, p.plugin, p.content, p.tensor) for p in previews
+        ]
+        return [StockCopy(call=array.call, tag=array.tag, kind=array.kind, value=v) for v in values]
+
+    def _items(self, items: range) -> list[np.ndarray]:
+        return _cropped(self.data, self.array.batch, self.extents, items)
+
+    def _item_box(self, items: range) -> tuple[Shape, Shape]:
+        if not self.array.batch:
+            return (0,) * self.data.ndim, self.data.shape
+        return (items.start, *[0] * (self.data.ndim - 1)), (len(items), *self.data.shape[1:])
+
+    def _in_array(self, start: Shape) -> Shape:
+        return tuple([a + b for a, b in zip(self.origin, start, strict=True)])
+
+    def _box(
+        self, start: Shape, size: Shape, codec: str, stored: Shape, measured: stats.Measures | None
+    ) -> Box:
+        names = None
+        if self.names is not None and not self.array.member:
+            mine = self.names[start[0] : start[0] + size[0]] if self.array.batch else self.names
+            names = tuple(filter(None, mine))
+        return Box(
+            start=self._in_array(start),
+            size=size,
+            codec=codec,
+            names=names,
+            stats=measured,
+            extent=None if stored == size else stored,
+        )
+
+
+def _cropped(
+    data: np.ndarray, is_batch: bool, extents: np.ndarray | None, items: range
+) -> list[np.ndarray]:
+    """Return read-only views of those of the items that exist, each cropped to its extent."""
+    chosen = slice(items.start, items.stop)
+    found = [data[i, ...] for i in range(len(data))[chosen]] if is_batch else [data]
+    if extents is not None:
+        lengths = (extents[chosen] if is_batch else extents[None]).tolist()
+        corners = [tuple(slice(max(0, int(n))) for n in each) for each in lengths]
+        found = [item[corner] for item, corner in zip(found, corners, strict=True)]
+    return [np.broadcast_to(item, item.shape) for item in found]

@@ -1,18 +1,25 @@
-"""One writer's series of event files."""
+"""One writer's series of event files, which is where the path of a write ends.
+
+A `Log` has `_format.Encoder` number and frame each record, and appends the bytes to a sink from
+`_storage`: a growing file on a disk, or a segment that is uploaded whole to a bucket. It starts a
+new file when one is full, and ends each with an index.
+"""
 
 import collections
 import contextlib
+import dataclasses
 import time
 from collections.abc import Sequence
 
 from summarystore._errors import SummaryStoreError
 from summarystore._format.encoder import Encoder
 from summarystore._format.framing import Buffer
-from summarystore._format.records import OPENED, Chunk, Note, Scalars, Statistics, StockCopy
+from summarystore._format.records import OPENED, Chunk, Note, Scalars, StepStatistics, StockCopy
 from summarystore._format.statistics import Gatherer
 from summarystore._storage import DeletedError, Location, Sink, open_sink
 
-_APPEND_BYTES = 1 << 20
+_APPEND_BYTES = 1 << 20  # Smaller records wait for each other, to share a system call.
+_CHECK_UPLOADS_SECS = 0.25
 # Rows of statistics wait for others to share a block with. A few wait longer, since a block's
 # header weighs as much as ten of them.
 _GATHER_SECS, _FEW_ROWS, _FEW_ROWS_SECS = 2.0, 64, 5.0
@@ -20,8 +27,25 @@ _GATHER_ROWS = 1 << 18
 _GATHER_CALLS = 1 << 14
 
 
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class _FirstAtRisk:
+    """The first summary in a file that may not be durable yet."""
+
+    file_number: int
+    tag: str
+    step: int
+
+
 class Log:
-    """Appends records, and starts a new file when one is full. For one thread at a time."""
+    """Appends records to the event files of one writer. Only one thread at a time may use it.
+
+    Attributes:
+        is_open: Whether it has a sink.
+        writer: The random name by which readers know its files and records as one series.
+        job: The job that its notes belong to.
+        unsynced_since: When, by `time.monotonic`, the oldest record came that is not yet on its way
+            to being durable.
+    """
 
     _sink: Sink
 
@@ -36,31 +60,29 @@ class Log:
         self._gatherers: dict[tuple[str, int], Gatherer] = {}
         self._gathered_rows = self._gathered_calls = 0
         self._gathered_since = 0.0
-        # For each file that may not be durable, its number and its first such summary.
-        self._at_risk: collections.deque[tuple[int, str, int]] = collections.deque()
+        self._at_risk: collections.deque[_FirstAtRisk] = collections.deque()
         self.writer, self.job = self._encoder.writer, self._encoder.job
         self.unsynced_since: float | None = None
-        """When, by `time.monotonic`, the oldest record came that is not on its way to storage."""
 
     def open(self) -> None:
-        """Stores a first file, which is the only proof that the folder can be written to."""
+        """Store a first file, which is the only proof that the folder can be written to."""
         self._sink = open_sink(self._folder)
         self.is_open = True
         try:
-            self.add(Note(time.time(), {"event": OPENED}))
+            self.add(Note(wall_time=time.time(), fields={"event": OPENED}))
             self.sync()
         except BaseException:
             self.abandon()
             raise
 
     def add_scalars(self, batch: Sequence[Scalars]) -> None:
-        call, values = batch[0]
-        self._make_room(values[0][0], call[3])
+        """Add the scalars of many calls, which costs much less than adding each by itself."""
+        self._make_room(batch[0].values[0].tag, batch[0].call.step)
         self._hold(self._encoder.scalars(batch))
 
-    def add(self, record: Chunk | StockCopy | Note | Statistics) -> None:
-        """Keeps the `values` of statistics, which must not change afterwards."""
-        if isinstance(record, Statistics):
+    def add(self, record: Chunk | StockCopy | Note | StepStatistics) -> None:
+        """Add a record. The `values` of statistics are kept, and must not change afterwards."""
+        if isinstance(record, StepStatistics):
             self._gather(record)
             return
         if isinstance(record, Chunk):
@@ -69,22 +91,21 @@ class Log:
             self._make_room()
         self._hold(self._encoder.record(record))
 
-    @property
-    def due(self) -> float | None:
-        """When, by `time.monotonic`, `push` will store the rows of statistics that are waiting."""
-        if not self._gatherers or self._sink.segmented:  # Nobody sees a segment before its end.
-            return None
-        is_few = self._gathered_rows < _FEW_ROWS
-        return self._gathered_since + (_FEW_ROWS_SECS if is_few else _GATHER_SECS)
-
     def push(self) -> None:
-        """Hands the sink what was held back to share a system call, and statistics that are due."""
-        if self._is_due():
+        """Hand the sink what was held back and the statistics that are due, and check uploads."""
+        if self._secs_to_gather() == 0:
             self._add_blocks()
         self._append()
+        self._sink.check()
+
+    def secs_to_push(self) -> float | None:
+        """Return how soon `push` should be called although no record comes, if at all."""
+        if self.is_open and self._sink.stored_files < self._finished_files:
+            return _CHECK_UPLOADS_SECS
+        return self._secs_to_gather()
 
     def sync(self, *, wait: bool = True) -> None:
-        """Makes every record so far durable. Without `wait`, uploads may still be under way."""
+        """Make every record so far durable. Without `wait`, uploads may still be under way."""
         self._add_blocks()
         if self._sink.segmented and self._in_file:
             self._end(closed=False)
@@ -94,48 +115,41 @@ class Log:
             self._at_risk.clear()
         self.unsynced_since = None
 
-    @property
-    def is_uploading(self) -> bool:
-        return self._sink.stored_files < self._finished_files
-
-    def check(self) -> None:
-        """Raises if an upload has failed."""
-        self._sink.check()
-
     def what_is_safe(self, error: BaseException) -> str:
-        """Says, after a failure, up to where the log is durable."""
+        """Say, after a failure, up to where the log is durable."""
         if isinstance(error, DeletedError):
             return "What it held may be gone, flushed or not"
         if not self.is_open:
             return "Nothing that this process wrote is stored"
-        for file, tag, step in self._at_risk:
-            if file >= self._sink.stored_files:
+        for first in self._at_risk:
+            if first.file_number >= self._sink.stored_files:
                 return (
-                    f"Everything written before {tag!r} at step {step} is safe, including all that "
-                    "flush() acknowledged; that write and later ones may be missing"
+                    f"Everything written before {first.tag!r} at step {first.step} is safe, "
+                    "including all that flush() acknowledged; that write and later ones may be "
+                    "missing"
                 )
         return "All that flush() acknowledged is safe; later writes may be missing"
 
     def close(self) -> None:
-        """Ends the last file with its index, durably."""
+        """End the last file with its index, durably."""
         try:
             self._add_blocks()
             if not self._in_file:
-                self._begin()  # Only to say that nothing follows.
+                self._begin()  # This file only says that nothing follows.
             self._end(closed=True)
             self._sink.sync()
         finally:
             self.abandon()
 
     def abandon(self) -> None:
-        """Lets go of the sink without writing more."""
+        """Let go of the sink without writing more."""
         self._waiting, self._gatherers = [], {}
         if self.is_open:
-            with contextlib.suppress(SummaryStoreError):  # Either synced, or already reported.
+            with contextlib.suppress(SummaryStoreError):  # It is synced, or has been reported.
                 self._sink.close()
 
-    def _gather(self, statistics: Statistics) -> None:
-        call, rows, _ = statistics
+    def _gather(self, statistics: StepStatistics) -> None:
+        call, rows = statistics.call, statistics.rows
         if not rows:
             return
         self._make_room(rows[0].tag, call.step)
@@ -143,17 +157,21 @@ class Log:
             self._gathered_since = time.monotonic()
         key = call.job, call.host
         if key not in self._gatherers:
-            self._gatherers[key] = Gatherer(*key)
+            self._gatherers[key] = Gatherer(job=call.job, host=call.host)
         self._gatherers[key].add(statistics)
         self._gathered_rows += len(rows)
         self._gathered_calls += 1
         is_full = self._gathered_rows >= _GATHER_ROWS or self._gathered_calls >= _GATHER_CALLS
-        if is_full or self._is_due():
+        if is_full or self._secs_to_gather() == 0:
             self._add_blocks()
             self._append()
 
-    def _is_due(self) -> bool:
-        return (due := self.due) is not None and due <= time.monotonic()
+    def _secs_to_gather(self) -> float | None:
+        """Return how much longer the rows of statistics wait, if any wait for a time."""
+        if not self._gatherers or self._sink.segmented:  # Nobody sees a segment before its end.
+            return None
+        secs = _FEW_ROWS_SECS if self._gathered_rows < _FEW_ROWS else _GATHER_SECS
+        return max(0, self._gathered_since + secs - time.monotonic())
 
     def _add_blocks(self) -> None:
         """Rows of statistics go into the file that was open when they came."""
@@ -164,16 +182,17 @@ class Log:
                 self._hold(self._encoder.record(block))
 
     def _make_room(self, tag: str | None = None, step: int = 0) -> None:
+        """See that a file with room is open for a record, which may be a summary's."""
         encoder, at_risk = self._encoder, self._at_risk
         if self._in_file and (
             encoder.size_bytes >= self._sink.max_file_bytes or encoder.index_is_full
         ):
             self._add_blocks()
             self._end(closed=False)
-        if tag is not None and not (at_risk and at_risk[-1][0] == self._finished_files):
-            while at_risk and at_risk[0][0] < self._sink.stored_files:
+        if tag is not None and not (at_risk and at_risk[-1].file_number == self._finished_files):
+            while at_risk and at_risk[0].file_number < self._sink.stored_files:
                 at_risk.popleft()
-            at_risk.append((self._finished_files, tag, step))
+            at_risk.append(_FirstAtRisk(file_number=self._finished_files, tag=tag, step=step))
         if not self._in_file:
             self._begin()
         if self.unsynced_since is None:

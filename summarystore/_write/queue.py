@@ -1,72 +1,392 @@
-"""The queues between callers and the background threads, and the count of the bytes in them.
+"""The queue between the threads that write and the thread that stores.
 
-Neither a consumer nor `Queue.put` takes a lock. A signal handler can therefore wait for a queue to
-drain, wherever it has interrupted a caller.
+`put` returns as soon as a write is queued. The queue is bounded in bytes, so a slow disk slows the
+caller down instead of filling memory. One background thread takes the entries in the order in which
+they came, and hands them to `encode.Appender`, where the path of a write goes on.
+
+An entry's arrays may still be on a device. The background thread never waits for those, because
+that device may be blocked in a callback, which in turn waits for room in this queue. Instead it
+*sets the entry aside*, along with those that follow it, while a second thread fetches the arrays.
+A callback's write passes whatever is set aside, and those bytes do not count against it. So a
+callback only ever waits for storage, and never for a device.
+
+The background thread and `request` never wait for a lock. A signal handler can therefore drain the
+queue wherever it has interrupted a caller.
 """
 
 import collections
-import contextlib
+import dataclasses
+import functools
 import queue
 import threading
-from typing import Any
+import time
+import weakref
+import zlib
+from collections.abc import Callable, Sequence
+from typing import Any, Literal
 
+from summarystore._errors import SummaryStoreError, warn
+from summarystore._storage import Location
+from summarystore._threads import Pool
+from summarystore._write import shutdown
+from summarystore._write.encode import Appender, Storable
+from summarystore._write.failures import Failures, describe
+from summarystore._write.log import Log
+from summarystore._write.model import Write
+
+ENTRY_BYTES = 1024
+"""What a summary counts for in the queue, beside its data."""
+
+# Waking the background thread for each small write would have it fight the caller for the GIL. So
+# it lingers for more to come, unless the queue holds this many bytes or someone is waiting.
 _LINGER_SECS = 0.02
-_BUSY, _LINGERING, _ASLEEP = range(3)
+_HURRY_BYTES = 256 << 10
+_RECHECK_ROOM_SECS = 0.1
+
+Request = Literal["arrive", "flush", "close"]
+"""What to wait for: that earlier entries are on the host, durable, or durable in a closed log."""
 
 
-class Account:
-    """Running totals of the bytes that have entered a queue, and that have been written.
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class QueueOptions:
+    """The options of a `Writer`, which documents them."""
 
-    An entry carries the total up to itself, which is counted only once the entry is in the queue.
-    So an exception between any two lines, such as Ctrl-C, leaks no room.
+    max_bytes: int
+    blocks: bool
+    flush_secs: float
+    max_nonfinite: int
+    handle_signals: bool
+
+
+@dataclasses.dataclass(kw_only=True, slots=True)
+class _Entry:
+    """Something to store, or a request.
+
+    Attributes:
+        items: What to store.
+        size_bytes: The room that it takes, from when it is queued until it is in the log.
+        fetch: Waits for a device, and returns the items. It is None once they are here.
+        passes: Whether it goes ahead of the entries that are set aside.
+        request: What to do when the entry's turn comes.
+        done: Is set once the request has been met.
     """
 
+    items: Sequence[Storable] = ()
+    size_bytes: int = 0
+    fetch: Callable[[], Sequence[Write]] | None = None
+    passes: bool = False
+    request: Request | None = None
+    done: threading.Event | None = None
+
+
+class _Bell:
+    """Wakes a thread. Unlike `threading.Event`, it is safe to ring in a signal handler."""
+
     def __init__(self) -> None:
-        self.added = self.released = 0
-        self.lock = threading.RLock()
+        self._rings: queue.SimpleQueue[bool] = queue.SimpleQueue()
 
-    @property
-    def used(self) -> int:
-        return max(0, self.added - self.released)
+    def ring(self) -> None:
+        if self._rings.empty():
+            self._rings.put(True)
+
+    def wait(self, timeout_secs: float | None) -> bool:
+        """Return whether it has rung since the last wait, or does so in time."""
+        try:
+            return self._rings.get(timeout=timeout_secs)
+        except queue.Empty:
+            return False
 
 
-Entry = tuple[int, int, Any]
-"""An account's number, its total or else 0, and an item.
+class WriteQueue:
+    """One writer's queue. Compiled code holds on to this, and may outlive the `Writer`.
 
-Those of plain floats hold only tuples and numbers, which the garbage collector leaves alone.
-"""
+    Until the queue is closed, a write that finds no thread and no log starts them. That serves a
+    forked child, a pickled copy, an exit handler, and compiled code whose `Writer` was collected.
+
+    Attributes:
+        folder: Where the log goes.
+        options: The writer's options.
+        job: The name of this opening of a writer, which the hosts of a job share.
+        handle: The number that stands for the writer in a jitted function's arguments.
+        owner: Returns the `Writer`, while there is one.
+        is_closed: Whether the user has closed the writer.
+        holds_for_others: Whether it has taken a write that may turn out to be another writer's.
+        failures: What has gone wrong.
+    """
+
+    def __init__(self, folder: Location, options: QueueOptions, *, job: str) -> None:
+        self.folder, self.options, self.job = folder, options, job
+        self.handle = -1
+        self.owner: Callable[[], Any] = lambda: None
+        self.is_closed = self.holds_for_others = False
+        self._hurry_bytes = min(_HURRY_BYTES, options.max_bytes // 2)
+        self.reset()
+        by_job[job] = self
+
+    def reset(self) -> None:
+        """Start empty. A forked child calls this to leave the parent's writes to the parent."""
+        self.failures = Failures(self.options.max_nonfinite)
+        self._inbox: collections.deque[_Entry] = collections.deque()
+        self._admitting = threading.RLock()  # Callers hold this while they claim room.
+        self._running = threading.Lock()  # This is held while there is a background thread.
+        self._work, self._hurry, self._room = _Bell(), _Bell(), _Bell()
+        self._added_bytes = 0
+        # Only the background thread changes the rest.
+        self._released_bytes = self._aside_bytes = 0
+        self._aside: collections.deque[_Entry] = collections.deque()
+        self._ready: collections.deque[_Entry] = collections.deque()
+        self._appender: Appender | None = None
+
+    def open(self) -> None:
+        """Store a first file from the calling thread, so that a bad folder raises here."""
+        log = Log(self.folder, self.job)
+        log.open()
+        self._appender = Appender(log, self.failures, self._is_awaited)
+        self._start()
+        shutdown.opened(self)
+
+    # The callers' side.
+
+    def put(self, make: Callable[[], Storable], size_bytes: int, *, passes: bool = False) -> bool:
+        """Queue what `make` returns, once there is room. Return False if it is dropped instead."""
+        return self._admit(_Entry(size_bytes=size_bytes, passes=passes), make)
+
+    def put_fetch(self, fetch: Callable[[], Sequence[Write]], size_bytes: int) -> bool:
+        """Queue writes that are still on a device. `fetch` waits for them, and must not raise."""
+        return self._admit(_Entry(size_bytes=size_bytes, fetch=fetch), None)
+
+    def deliver(self, write: Write) -> None:
+        """Queue a write that a device has brought, without waiting for any other device work."""
+        arrays = [array for each in write.values for array in each.value.arrays.values()]
+        size_bytes = sum([array.nbytes for array in arrays]) + ENTRY_BYTES * max(1, len(arrays))
+        if not self.put(lambda: write, size_bytes, passes=True):
+            self.failures.drop(write.tags(), write.call.step)
+
+    def _admit(self, entry: _Entry, make: Callable[[], Storable] | None) -> bool:
+        size_bytes = entry.size_bytes
+        while not self.is_closed:
+            with self._admitting:
+                # Ctrl-C can come between appending an entry and counting it, and then more is
+                # released than was added. In this order, an interrupt never takes room away.
+                added = max(self._added_bytes, self._released_bytes)
+                used = added - self._released_bytes - (self._aside_bytes if entry.passes else 0)
+                # What is larger than the whole queue gets in when the queue is empty.
+                if used <= 0 or not size_bytes or used + size_bytes <= self.options.max_bytes:
+                    entry.items = [make()] if make else ()
+                    self._inbox.append(entry)
+                    self._added_bytes = added + size_bytes
+                    break
+            self._wake(hurry=True)
+            if not self.options.blocks:
+                return False
+            # One ring wakes one caller, so others that would fit too look again by themselves.
+            self._room.wait(_RECHECK_ROOM_SECS)
+        self._wake(hurry=self._added_bytes - self._released_bytes >= self._hurry_bytes)
+        if self.is_closed:
+            warn(f"A write may not be stored: the writer for {self.folder} was closed meanwhile.")
+            self.request("close")
+        elif not self._running.locked():
+            shutdown.opened(self)
+            self._start()
+        return True
+
+    def request(self, request: Request, *, passes: bool = False) -> threading.Event:
+        """Queue a request behind the entries so far, and return what is set once it is met."""
+        done = threading.Event()
+        if self._inbox or self._running.locked():
+            self._inbox.append(_Entry(request=request, done=done, passes=passes))
+            self._wake(hurry=True)
+            self._start()
+        else:
+            done.set()
+        return done
+
+    def finish(self, *, close: bool) -> None:
+        """Wait until all that has been dispatched is durable, and raise if anything failed."""
+        try:
+            if not self.is_closed:
+                shutdown.wait_for_devices(self)
+        finally:
+            if close:
+                self.is_closed = True
+                if _by_handle.get(self.handle) is self:
+                    del _by_handle[self.handle]
+            self.request("close" if close else "flush").wait()
+            if close:
+                shutdown.closed(self)
+        self.failures.report()
+
+    def take_handle(self) -> None:
+        """Get the number by which `by_handle` finds this queue until it is closed.
+
+        It comes from the folder. So all hosts agree on it, and a handle that is restored from a
+        checkpoint names the writer that is open on that folder, and never one of another run.
+        """
+        if self.handle < 0:
+            handle = zlib.crc32(str(self.folder).encode(errors="surrogatepass")) >> 1
+            while _by_handle.setdefault(handle, self) is not self:
+                handle = (handle + 1) % (1 << 31)
+            self.handle = handle
+            _warned_of.pop(handle, None)
+
+    def _wake(self, *, hurry: bool) -> None:
+        self._work.ring()
+        if hurry:
+            self._hurry.ring()
+
+    def _start(self) -> None:
+        """Start the background thread, unless it is running."""
+        if not self._running.acquire(blocking=False):
+            return
+        if not shutdown.is_over:
+            try:
+                threading.Thread(target=self._run, name="summarystore-write", daemon=True).start()
+            except RuntimeError:  # Python 3.12 starts no threads during shutdown.
+                pass
+            else:
+                return
+        # Nothing will drain the queue later, so the caller stores its write and ends the log.
+        self._inbox.append(_Entry(request="close"))
+        self._run()
+
+    # The background thread's side.
+
+    def _run(self) -> None:
+        """Store entries until there are none and the log is closed."""
+        fetcher = Pool(1, "summarystore-fetch")
+        while True:
+            self._sort(fetcher)
+            if self._ready:
+                self._store(self._ready.popleft())
+            elif self._appender or self._aside:
+                self._rest()
+            else:
+                self._running.release()
+                # A caller that has queued an entry just now may have seen this thread running.
+                if not (self._inbox and self._running.acquire(blocking=False)):
+                    return fetcher.shutdown(wait=False)
+            if self._appender and self._secs_to_flush() == 0:
+                self._guarded(self._appender.sync, wait=False)
+
+    def _sort(self, fetcher: Pool) -> None:
+        """Find the entries that can be stored, and set aside those that must wait for a device."""
+        while self._inbox:
+            entry = self._inbox.popleft()
+            if entry.passes or not (entry.fetch or self._aside):
+                self._ready.append(entry)
+                continue
+            self._aside.append(entry)
+            self._aside_bytes += entry.size_bytes
+            self._room.ring()  # A callback may fit now.
+            if entry.fetch:
+                fetcher.submit(self._fetch, entry)
+        while self._aside and self._aside[0].fetch is None:
+            self._aside_bytes -= self._aside[0].size_bytes
+            self._ready.append(self._aside.popleft())
+
+    def _fetch(self, entry: _Entry) -> None:
+        try:
+            entry.items = entry.fetch() if entry.fetch else ()
+        finally:
+            entry.fetch = None
+            self._work.ring()
+
+    def _store(self, entry: _Entry) -> None:
+        if entry.items and self._appender is None:
+            self._appender = Appender(Log(self.folder, self.job), self.failures, self._is_awaited)
+            self._guarded(self._appender.log.open)
+        if appender := self._appender:
+            for item in entry.items:
+                self._guarded(appender.add, item)
+            if entry.request == "flush":
+                self._guarded(appender.sync)
+            elif entry.request == "close":
+                self._guarded(appender.close)
+                self._appender = None
+        if appender and appender.is_busy:
+            appender.after_writing(functools.partial(self._release, entry.size_bytes))
+        else:
+            self._release(entry.size_bytes)
+        if entry.done:
+            entry.done.set()
+
+    def _release(self, size_bytes: int) -> None:
+        self._released_bytes += size_bytes
+        self._room.ring()
+
+    def _rest(self) -> None:
+        """Finish what is under way, and sleep until there is more to do."""
+        waits = []
+        if appender := self._appender:
+            self._guarded(appender.settle, lambda: bool(self._inbox))
+            waits = [self._secs_to_flush(), appender.log.secs_to_push()]
+        timeout = min([secs for secs in waits if secs is not None], default=None)
+        if self._work.wait(None if self.failures.broken else timeout):
+            is_light = self._added_bytes - self._released_bytes < self._hurry_bytes
+            self._hurry.wait(_LINGER_SECS if is_light and not self._is_awaited() else 0)
+
+    def _secs_to_flush(self) -> float | None:
+        since = self._appender.log.unsynced_since if self._appender else None
+        if since is None:
+            return None
+        secs = since + self.options.flush_secs - time.monotonic()
+        return min(max(0, secs), threading.TIMEOUT_MAX)
+
+    def _is_awaited(self) -> bool:
+        """Return whether the latest entry is a request, whose caller has nothing else to do."""
+        latest = self._inbox or self._aside or self._ready
+        return bool(latest) and latest[-1].request is not None
+
+    def _guarded(self, action: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        """Run a method of the appender unless storage has failed. The queue drains either way."""
+        if self.failures.broken or self._appender is None:
+            return
+        try:
+            action(*args, **kwargs)
+        except BaseException as error:
+            is_ours = isinstance(error, SummaryStoreError)
+            cause = str(error) if is_ours else f"Writing failed: {error!r}."
+            broken = SummaryStoreError(
+                f"{cause} {self._appender.log.what_is_safe(error)}. "
+                "This writer stores nothing more: open a new one to go on."
+            )
+            broken.__cause__ = error.__cause__ if is_ours else error
+            self.failures.break_down(broken)
+            self._appender.abandon()
 
 
-class Queue:
-    def __init__(self) -> None:
-        self.entries: collections.deque[Entry] = collections.deque()
-        self._wake_ups: queue.SimpleQueue[None] = queue.SimpleQueue()
-        self._state, self._is_urgent = _BUSY, False
+# Finding the queue that a compiled write or a pickle names.
 
-    def put(self, entry: Entry, urgent: bool) -> None:
-        """What is not `urgent` waits a moment for more, to go in one batch."""
-        self.entries.append(entry)
-        if (urgent and not self._is_urgent) or self._state == _ASLEEP:
-            self.wake(urgent)
+by_job: "weakref.WeakValueDictionary[str, WriteQueue]" = weakref.WeakValueDictionary()
 
-    def wake(self, urgent: bool) -> None:
-        self._is_urgent |= urgent
-        if self._state != _BUSY and self._wake_ups.empty():
-            self._wake_ups.put(None)
+_by_handle: dict[int, WriteQueue] = {}
+_warned_of: dict[int | str, object] = {}
+_latest_handle = -1
 
-    def wait(self, timeout: float | None) -> None:
-        """For the consumer: returns when there is work, or after `timeout` seconds."""
-        # Each state is set before the look at the queue, so no entry slips between the two.
-        self._state = _ASLEEP
-        if not self.entries:
-            self._sleep(timeout)
-        self._state = _LINGERING
-        while not self._wake_ups.empty():
-            self._wake_ups.get()
-        if self.entries and not self._is_urgent:
-            self._sleep(_LINGER_SECS)
-        self._state, self._is_urgent = _BUSY, False
 
-    def _sleep(self, timeout: float | None) -> None:
-        with contextlib.suppress(queue.Empty):
-            self._wake_ups.get(timeout=timeout)
+def by_handle(handle: int) -> WriteQueue | None:
+    return _by_handle.get(handle)
+
+
+def open_queues() -> list[WriteQueue]:
+    """Return the open queues, starting with the one that a handle has named last."""
+    return sorted(_by_handle.copy().values(), key=lambda each: each.handle != _latest_handle)
+
+
+def resolve(writer: WriteQueue | int, tags: Sequence[str]) -> WriteQueue | None:
+    """Return the open queue that a write's `writer` control names, or warn once that none is."""
+    global _latest_handle
+    found = _by_handle.get(writer) if isinstance(writer, int) else writer
+    if found is not None and not found.is_closed:
+        if isinstance(writer, int):
+            _latest_handle = writer
+        return found
+    key = writer if isinstance(writer, int) else writer.job
+    if _warned_of.setdefault(key, mine := object()) is mine:  # Only one thread finds its own.
+        warn(
+            f"DATA IS BEING LOST: a compiled function wrote {describe(tags)} to a closed writer"
+            f"{f' for {found.folder}' if found else ''}. A jitted function keeps the writer that "
+            "it was traced with, and a restored state names that of the folder it was saved with. "
+            "Pass the open writer as an argument, or put it in the state. This is the only warning."
+        )
+    return None

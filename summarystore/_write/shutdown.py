@@ -1,40 +1,57 @@
-"""Sees that open logs are drained when the process ends, and left to the parent when it forks."""
+"""Drains the open queues when the process ends, and leaves them to the parent when it forks.
+
+A process can end in three ways that leave time to store its last writes: by returning, where exit
+handlers run; as a child of `multiprocessing`, which skips them; and by SIGTERM, which is how a
+scheduler preempts a job. The first half of this module serves the first two.
+
+On SIGTERM we drain, and then let the signal do what it would have done without us. `signal.signal`
+alone would get two things wrong. It cannot see a handler that C code has installed, such as the one
+by which `jax.distributed` learns of a preemption, and would destroy it. And its handlers run only
+on the main thread, which a collective whose peers are gone never lets go. So the real handler is
+read with sigaction(2) through ctypes, and a thread of ours watches for the signal. None of that is
+set up in a process whose writers all have `handle_signals=False`.
+"""
 
 import atexit
 import contextlib
+import ctypes
+import functools
 import os
+import select
+import signal
 import sys
 import threading
 import time
 import weakref
-from typing import Protocol
+from collections.abc import Callable
+from types import FrameType
+from typing import TYPE_CHECKING, Any
 
-from summarystore import _jax
-from summarystore._write.pipeline import Pipeline
-from summarystore._write.sigterm import SigtermGuard
+if TYPE_CHECKING:
+    from summarystore._write.queue import WriteQueue
 
+DRAIN_SECS = 10.0
+"""How long SIGTERM is held back for the queues to drain."""
 
-class Drainable(Protocol):
-    pipeline: Pipeline
-    holds_strays: bool
-
-    def after_fork(self) -> None:
-        """Forgets, in a child, all that belongs to the parent."""
-
+_BEFORE_JAX_SECS = 1.0  # JAX's preemption checkpoint comes first. The drain goes on beside it.
+_WATCH_SECS = 0.25
 
 is_over = False
 """Whether the exit handler has run, so that nothing will drain a later write."""
 
-_open: dict[Drainable, bool] = {}  # Whether each wants SIGTERM handled.
-_inheritable: weakref.WeakSet[Drainable] = weakref.WeakSet()
-_guard: SigtermGuard | None = None
+wait_for_callbacks: Callable[[], None] | None = None
+"""Waits for the callbacks that have been dispatched. `_jax` sets it when it compiles the first."""
+
+_open: set["WriteQueue"] = set()
+_inheritable: "weakref.WeakSet[WriteQueue]" = weakref.WeakSet()
+_guard: "_SigtermGuard | None" = None
 
 
-def opened(log: Drainable, *, handle_signals: bool) -> None:
-    """Looks after `log` in this process until `closed` is called."""
+def opened(queue: "WriteQueue") -> None:
+    """Look after a queue in this process, until `closed` is called."""
     global _guard
-    _open[log] = handle_signals
-    _inheritable.add(log)
+    _open.add(queue)
+    _inheritable.add(queue)
     # Exit handlers run last to first, so this one comes before jax shuts its devices down.
     atexit.unregister(_flush_at_exit)
     atexit.register(_flush_at_exit)
@@ -44,47 +61,40 @@ def opened(log: Drainable, *, handle_signals: bool) -> None:
 
         # Such a child ends in os._exit, which skips atexit.
         util.Finalize(None, _close_after_other_threads, exitpriority=0)
-    if handle_signals:
-        _guard = _guard or SigtermGuard(_drain_for_signal)
+    if queue.options.handle_signals:
+        _guard = _guard or _SigtermGuard()
         _guard.arm()
 
 
-def closed(log: Drainable) -> None:
-    _open.pop(log, None)
-    if _guard and not any(_open.copy().values()):
+def closed(queue: "WriteQueue") -> None:
+    """Forget a queue, and give SIGTERM back if no other wants it."""
+    _open.discard(queue)
+    if _guard and not any(each.options.handle_signals for each in _open.copy()):
         _guard.disarm()
 
 
+def wait_for_devices(own: "WriteQueue | None" = None) -> None:
+    """Wait until the writes that have been dispatched, to `own` or to any queue, are in it."""
+    if wait_for_callbacks:
+        wait_for_callbacks()
+    queues = [each for each in _open.copy() if own is None or each is own or each.holds_for_others]
+    _wait([each.request("arrive") for each in queues])
+
+
 def _wait(events: list[threading.Event], timeout_secs: float | None = None) -> bool:
-    """Says whether all were set in time. Each log reports its own failures."""
+    """Return whether all events were set in time. Each queue reports its own failures."""
     deadline = None if timeout_secs is None else time.monotonic() + timeout_secs
     return all(event.wait(deadline and max(deadline - time.monotonic(), 0)) for event in events)
 
 
-def wait_for_transfers(own: Drainable | None = None) -> None:
-    """Also for those in other queues that may turn out to be `own`'s."""
-    logs = [log for log in list(_open) if own is None or log is own or log.holds_strays]
-    _wait([log.pipeline.request_transfers() for log in logs])
-
-
-def _drain_for_signal(close: bool, timeout_secs: float) -> bool:
-    pipelines = [log.pipeline for log, wanted in _open.copy().items() if wanted]
-    end = time.monotonic() + timeout_secs
-    # Only half of the time, since the device may never finish.
-    _wait([pipeline.request_transfers() for pipeline in pipelines], timeout_secs / 2)
-    requests = [pipeline.request(close=close, overtake=True) for pipeline in pipelines]
-    return _wait(requests, max(0, end - time.monotonic()))
-
-
-def _drain_at_exit(close: bool) -> None:
+def _drain_at_exit(*, close: bool) -> None:
     global is_over
     try:
         with contextlib.suppress(Exception):  # A step that failed must not cost the earlier ones.
             if _open:
-                _jax.barrier()
-        wait_for_transfers()
+                wait_for_devices()
     finally:
-        _wait([log.pipeline.request(close=close) for log in list(_open)])
+        _wait([each.request("close" if close else "flush") for each in _open.copy()])
     is_over = is_over or close
 
 
@@ -97,7 +107,7 @@ def _close_at_exit() -> None:
 
 
 def _close_after_other_threads() -> None:
-    """multiprocessing runs this before it waits for threads, which may still be writing."""
+    """Close last. multiprocessing calls this before it joins threads, which may still write."""
     ours = {threading.current_thread(), threading.main_thread()}
     if not (others := [t for t in threading.enumerate() if not t.daemon and t not in ours]):
         return _close_at_exit()
@@ -112,11 +122,11 @@ def _close_after_other_threads() -> None:
 
 
 def _after_fork_in_child() -> None:
-    global is_over
-    is_over = False
+    global is_over, wait_for_callbacks
+    is_over, wait_for_callbacks = False, None  # A child has no device, and none of JAX's threads.
     _open.clear()
-    for log in list(_inheritable):
-        log.after_fork()
+    for queue in list(_inheritable):
+        queue.reset()
 
 
 if hasattr(os, "register_at_fork"):
@@ -124,5 +134,219 @@ if hasattr(os, "register_at_fork"):
 # The bucket clients close their connections through weakref.finalize. Using it once puts its exit
 # handler in line to run after ours.
 weakref.finalize(_inheritable, int)
-# Registered on import, so that most of the program's own exit handlers run first.
+# This is registered on import, so that most of the program's own exit handlers run first.
 atexit.register(_close_at_exit)
+
+
+# SIGTERM.
+
+
+def _drain_for_signal(timeout_secs: float, *, close: bool) -> bool:
+    """Flush or close the queues, and return whether that ended in time."""
+    queues = [each for each in _open.copy() if each.options.handle_signals]
+    end = time.monotonic() + timeout_secs
+    # The device may never finish. It gets half of the time, and then the request passes its writes.
+    _wait([each.request("arrive") for each in queues], timeout_secs / 2)
+    requests = [each.request("close" if close else "flush", passes=True) for each in queues]
+    return _wait(requests, max(0, end - time.monotonic()))
+
+
+@functools.cache
+def _libc() -> Any:
+    return ctypes.PyDLL(None)
+
+
+class _SignalAction:
+    """What the kernel does on SIGTERM, saved so that it can be put back from any thread."""
+
+    def __init__(self, *, default: bool = False) -> None:
+        # This is larger than any `struct sigaction`. The handler is first; all zeros is SIG_DFL.
+        self._struct = (ctypes.c_size_t * 64)()
+        if not default:
+            _libc().sigaction(signal.SIGTERM, None, self._struct)
+        self.handler = self._struct[0]
+        self.is_function = self.handler not in (signal.SIG_DFL, signal.SIG_IGN)
+
+    def restore(self) -> None:
+        _libc().sigaction(signal.SIGTERM, self._struct, None)
+
+    def is_current(self) -> bool:
+        return _SignalAction().handler == self.handler
+
+    def is_from_jax(self) -> bool:
+        found = (ctypes.c_char_p * 4)()  # A Dl_info, which starts with the library's path.
+        if not hasattr(_libc(), "dladdr") or not _libc().dladdr(
+            ctypes.c_void_p(self.handler), found
+        ):
+            return False
+        return b"jaxlib" in (found[0] or b"")
+
+
+class _SigtermHandler:
+    """A handler that installs itself in front of whatever handles SIGTERM at present.
+
+    That is nothing, a Python function (`_earlier`), or a function in C (`_native`).
+    """
+
+    def __init__(self, guard: "_SigtermGuard") -> None:
+        self._guard = guard
+        action = _SignalAction()
+        self._earlier: Any = signal.getsignal(signal.SIGTERM) or signal.SIG_DFL
+        self._native = action if action.is_function and not callable(self._earlier) else None
+        with guard.lock:
+            signal.signal(signal.SIGTERM, self)
+            self._ours = _SignalAction()
+        if callable(self._earlier):
+            action.restore()  # C code that stands in front of Python's handler stays there.
+
+    def __call__(self, number: int, frame: FrameType | None) -> None:
+        if self.respond():
+            self._earlier(number, frame)
+
+    @property
+    def needs_main_thread(self) -> bool:
+        return callable(self._earlier) and not self._native
+
+    def respond(self) -> bool:
+        """Drain on whichever thread gets here first. Return whether to call `_earlier` next."""
+        with self._guard.lock:
+            if self._native:
+                if not self._native.is_current():  # Otherwise it has had the signal already.
+                    secs = _BEFORE_JAX_SECS if self._native.is_from_jax() else DRAIN_SECS
+                    _drain_for_signal(secs, close=False)
+                    self._native.restore()
+                    os.kill(os.getpid(), signal.SIGTERM)
+                return False
+            # A container's first process is not ended by a signal that it has no handler for.
+            dies = not callable(self._earlier) and os.getpid() != 1
+            if not _drain_for_signal(DRAIN_SECS, close=dies):
+                _say(
+                    f"summarystore: {DRAIN_SECS:.0f} s after SIGTERM, the latest writes are still "
+                    "not stored. What flush() acknowledged is safe.\n"
+                )
+            if dies:
+                _SignalAction(default=True).restore()
+                os.kill(os.getpid(), signal.SIGTERM)
+            return callable(self._earlier)
+
+    def step_in_front_of_jax(self) -> None:
+        """Take the signal back from `jax.distributed`, whose handler calls no earlier one."""
+        action = _SignalAction()
+        known = (self._ours.handler, self._native and self._native.handler)
+        if action.is_function and action.handler not in known and action.is_from_jax():
+            self._native = action
+            self._ours.restore()
+
+    def resume(self) -> None:
+        if self._native and self._native.is_current():
+            self._ours.restore()
+
+    def withdraw(self) -> None:
+        if not self._ours.is_current():
+            return
+        if self._native:
+            self._native.restore()  # `signal.signal` would leave an instant without it.
+        else:
+            signal.signal(signal.SIGTERM, self._earlier)
+
+
+class _SigtermGuard:
+    """Installs the handler, and watches for the signal on a thread of its own.
+
+    Python writes the number of each signal to its wake-up descriptor at once, even while the main
+    thread is stuck in C. The thread reads that descriptor.
+    """
+
+    def __init__(self) -> None:
+        self.lock = threading.RLock()
+        self._pipe: tuple[int, int] | None = None
+        self._forking = threading.local()
+        if hasattr(os, "register_at_fork"):
+            os.register_at_fork(
+                before=self._before_fork,
+                after_in_parent=self._after_fork_in_parent,
+                after_in_child=self._after_fork_in_child,
+            )
+
+    def arm(self) -> None:
+        """Take SIGTERM over, which Python allows only on the main thread."""
+        if not _may_set_handlers() or _SignalAction().handler == signal.SIG_IGN:
+            return
+        if handler := _installed():
+            handler.resume()
+        else:
+            _SigtermHandler(self)
+        self._start_watching()
+
+    def disarm(self) -> None:
+        """Put back what was there, unless someone else has taken the signal since."""
+        if not _may_set_handlers() or self._pipe is None:
+            return
+        with self.lock:
+            writing, self._pipe = self._pipe[1], None
+            if handler := _installed():
+                handler.withdraw()
+            if (taken := signal.set_wakeup_fd(-1)) != writing:
+                signal.set_wakeup_fd(taken)
+            os.close(writing)
+
+    def _before_fork(self) -> None:
+        # Until the child has let go of the descriptor, its SIGTERM would end the parent.
+        self._forking.mask = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
+
+    def _after_fork_in_parent(self) -> None:
+        if signal.SIGTERM not in self._forking.mask:
+            signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGTERM})
+
+    def _after_fork_in_child(self) -> None:
+        self.lock = threading.RLock()
+        try:
+            if self._pipe:
+                os.close(self._pipe[0])  # No thread is left to do it.
+            self.disarm()
+        finally:
+            self._after_fork_in_parent()
+
+    def _start_watching(self) -> None:
+        if self._pipe:
+            return
+        self._pipe = reading, writing = os.pipe()
+        os.set_blocking(writing, False)
+        if (taken := signal.set_wakeup_fd(writing, warn_on_full_buffer=False)) != -1:
+            signal.set_wakeup_fd(taken)  # An event loop has it, and keeps the main thread awake.
+        with contextlib.suppress(RuntimeError):  # Python 3.12 starts no threads during shutdown.
+            threading.Thread(
+                target=self._watch, args=(reading,), name="summarystore-signals", daemon=True
+            ).start()
+
+    def _watch(self, reading: int) -> None:
+        poll = select.poll()
+        poll.register(reading, select.POLLIN)
+        while True:
+            if not poll.poll(_WATCH_SECS * 1000):
+                with self.lock:
+                    if self._pipe and (handler := _installed()):
+                        handler.step_in_front_of_jax()
+            elif not (numbers := os.read(reading, 256)):
+                return os.close(reading)
+            elif signal.SIGTERM in numbers:
+                if (handler := _installed()) and not handler.needs_main_thread:
+                    handler.respond()
+                else:
+                    # The program's own handler may end the process in any way, so start at once.
+                    _drain_for_signal(0, close=False)
+
+
+def _installed() -> _SigtermHandler | None:
+    handler = signal.getsignal(signal.SIGTERM)
+    return handler if isinstance(handler, _SigtermHandler) else None
+
+
+def _may_set_handlers() -> bool:
+    return os.name == "posix" and threading.current_thread() is threading.main_thread()
+
+
+def _say(message: str) -> None:
+    """Print without `logging` or sys.stderr, whose locks the interrupted thread may hold."""
+    with contextlib.suppress(OSError):
+        os.write(2, message.encode())

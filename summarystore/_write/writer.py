@@ -1,49 +1,80 @@
-"""The public `Writer`."""
+"""The public `Writer`, where every write begins.
+
+`Writer.write` has `model` check the call, and then sends it one of three ways:
+
+- Under a JAX trace, `_jax.primitive` stages it into the program.
+- With arrays that are still on a device, `_jax.pending` queues it without waiting for them.
+- With everything on the host, `_write_from_host` below copies it into the queue.
+
+All three end in a `Write` in the writer's `WriteQueue`, so `queue` is where the path goes on. The
+modules of `_jax` import jax, so they are imported only once a JAX value has turned up.
+"""
 
 import os
 import struct
 import time
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from types import TracebackType
 from typing import Any, Self, TypeVar
 
 import numpy as np
 
-from summarystore import _jax
+from summarystore import _arrays
 from summarystore._errors import SummaryStoreError
 from summarystore._format import records
+from summarystore._format.records import Call, Note, Scalars, ScalarValue
 from summarystore._jax import order
-from summarystore._jax.arrays import guards_transfers
+from summarystore._kinds import Value
 from summarystore._storage import Location
-from summarystore._write import handles, pending, schedule
-from summarystore._write.destination import ENTRY_BYTES, Destination, Options, by_job
-from summarystore._write.values import describe, flatten
-
-_pack_float = struct.Struct("<d").pack
+from summarystore._write import model, queue
+from summarystore._write.failures import describe
+from summarystore._write.model import HostValue, Write, WriteSpec
+from summarystore._write.queue import ENTRY_BYTES, QueueOptions, WriteQueue
 
 _Tree = TypeVar("_Tree")
 
+_pack_float = struct.Struct("<d").pack
+
 
 class Writer:
-    """Writes summaries to event files in `logdir`, a folder or any fsspec URL.
+    """Write summaries to event files, eagerly or from inside jitted functions.
 
-    A jitted function can close over a writer, or take it as an argument. Then another writer can
-    be passed without compiling again. A copy is the writer itself, and so is a pickle in this
-    process; in another it opens the folder anew at its first write.
+    A background thread encodes and stores the data, so a write costs the caller little. What
+    `flush` or `close` has acknowledged survives the process. Any number of threads, writers and
+    processes may share a folder.
+
+    A jitted function can close over a writer, or take it as an argument. As an argument, another
+    writer can be passed without compiling again. A copy of a writer is the writer itself, and so is
+    a pickle in this process. In another process, a pickle opens the folder anew at its first write.
 
     Args:
-        logdir: The run's folder. Any number of writers may share it.
-        max_queue_bytes: How much data may wait for the background thread.
-        on_full: Whether a write to a full queue waits ("block") or is counted and lost ("drop").
+        logdir: The run's folder, as a path or any fsspec URL.
+        max_queue_bytes: How much data may wait for the background thread. A larger array goes
+            through alone.
+        on_full: What a write does when the queue is full. With "block" it waits. With "drop" it is
+            left out, counted in `dropped` and noted in the log.
         flush_secs: Data this old is made durable without a call of `flush`.
-        max_nonfinite: How many extra steps `on_nonfinite` keeps for each call site.
+        max_nonfinite: How many extra steps `on_nonfinite` keeps for each call site, meaning a line
+            of code and its tags.
         handle_signals: Whether SIGTERM drains the queue before it takes effect.
         storage_options: Passed to fsspec.
+
+    Raises:
+        ValueError: An option is out of range.
+        SummaryStoreError: The folder cannot be written to.
+
+    Example:
+        ```python
+        with ss.Writer("runs/a") as writer:
+            for step in range(100):
+                writer.write(step, {"loss": 1 / (step + 1)})
+        ```
     """
 
-    # The stand-in that JAX makes of a writer argument has a handle in place of a destination.
-    _destination: Destination | None = None
+    # When a writer is an argument of a jitted function, JAX rebuilds it around a tracer. That
+    # stand-in has no queue, only the handle by which the host will find one.
+    _queue: WriteQueue | None = None
     _handle: Any = None
 
     def __init__(
@@ -65,17 +96,17 @@ class Writer:
             raise ValueError(f"flush_secs is {flush_secs!r}. Pass zero or more seconds.")
         if not max_nonfinite >= 0:
             raise ValueError(f"max_nonfinite is {max_nonfinite!r}. Pass zero or more.")
-        options = Options(
-            max_queue_bytes, on_full == "block", flush_secs, max_nonfinite, handle_signals
+        options = QueueOptions(
+            max_bytes=max_queue_bytes,
+            blocks=on_full == "block",
+            flush_secs=flush_secs,
+            max_nonfinite=max_nonfinite,
+            handle_signals=handle_signals,
         )
-        self._own(Destination(Location(logdir, storage_options), options))
-
-    def _own(self, destination: Destination) -> Self:
-        _jax.register_now()
-        self._destination, destination.owner = destination, weakref.ref(self)
-        handles.register(destination)
-        weakref.finalize(self, destination.release).atexit = False
-        return self
+        folder = Location(logdir, storage_options)
+        opened = WriteQueue(folder, options, job=order.job_of_next_writer(str(folder)))
+        opened.open()
+        self._own(opened)
 
     def write(
         self,
@@ -89,44 +120,68 @@ class Writer:
         on_nonfinite: bool | str = False,
         wall_time: float | None = None,
     ) -> None:
-        """Records `values` at `step`, eagerly or under any JAX transformation.
+        """Record `values` at `step`, eagerly or under any JAX transformation.
 
         A write that is not due moves no array off the device, and an eager write does not wait
         for the device. Changing or donating an array afterwards does not change what is stored.
+        A wrong call raises at once, which under jit is at trace time, and none of it is stored.
+        The data's values never make a write raise.
 
         Args:
-            step: An integer, traced or not.
-            values: A mapping of pytrees. The path to a leaf, joined by "/", is its tag.
+            step: An integer, traced or not. It may repeat or go back: every write is kept.
+            values: A mapping of pytrees. The path to a leaf, joined by "/", is its tag. A leaf is a
+                number, an array, a str, or a wrapper such as `Image`. None stores nothing.
             at: A position within the step, such as a layer: an integer or a tuple, traced or not.
-            every: The arrays are stored at steps that are multiples of this; at none if None.
-            stats_every: Each array's statistics are stored at multiples of this.
+            every: The arrays are stored at steps that are multiples of this, and at none if None.
+            stats_every: Each array's statistics are stored at steps that are multiples of this.
             when: A bool, traced or not, without which nothing is due.
-            on_nonfinite: Whether the arrays are stored at another step too if any holds a NaN or
-                Inf, for up to `max_nonfinite` steps at this call site. "nan" ignores infinities.
-            wall_time: The time to record, in seconds since 1970, if not the present.
+            on_nonfinite: Whether the arrays are stored at any other step too if one of them holds
+                a NaN or Inf, for up to `max_nonfinite` steps. "nan" ignores infinities.
+            wall_time: The time to record, in seconds since 1970, if it is not the present.
+
+        Raises:
+            TypeError: The step, a tag, a leaf or an option has the wrong type.
+            ValueError: A shape, a tag or an option is wrong.
+            SummaryStoreError: The writer is closed, or an earlier write failed in the background.
+
+        Example:
+            ```python
+            writer.write(step, {"loss": loss})
+            writer.write(step, {"grad": grads}, every=100, stats_every=1, on_nonfinite=True)
+            ```
         """
-        is_traced, destination = _jax.tracing(), self._destination
-        if destination is None and not is_traced:
-            destination = self._resolved()
-        if destination is not None and (destination.is_closed or destination.reports.failure):
-            _raise_if_unusable(destination, values)
+        is_traced = _arrays.tracing()
+        target = self._queue if is_traced else self._resolved()
+        if target is not None and (target.is_closed or target.failures.unraised):
+            _raise_if_unusable(target, values)
         if (
-            type(step) is type(every) is int
+            target is not None
+            and type(step) is type(every) is int
             and every == 1
             and at is when is stats_every is wall_time is None
             and on_nonfinite is is_traced is False
-            and destination is not None
-            and _queue_floats(destination, step, values)
+            and _queue_floats(target, step, values)
         ):
             return
-        found = flatten(values)
-        due = schedule.checked(values, step, at, every, stats_every, when, on_nonfinite, wall_time)
-        if not found or due.is_never_due():
+        spec, controls = model.check_call(
+            target or self._handle,
+            step,
+            model.flatten(values),
+            at=at,
+            every=every,
+            stats_every=stats_every,
+            when=when,
+            on_nonfinite=on_nonfinite,
+            wall_time=wall_time,
+        )
+        if spec.is_never_due:
             return
-        if is_traced or destination is None:
-            pending.write_traced(destination or self._handle, due, found)
+        if is_traced or target is None:
+            from summarystore._jax import primitive
+
+            primitive.stage(spec, controls)
         else:
-            pending.write_eagerly(destination, due, found)
+            _write_eagerly(target, spec, controls)
 
     def tap(
         self,
@@ -142,19 +197,46 @@ class Writer:
         wall_time: float | None = None,
         grad: bool = False,
     ) -> _Tree:
-        """Records `x` as `write` would, and returns it, without any `Sharded` around it.
+        """Record `x` as `write` would, and return it.
 
-        With `grad`, the gradient that flows back through the result is recorded as `<tag>/grad`.
-        So use the result in place of `x`.
+        Args:
+            step: As for `write`.
+            tag: The name to store `x` under.
+            x: An array, a wrapper such as `Image`, or a pytree of them.
+            at: As for `write`.
+            every: As for `write`.
+            stats_every: As for `write`.
+            when: As for `write`.
+            on_nonfinite: As for `write`. The gradient gets a check of its own.
+            wall_time: As for `write`.
+            grad: Whether the gradient that flows back through the result is recorded too, as
+                `<tag>/grad`. There is one only if the result is used in place of `x`.
+
+        Returns:
+            `x`, without any `Sharded` around it.
+
+        Raises:
+            TypeError: As for `write`.
+            ValueError: As for `write`.
+            SummaryStoreError: As for `write`.
+
+        Example:
+            ```python
+            hidden = writer.tap(step, "hidden", jnp.tanh(x @ w), every=10, grad=True)
+            ```
         """
         options = {"at": at, "every": every, "stats_every": stats_every, "when": when}
         options |= {"on_nonfinite": on_nonfinite, "wall_time": wall_time}
         self.write(step, {tag: x}, **options)
-        if grad and _jax.tracing():
-            due = schedule.checked([tag], step, **options)
-            if not due.is_never_due():
-                x = pending.tap_gradient(self._destination or self._handle, due, tag, x)
-        return _jax.without_marks(x)
+        if grad and _arrays.tracing():
+            from summarystore._jax import primitive
+
+            x, gradients = primitive.gradients_of(tag, x)
+            writer = self._queue or self._handle
+            spec, controls = model.check_call(writer, step, gradients, **options)
+            if not spec.is_never_due:
+                x = primitive.watch_gradients(spec, controls, x)
+        return _arrays.without_marks(x)
 
     def capture(
         self,
@@ -167,20 +249,33 @@ class Writer:
         grad: bool = False,
         **options: Any,
     ) -> Any:
-        """A stand-in for `model` that taps each submodule's output as `<prefix>/<path>`.
+        """Return a stand-in for `model` that taps each submodule's output as `<prefix>/<path>`.
 
         Args:
+            step: As for `write`.
             model: A flax linen, nnx or Equinox module, or a function that calls `summarystore.tap`.
-            include, exclude: Globs for the paths within the model.
-            grad, options: As for `tap`.
+                It needs no editing, and is not changed.
+            prefix: What the tags start with.
+            include: One or more globs for the paths within the model that are recorded.
+            exclude: One or more globs for the paths that are left out.
+            grad: Whether each output's gradient is recorded too, as `<prefix>/<path>/grad`.
+            **options: Those of `write`, such as `every` and `stats_every`.
+
+        Returns:
+            An object to call, or to `apply`, as you would the model.
+
+        Raises:
+            TypeError: The prefix, the step or an option has the wrong type, or is unknown.
+            ValueError: An option is out of range.
+
+        Example:
+            ```python
+            logits = writer.capture(step, model, every=None, stats_every=1)(x)
+            ```
         """
         from summarystore._capture import stand_in
 
-        if not isinstance(prefix, str):
-            raise TypeError(f"The prefix is {prefix!r}. Pass a str, such as 'act'.")
-        if unknown := options.keys() - schedule.OPTIONS:
-            raise TypeError(f"capture() has no option {min(unknown)!r}. Pass those of tap().")
-        schedule.checked([prefix], step, **options)
+        _check_capture(step, prefix, options)
 
         def tap(path: str, x: Any) -> Any:
             return self.tap(step, f"{prefix}/{path}" if prefix else path, x, grad=grad, **options)
@@ -188,27 +283,42 @@ class Writer:
         return stand_in(model, tap, include=include, exclude=exclude, grad=grad)
 
     def mark_restart(self, step: int) -> None:
-        """Says that this job abandons what earlier ones wrote from `step` on, under every tag."""
-        step = schedule.checked((), step).controls["step"]
-        note = records.Note(time.time(), {"event": records.RESTART, "step": int(step)})
-        self._resolved().put(lambda: [note], 0)
+        """Say that this job abandons what earlier ones wrote from `step` on, under every tag.
+
+        Nothing is deleted. Readers leave the abandoned steps out when asked for `current=True`.
+
+        Args:
+            step: The step that training resumes from.
+
+        Raises:
+            TypeError: The step is not an integer.
+        """
+        fields = {"event": records.RESTART, "step": int(model.check_controls((), step)["step"])}
+        self._resolved().put(lambda: Note(wall_time=time.time(), fields=fields), 0)
 
     def flush(self) -> None:
-        """Returns once everything written so far is fsynced or committed to the bucket."""
+        """Return once everything written so far is fsynced, or committed to the bucket.
+
+        That includes the writes of compiled steps which have been dispatched and are still running.
+
+        Raises:
+            SummaryStoreError: Storage has failed, or a write could not be stored. The message says
+                what is safe.
+        """
         self._resolved().finish(close=False)
 
     def close(self) -> None:
-        """Flushes, and ends the last file with its index. Closing again does nothing more."""
-        destination = self._resolved()
-        try:
-            destination.finish(close=True)
-        finally:
-            handles.release(destination)
+        """Flush, and end the last file with its index. Closing again does nothing more.
+
+        Raises:
+            SummaryStoreError: As for `flush`. The writer is closed all the same.
+        """
+        self._resolved().finish(close=True)
 
     @property
     def dropped(self) -> int:
-        """How many summaries `on_full="drop"` has cost in this process."""
-        return self._resolved().reports.dropped
+        """How many summaries `on_full="drop"` has left out in this process."""
+        return self._resolved().failures.dropped
 
     def __enter__(self) -> Self:
         return self
@@ -222,92 +332,177 @@ class Writer:
         self.close()
 
     def __repr__(self) -> str:
-        if self._destination is None:
+        if self._queue is None:
             return f"<summarystore.Writer {self._handle!r}>"
-        state = " (closed)" if self._destination.is_closed else ""
-        return f"<summarystore.Writer {str(self._destination.folder)!r}{state}>"
+        state = " (closed)" if self._queue.is_closed else ""
+        return f"<summarystore.Writer {str(self._queue.folder)!r}{state}>"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        destination = self._destination or handles.find(self._number())
-        if destination is None:
-            return Writer._unflatten, (None, [np.int32(self._number())])
-        return _unpickled, (destination.job, destination.folder, destination.options)
+        found = self._queue or queue.by_handle(self._handle_number())
+        if found is None:
+            return Writer._unflatten, (None, [np.int32(self._handle_number())])
+        return _unpickled, (found.job, found.folder, found.options)
 
-    def _number(self) -> int:
-        """The handle of a stand-in that a jitted function has returned."""
-        handle = self._handle
-        if _jax.is_tracer(handle):
-            raise SummaryStoreError(
-                "A writer that is an argument of a traced function can only write and tap there. "
-                "Flush or close it outside the function."
-            )
-        if _jax.is_array(handle):
-            from summarystore._jax import eager
+    def _own(self, owned: WriteQueue) -> Self:
+        _arrays.register_now()
+        self._queue, owned.owner = owned, weakref.ref(self)
+        owned.take_handle()
+        weakref.finalize(self, owned.request, "close").atexit = False
+        return self
 
-            handle = eager.local_copy(handle)
-        return int(np.ravel(handle)[0])
-
-    def _resolved(self) -> Destination:
-        destination = self._destination or handles.find(self._number())
-        if destination is None:
+    def _resolved(self) -> WriteQueue:
+        """Return the queue, also of a stand-in that a jitted function has returned."""
+        found = self._queue or queue.by_handle(self._handle_number())
+        if found is None:
             raise SummaryStoreError(
                 "This writer is closed, or was restored with a state that was saved while writing "
                 "to another folder. Open a new Writer, and put it in the state."
             )
-        return destination
+        return found
 
-    def _flatten(self) -> tuple[list[Any], Destination | None]:
-        if self._destination is None:
+    def _handle_number(self) -> int:
+        handle = self._handle
+        if _arrays.is_tracer(handle):
+            raise SummaryStoreError(
+                "A writer that is an argument of a traced function can only write and tap there. "
+                "Flush or close it outside the function."
+            )
+        if _arrays.is_array(handle):
+            from summarystore._jax import sharding
+
+            handle = sharding.whole(handle)
+        return int(np.ravel(handle)[0])
+
+    def _flatten(self) -> tuple[list[Any], WriteQueue | None]:
+        if self._queue is None:
             return [self._handle], None
-        if guards_transfers():  # As a static argument it is not sent, but each is compiled for.
-            return [], self._destination
-        return [np.int32(self._destination.handle)], None
+        if _arrays.guards_transfers():
+            # The guard would refuse the handle. A static writer is not sent, but is compiled for.
+            return [], self._queue
+        return [np.int32(self._queue.handle)], None
 
     @staticmethod
-    def _unflatten(static: Destination | None, children: Sequence[Any]) -> Any:
+    def _unflatten(static: WriteQueue | None, children: Sequence[Any]) -> "Writer":
         handle = children[0] if children else None
-        destination = handles.find(int(handle)) if type(handle) is np.int32 else static
-        writer = destination and destination.owner()
+        found = queue.by_handle(int(handle)) if type(handle) is np.int32 else static
+        writer = found.owner() if found else None
         if writer is None:
             writer = object.__new__(Writer)
-            writer._destination, writer._handle = static, handle
+            writer._queue, writer._handle = static, handle
         return writer
 
 
-_jax.register(Writer, Writer._flatten, Writer._unflatten)
+_arrays.register(Writer, Writer._flatten, Writer._unflatten)
 
 
-def _unpickled(job: str, folder: Location, options: Options) -> Writer:
-    known = by_job.get(job)
-    writer = known and known.owner()
-    return writer or object.__new__(Writer)._own(
-        known or Destination(folder, options, is_copy=True)
-    )
+def _queue_floats(target: WriteQueue, step: int, values: object) -> bool:
+    """Queue a call of plain floats, and return False for any other call or a full queue.
 
-
-def _raise_if_unusable(destination: Destination, values: Any) -> None:
-    if destination.is_closed:
-        raise SummaryStoreError(
-            f"Cannot write {describe(values if isinstance(values, Mapping) else ())}: the writer "
-            f"for {destination.folder} is closed. Write before close() or inside the `with` block, "
-            "or open a new Writer."
-        )
-    destination.reports.raise_if_failed()
-
-
-def _queue_floats(destination: Destination, step: int, values: Any) -> bool:
-    """Queues a call of plain floats without the general checks, which cost ten times as much."""
+    This is the write path's only shortcut. Logging a loss is the commonest call by far, and the
+    general checks cost ten times as much as queueing it.
+    """
     if not (type(values) is dict and values and 0 <= step < 1 << 63):
         return False
-    number = order.now()
-    row: list[Any] = [order.call_id(number), step, time.time(), number]
-    for tag, value in values.items():
+    floats = []
+    for tag, x in values.items():
         if not (type(tag) is str and tag and tag.isascii()):
             return False
-        if type(value) is float or type(value) is np.float64:
-            row += tag, "float64", _pack_float(value), value
-        elif type(value) is np.float32:
-            row += tag, "float32", value.tobytes(), float(value)
+        if type(x) is float or type(x) is np.float64:
+            floats.append(ScalarValue(tag=tag, dtype="float64", bits=_pack_float(x), number=x))
+        elif type(x) is np.float32:
+            floats.append(ScalarValue(tag=tag, dtype="float32", bits=x.tobytes(), number=float(x)))
         else:
             return False
-    return destination.pipeline.try_put(tuple(row), ENTRY_BYTES * len(values))
+    number, now = order.now(), time.time()
+    call = Call(
+        job=target.job,
+        id=order.call_id(number),
+        count=len(floats),
+        step=step,
+        wall_time=now,
+        clock=now,
+        order=(number,),
+    )
+    return target.put(lambda: Scalars(call=call, values=floats), ENTRY_BYTES * len(floats))
+
+
+def _write_eagerly(target: WriteQueue, spec: WriteSpec, controls: dict[str, Any]) -> None:
+    if controls or not spec.is_on_host:
+        from summarystore._jax import pending
+
+        spec, controls = pending.with_ready_arrays_on_host(target, spec, controls)
+        if spec.is_never_due:
+            return
+        if controls or not spec.is_on_host:
+            return pending.submit_eagerly(*spec.detach(controls))
+    _write_from_host(target, spec)
+
+
+def _write_from_host(target: WriteQueue, spec: WriteSpec) -> None:
+    """Queue a call whose arrays and options are all on the host, so that all of it is known."""
+    known, failures, step = spec.known, target.failures, spec.known["step"]
+    stores_arrays = spec.arrays_due(known) or (
+        spec.checks_nonfinite
+        and spec.host_holds_nonfinite
+        and failures.admit_nonfinite(spec.call_site, step, counts=True)
+    )
+    number = order.now()
+    call = spec.call(target.job, known, call_id=order.call_id(number), order=(number,))
+
+    if spec.statistics_due(known) and (measured := spec.host_statistics):
+        is_queued = target.put(lambda: Write(call=call, statistics=measured), ENTRY_BYTES)
+        if not (is_queued or stores_arrays):
+            failures.drop(spec.tags, step)
+
+    values = [model.freeze_names(value) for value in spec.values] if stores_arrays else []
+    for group, size_bytes in _groups(values, target.options.max_bytes):
+        # The caller may change its arrays as soon as we return, so the queue gets copies. They are
+        # made only once there is room, which keeps the memory within `max_queue_bytes`.
+        def copy(group: list[Value] = group) -> Write:
+            return Write(call=call, values=[HostValue(value=model.copied(v)) for v in group])
+
+        if not target.put(copy, size_bytes):
+            failures.drop([value.tag for value in group], step)
+
+
+def _groups(values: Sequence[Value], max_bytes: int) -> Iterator[tuple[list[Value], int]]:
+    """Cut a write that is larger than the queue, so that it is not copied all at once."""
+    group: list[Value] = []
+    total = 0
+    for value in values:
+        size = sum([array.nbytes for array in value.arrays.values()]) + ENTRY_BYTES
+        if group and total + size > max_bytes:
+            yield group, total
+            group, total = [], 0
+        group.append(value)
+        total += size
+    if group:
+        yield group, total
+
+
+def _raise_if_unusable(target: WriteQueue, values: object) -> None:
+    if target.is_closed:
+        raise SummaryStoreError(
+            f"Cannot write {describe(values if isinstance(values, Mapping) else ())}: the writer "
+            f"for {target.folder} is closed. Write before close() or inside the `with` block, "
+            "or open a new Writer."
+        )
+    target.failures.raise_if_failed()
+
+
+def _check_capture(step: Any, prefix: object, options: Mapping[str, Any]) -> None:
+    """Raise for a wrong call at once, and not only when the model runs."""
+    if not isinstance(prefix, str):
+        raise TypeError(f"The prefix is {prefix!r}. Pass a str, such as 'act'.")
+    if unknown := options.keys() - model.OPTIONS:
+        raise TypeError(f"capture() has no option {min(unknown)!r}. Pass those of tap().")
+    model.check_controls([prefix], step, **options)
+
+
+def _unpickled(job: str, folder: Location, options: QueueOptions) -> Writer:
+    """Return the pickled writer if it is from this process, and else one with a job of its own."""
+    known = queue.by_job.get(job)
+    writer = known.owner() if known else None
+    return writer or object.__new__(Writer)._own(
+        known or WriteQueue(folder, options, job=os.urandom(8).hex())
+    )

@@ -194,8 +194,8 @@ def test_a_handler_in_c_still_runs(tmp_path, order):
 def test_sigterm_ends_the_process_during_an_outage_and_says_what_is_safe(s3, proxied):
     proxy = proxied(s3)
     script = """
-    from summarystore._write import sigterm
-    sigterm.DRAIN_SECS = 1
+    from summarystore._write import shutdown
+    shutdown.DRAIN_SECS = 1
     ss.Writer(logdir).write(0, {"loss": 1.0})
     say("written")
     time.sleep(99)
@@ -231,7 +231,7 @@ def test_sigterm_is_left_alone_on_request_off_the_main_thread_and_after_the_last
 PREEMPTED = """
 import jax
 from jax.experimental.multihost_utils import reached_preemption_sync_point
-from summarystore._write import sigterm
+from summarystore._write import shutdown
 order, address, index = sys.argv[2:]
 def distribute():
     jax.distributed.initialize(address, 2, int(index), coordinator_bind_address=address)
@@ -243,7 +243,7 @@ if not order.startswith("jax first"):
 if order.endswith("then C"):
     import faulthandler
     faulthandler.register(signal.SIGTERM, chain=True)
-while order in ("writer first", "closed") and not sigterm._installed()._ours.is_current():
+while order in ("writer first", "closed") and not shutdown._installed()._ours.is_current():
     time.sleep(0.01)  # Until the watcher has seen that jax took the signal.
 writer.write(0, {"host" + index: 1.0})
 if order == "closed":

@@ -1,0 +1,591 @@
+"""The way out of plain `jax.jit`: compiled code calls the host when a write is due.
+
+`lower` is the entry. What it stages is traced while the write is being lowered, after every
+transformation, so a `cond` here stays a branch even under `vmap`. At run time, one write makes up
+to three sorts of call, in this order:
+
+1. If it is due only for a NaN or Inf, it asks whether `max_nonfinite` allows the step.
+2. It sends its statistics and its bare values, whole. The host answers with the call's identity.
+3. Each device sends its own shards of the `Sharded` values, along with that identity.
+
+`_CallbackStager` is the device's side of those calls, and `_CallbackHost` is the host's, which has
+`unbatch` make a `Write` and puts that in the queue.
+"""
+
+import collections
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.extend.core import Primitive
+from jax.interpreters import mlir
+from jax.sharding import NamedSharding, PartitionSpec
+
+from summarystore._arrays import is_tracer
+from summarystore._errors import warn
+from summarystore._format.boxes import Shape
+from summarystore._jax import compat, order, reduce, sharding, unbatch
+from summarystore._jax.sharding import Partition, Tile
+from summarystore._jax.unbatch import LaneGroup, Shard
+from summarystore._write import queue
+from summarystore._write.model import DeviceValue, Flag, StatisticsRows, WriteSpec, both, by_value
+
+_LARGE_GATHER_BYTES = 64 << 20
+_PACKED_BYTES = 64 << 10  # Arrays up to this size are joined, if there are at least so many:
+_MIN_PACKED = 8
+
+_Signals = Mapping[str, Any]
+"""The small operands of a call, by name.
+
+They are the spec's traced `keys`, and as far as they are needed: the flags `due` and `measured`,
+the `words` of statistics, the `device` within a shard_map, and the call's `identity`.
+"""
+
+_NO_IDENTITY = np.zeros(4, np.uint32)
+"""An identity is two uint64, the order and the call's id, in a type that survives with x64 off."""
+
+
+def lower(ctx: Any, *operands: Any, spec: WriteSpec) -> list[Any]:
+    """Lower the write primitive."""
+    axes = ctx.module_context.axis_context
+    if isinstance(axes, mlir.SPMDAxisContext):
+        # In a nested shard_map, jax before 0.10 lists the innermost manual axes alone.
+        manual = frozenset(jax.sharding.get_abstract_mesh().manual_axes)
+        axes = mlir.SPMDAxisContext(axes.mesh, manual)
+    stager = _CallbackStager(spec, ctx.module_context)
+    inner = ctx.replace(module_context=ctx.module_context.replace(axis_context=axes))
+    mlir.lower_fun(stager.stage)(inner, *operands)
+    ctx.set_tokens_out(inner.tokens_out)
+    return []
+
+
+class _CallbackStager:
+    """Stages the calls of one write, in the program that it is being lowered into."""
+
+    _host: "_CallbackHost"
+
+    def __init__(self, spec: WriteSpec, context: Any) -> None:
+        self._spec, self._mesh = spec, jax.sharding.get_abstract_mesh()
+        self._device_count = 1
+        self._manual_axes: tuple[str, ...] = ()
+        self._devices: Sequence[Any] = ()  # This stays empty where they are not known.
+        axes = context.axis_context
+        if isinstance(axes, mlir.SPMDAxisContext):
+            self._device_count, self._manual_axes = self._mesh.size, tuple(self._mesh.manual_axes)
+            if isinstance(axes.mesh, jax.sharding.Mesh):
+                self._devices = list(axes.mesh.devices.flat)
+        elif isinstance(axes, mlir.ShardingContext):
+            self._device_count, self._devices = axes.num_devices, axes.device_assignment or ()
+        self._is_parallel = self._device_count > 1 or bool(self._manual_axes)
+        self._is_partly_manual = bool(self._manual_axes and _free_axes(self._mesh))
+        self._is_tpu = "tpu" in context.platforms
+
+    def stage(self, *operands: Any) -> list[Any]:
+        spec = self._spec
+        traced, values = spec.split(operands)
+        lanes = jnp.shape(operands[0]) if traced else ()
+        if not math.prod(lanes):
+            return []
+        controls, mains = {**spec.known, **traced}, reduce.measured_arrays(spec, values)
+        controls["suspect"] = spec.checks_nonfinite and both(
+            spec.host_holds_nonfinite or reduce.holds_nonfinite(spec, lanes, mains),
+            controls["on_nonfinite"],
+        )
+        controls["on_nonfinite"] = True  # It has gone into `suspect`.
+        signals = {}
+        if self._manual_axes:
+            place = {name: lax.axis_index(name) for name in self._manual_axes}
+            signals["device"] = sharding.row_major(place, self._manual_axes, self._mesh)
+        all_lanes = (*self._share_controls(controls, signals.get("device")), *lanes)
+        signals |= {name: controls[name] for name in spec.keys if name in traced}
+
+        # A TPU does not compile a call from each device in a partly manual shard_map. There, each
+        # manual shard of a `Sharded` value goes as a bare value does.
+        sends_shards = self._is_parallel and not (self._is_tpu and self._is_partly_manual)
+        arrays_of = dict(enumerate(values))
+        sharded = {
+            i: x for i, x in arrays_of.items() if sends_shards and spec.device_values[i].is_sharded
+        }
+        bare = {i: x for i, x in arrays_of.items() if i not in sharded}
+        measured = spec.statistics_due(controls)
+        shared_name = None
+        if sharded or self._manual_axes:
+            # The digest may have to ask the other hosts, which a callback must not do.
+            shared_name = str(order.digest(spec.name, [device.id for device in self._devices]))
+        self._host = _CallbackHost(
+            spec=spec,
+            lanes=lanes,
+            shared_name=shared_name,
+            decoder=reduce.WordDecoder.of(spec, mains) if mains and measured is not False else None,
+        )
+
+        due = self._arrays_due(controls, signals, all_lanes)
+        if all_lanes or measured is not False:
+            signals["due"] = jnp.broadcast_to(due, all_lanes)
+        if measured is not False:
+            signals["measured"] = jnp.broadcast_to(measured, all_lanes)
+        with_words = dict(signals)
+        if self._host.decoder:
+            with_words["words"] = reduce.or_zeros(
+                measured,
+                lambda: self._share(reduce.words(spec, lanes, mains), signals.get("device")),
+            )
+        if due is not False and self._is_parallel:
+            for number, arrays in bare.items():
+                _warn_of_gather(spec.device_values[number], jax.typeof(arrays[0]))
+        if due is True and self._packed_groups([x for xs in bare.values() for x in xs]):
+            # Outside a branch, XLA fuses the packing with a second computation of the values, which
+            # may round differently from the one that the program goes on with.
+            due = lax.optimization_barrier(jnp.asarray(True))
+
+        def send_all() -> None:
+            identity = self._send_whole(with_words, bare, wants_identity=bool(sharded))
+            self._send_shards({**signals, "identity": identity}, sharded)
+
+        def send_statistics() -> None:
+            self._send_whole(with_words, {}, wants_identity=False)
+
+        reduce.branch(due, send_all, lambda: reduce.branch(measured, send_statistics, lambda: None))
+        return []
+
+    def _share_controls(self, controls: dict[str, Any], device: Any) -> Shape:
+        """Give each device of a shard_map the controls of all, and return the axis that this adds.
+
+        The devices write one summary between them, so each must know which others take part.
+        """
+        names = ("step", "when", "suspect", *(self._spec.at or ()))
+        traced = [name for name in names if is_tracer(controls[name])]
+        is_alike = traced == ["step"] and not compat.varying_axes(jax.typeof(controls["step"]))
+        if is_alike or not (traced and self._manual_axes):
+            return ()
+        controls.update({name: self._share(controls[name], device) for name in traced})
+        return controls[traced[0]].shape[:1]
+
+    def _share(self, array: jax.Array, device: Any) -> jax.Array:
+        """Return the array of every device of a shard_map, stacked."""
+        if not self._manual_axes:
+            return array
+        count = math.prod(self._mesh.shape[name] for name in self._manual_axes)
+        is_mine = jnp.arange(count).reshape(-1, *[1] * array.ndim) == device
+        wide = array.astype(np.int32) if array.dtype.itemsize < 4 else array
+        return lax.psum(jnp.where(is_mine, wide, 0), self._manual_axes).astype(array.dtype)
+
+    def _arrays_due(self, controls: Mapping[str, Any], signals: _Signals, lanes: Shape) -> Flag:
+        due = self._spec.arrays_due(controls)
+        suspect = self._spec.due_for_nonfinite(controls, controls["suspect"])
+        if suspect is False:
+            return due
+        # The host is asked first, so that no array moves once its allowance is used up.
+        asking = {**signals, "due": jnp.broadcast_to(suspect, lanes)}
+        ask = self._host.guarded(self._host.admit, list(asking), np.zeros(lanes, np.uint32))
+        refused = jnp.zeros(lanes, np.uint32)
+        granted = reduce.branch(
+            suspect, lambda: self._call_once(ask, [*asking.values()], refused), lambda: refused
+        )
+        return due | both(granted > 0, controls["when"])
+
+    def _send_whole(
+        self, signals: _Signals, values: Mapping[int, Sequence[jax.Array]], *, wants_identity: bool
+    ) -> Any:
+        layouts = [self._spec.device_values[number] for number in values]
+        arrays = [x for sent in map(reduce.to_send, layouts, values.values()) for x in sent]
+        sent, unpack = _pack(arrays, self._packed_groups(arrays))
+        host = self._host
+
+        def take(signals: _Signals, received: Sequence[np.ndarray]) -> np.ndarray:
+            return host.take_whole(layouts, signals, unpack(received))
+
+        like = jnp.asarray(_NO_IDENTITY) if wants_identity else None
+        function = host.guarded(take, list(signals), _NO_IDENTITY)
+        return self._call_once(function, [*signals.values(), *sent], like)
+
+    def _packed_groups(self, arrays: Sequence[jax.Array]) -> list[list[int]]:
+        """Return the numbers of the small arrays to join, grouped by the size of their elements."""
+        by_width: dict[int, list[int]] = {}
+        for number, array in enumerate(() if self._is_parallel else arrays):
+            if _is_packable(array):
+                by_width.setdefault(array.dtype.itemsize, []).append(number)
+        return [group for group in by_width.values() if len(group) >= _MIN_PACKED]
+
+    def _call_once(self, function: Callable[..., Any], operands: Sequence[Any], like: Any) -> Any:
+        """Call the host with whole operands: once, or once for each shard of a shard_map."""
+        if not self._is_partly_manual:
+            return compat.call_host(function, operands, like=like, ordered=self._spec.is_ordered)
+        # A host call needs every mesh axis to be manual. Along the others, the first device calls.
+        free = _free_axes(self._mesh)
+
+        def on_each_device(place: Mapping[str, Any], *operands: Any) -> Any:
+            nothing = None if like is None else jnp.zeros(like.shape, like.dtype)
+            result = lax.cond(
+                sharding.row_major(place, free, self._mesh) == 0,
+                lambda: compat.call_host(function, operands, like=nothing),
+                lambda: nothing,
+            )
+            return lax.psum(result, free)
+
+        return _manually(on_each_device, self._mesh, operands, [PartitionSpec()] * len(operands))
+
+    def _send_shards(self, signals: _Signals, values: Mapping[int, Sequence[jax.Array]]) -> None:
+        """Have each device hand its own shards to its own host."""
+        whole_lanes = any(self._spec.mapped)
+        # A TPU cannot call the host on shards that the compiler chose.
+        can_follow_compiler = (
+            compat.internals and self._devices and not (self._manual_axes or self._is_tpu)
+        )
+        as_compiled: dict[Any, dict[int, jax.Array]] = collections.defaultdict(dict)
+        # Values that are replicated along the same axes of the same mesh go in one call.
+        as_cut: dict[tuple[Any, ...], dict[int, Partition]] = collections.defaultdict(dict)
+        for number, arrays in values.items():
+            value, aval = self._spec.device_values[number], jax.typeof(arrays[0])
+            mesh = value.mesh if self._mesh.empty else self._mesh
+            if mesh.empty or mesh.size != self._device_count:
+                mesh = sharding.plain_mesh(self._device_count)
+            any_cut_will_do = len(arrays) == 1 and sum(value.mapped) + value.split_ndim == aval.ndim
+            is_unknown = value.partition is None and not mesh.explicit_axes and aval.size > 1
+            if is_unknown and any_cut_will_do and not whole_lanes and can_follow_compiler:
+                as_compiled[mesh][number] = arrays[0]
+                continue
+            partition = sharding.choose_cut(value, aval, mesh, whole_lanes)
+            replicated = tuple(n for n in mesh.axis_names if not any(n in p for p in partition))
+            as_cut[mesh, replicated][number] = partition
+        for mesh, group in as_compiled.items():
+            self._send_as_compiled(signals, group, mesh)
+        for (mesh, replicated), partitions in as_cut.items():
+            self._send_as_cut(signals, values, partitions, mesh, replicated)
+
+    def _send_as_cut(
+        self,
+        signals: _Signals,
+        values: Mapping[int, Sequence[jax.Array]],
+        partitions: Mapping[int, Partition],
+        mesh: Any,
+        replicated: Sequence[str],
+    ) -> None:
+        """Cut the values by a shard_map of our own, in which the first replica of each calls."""
+        tiles = {number: sharding.tiles_of_spec(each, mesh) for number, each in partitions.items()}
+        take = self._host.guarded(functools.partial(self._host.take_shards, tiles, {}), [*signals])
+        free = _free_axes(mesh)
+        # Inside a nested shard_map, XLA cannot give the index along an outer axis.
+        outer = [lax.axis_index(name) for name in self._manual_axes]
+        small = [*outer, *signals.values()]
+        operands, in_specs = list(small), [PartitionSpec()] * len(small)
+        for number, partition in partitions.items():
+            inner = tuple(tuple(name for name in names if name in free) for names in partition)
+            operands += values[number]
+            in_specs += [sharding.partition_spec(inner[: x.ndim]) for x in values[number]]
+
+        def on_each_device(place: dict[str, Any], *operands: Any) -> None:
+            place = place | dict(zip(self._manual_axes, operands, strict=False))
+            device = sharding.row_major(place, mesh.axis_names, mesh)
+            arrays = [*operands[len(outer) : len(small)], device, *operands[len(small) :]]
+            # Without a branch, repeats of one write interleave their sends on a TPU.
+            is_first = jnp.asarray(sharding.row_major(place, replicated, mesh) == 0)
+            is_first = lax.optimization_barrier(is_first)
+            lax.cond(is_first, lambda: compat.call_host(take, arrays), lambda: None)
+
+        if free:
+            _manually(on_each_device, mesh, operands, in_specs)
+        else:
+            on_each_device({}, *operands)
+
+    def _send_as_compiled(
+        self, signals: _Signals, arrays: Mapping[int, jax.Array], mesh: Any
+    ) -> None:
+        """Leave the arrays as the compiler cuts them, and learn from it how that is."""
+        tiles: dict[int, Sequence[Tile | None]] = dict.fromkeys(arrays, ())
+        devices = self._devices
+
+        def learn(number: int, ndim: int, chosen: Any) -> None:
+            tiles[number] = sharding.tiles_of_sharding(chosen, ndim, devices)
+
+        for number, array in arrays.items():
+            _inspect_p.bind(array, learn=functools.partial(learn, number, array.ndim))
+        shapes = {number: array.shape for number, array in arrays.items()}
+        take = functools.partial(self._host.take_shards, tiles, shapes)
+        everywhere = NamedSharding(mesh, PartitionSpec())
+        small = lax.with_sharding_constraint([*signals.values()], everywhere)
+        one_each = NamedSharding(mesh, PartitionSpec(mesh.axis_names))
+        device = lax.with_sharding_constraint(jnp.arange(self._device_count), one_each)
+        operands = [*small, device, *arrays.values()]
+        compat.call_host(self._host.guarded(take, [*signals]), operands, partitioned=True)
+
+
+def _warn_of_gather(value: DeviceValue, aval: Any) -> None:
+    mesh, size_bytes = aval.sharding.mesh, aval.size * aval.dtype.itemsize
+    may_be_cut = mesh.empty or mesh.auto_axes or any(aval.sharding.spec)
+    if size_bytes >= _LARGE_GATHER_BYTES and may_be_cut and value.reduce is None:
+        warn(
+            f"{value.tag!r} has {size_bytes >> 20:,} MiB. If it is sharded, this write gathers it "
+            "on one device, and every step reserves that memory, due or not. Compile the step with "
+            "summarystore.jit, or wrap the value in Sharded."
+        )
+
+
+def _is_packable(array: jax.Array) -> bool:
+    dtype = array.dtype
+    if not 0 < array.size * dtype.itemsize <= _PACKED_BYTES:
+        return False
+    if jnp.issubdtype(dtype, jnp.floating):
+        return bool(jnp.finfo(dtype).bits == 8 * dtype.itemsize)
+    return bool(jnp.issubdtype(dtype, jnp.integer) and jnp.iinfo(dtype).bits >= 8)
+
+
+def _pack(
+    arrays: Sequence[jax.Array], groups: Sequence[Sequence[int]]
+) -> tuple[list[jax.Array], Callable[[Sequence[np.ndarray]], list[np.ndarray]]]:
+    """Join each group of arrays. Return what to send, and the host's function that undoes this.
+
+    Each operand of a host call is a transfer of its own. On a CPU each also gives up the GIL, and
+    the step then waits to get it back from the background thread.
+    """
+    sent = []
+    for group in groups:
+        # As integers, they keep the payloads of their NaNs.
+        bits = np.dtype(f"u{arrays[group[0]].dtype.itemsize}")
+        parts = [lax.bitcast_convert_type(arrays[number], bits).ravel() for number in group]
+        sent.append(jnp.concatenate(parts))
+    alone = sorted(set(range(len(arrays))).difference(*groups))
+    types = [(array.shape, np.dtype(array.dtype)) for array in arrays]
+
+    def unpack(received: Sequence[np.ndarray]) -> list[np.ndarray]:
+        found = dict(zip(alone, received[len(groups) :], strict=True))
+        for group, joined in zip(groups, received, strict=False):
+            offset = 0
+            for number in group:
+                shape, dtype = types[number]
+                found[number] = np.ndarray(shape, dtype, joined, offset)
+                offset += found[number].nbytes
+        return [found[number] for number in range(len(types))]
+
+    return sent + [arrays[number] for number in alone], unpack
+
+
+def _free_axes(mesh: Any) -> tuple[str, ...]:
+    """Return the mesh axes that are not manual."""
+    return tuple(name for name in mesh.axis_names if name not in mesh.manual_axes)
+
+
+def _manually(
+    function: Callable[..., Any], mesh: Any, operands: Sequence[Any], specs: Sequence[Any]
+) -> Any:
+    """Run `function` on each device, with the mesh axes that are still free made manual.
+
+    Its first argument is the device's index along each of them.
+    """
+    free = _free_axes(mesh)
+    # Before jax 0.10, lax.axis_index does not compile in a nested shard_map.
+    operands = [*[jnp.arange(mesh.shape[name]) for name in free], *operands]
+    specs = [*map(PartitionSpec, free), *specs]
+
+    def located(*operands: Any) -> Any:
+        at = {name: index[0] for name, index in zip(free, operands, strict=False)}
+        return function(at, *operands[len(free) :])
+
+    if mesh.explicit_axes:
+        # shard_map reshards along automatic axes only.
+        operands = [
+            jax.sharding.reshard(operand, NamedSharding(mesh, _explicit_part(spec, mesh)))
+            for operand, spec in zip(operands, specs, strict=True)
+        ]
+    return jax.shard_map(
+        located,
+        mesh=mesh,
+        in_specs=tuple(specs),
+        out_specs=PartitionSpec(),
+        axis_names=set(free),
+        check_vma=False,
+    )(*operands)
+
+
+def _explicit_part(spec: PartitionSpec, mesh: Any) -> PartitionSpec:
+    entries = sharding.normalised(spec, len(spec))
+    return sharding.partition_spec(
+        tuple(tuple(name for name in names if name in mesh.explicit_axes) for names in entries)
+    )
+
+
+def _lower_inspect(ctx: Any, array: Any, *, learn: Callable[[Any], None]) -> Any:
+    """Have the compiler call `learn` with the sharding that it has chosen for an array."""
+    # Given a mesh, jax restates the compiler's choice in its terms, and fails if it cannot.
+    axes = ctx.module_context.axis_context
+    meshless = mlir.ShardingContext(axes.num_devices, axes.device_assignment)
+    ctx = ctx.replace(module_context=ctx.module_context.replace(axis_context=meshless))
+
+    def inspect(array: Any) -> list[Any]:
+        jax.debug.inspect_array_sharding(array, callback=learn)
+        return []
+
+    return mlir.lower_fun(inspect)(ctx, array)
+
+
+_inspect_p = Primitive("summarystore_inspect")
+_inspect_p.multiple_results = True
+_inspect_p.def_effectful_abstract_eval(lambda _, learn: ([], {compat.effect(False)}))
+mlir.register_lowering(_inspect_p, _lower_inspect, cacheable=False)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class _CallbackHost:
+    """The functions that one compiled write calls. They run on JAX's threads, and call no jax.
+
+    Attributes:
+        spec: The write.
+        lanes: The shape of its lanes on one device.
+        shared_name: Names the write and its devices, if several of them each bring a part.
+        decoder: Reads its statistics, if it has any.
+    """
+
+    spec: WriteSpec
+    lanes: Shape
+    shared_name: str | None
+    decoder: reduce.WordDecoder | None
+
+    def guarded(
+        self,
+        method: Callable[[_Signals, Sequence[np.ndarray]], np.ndarray | None],
+        names: Sequence[str],
+        failed: np.ndarray | None = None,
+    ) -> Callable[..., np.ndarray | None]:
+        """Return `method` as a function that takes the named signals and then arrays, flat.
+
+        An exception would fail the step and lose its donated arrays. So the function reports any to
+        the writer, and returns `failed`.
+        """
+
+        def run(*operands: np.ndarray) -> np.ndarray | None:
+            signals = dict(zip(names, operands, strict=False))
+            try:
+                return method(signals, operands[len(names) :])
+            except BaseException as error:
+                first = {
+                    name: int(signals[name].flat[0]) for name in self.spec.keys if name in names
+                }
+                controls = {**self.spec.known, **first}
+                if target := queue.resolve(controls["writer"], self.spec.tags):
+                    target.failures.fail(self.spec.tags, controls["step"], error)
+                return failed
+
+        return run
+
+    def admit(self, signals: _Signals, _: Sequence[np.ndarray]) -> np.ndarray:
+        """Return which lanes belong to a kept step. Those that hold a NaN or Inf are `due`."""
+        spec, granted = self.spec, np.zeros(signals["due"].shape, np.uint32)
+        for group in unbatch.lane_groups(spec, self.lanes, signals):
+            target = queue.resolve(group.controls["writer"], spec.tags)
+            if target and target.failures.admit_nonfinite(
+                spec.call_site, group.controls["step"], counts=not signals.get("device")
+            ):
+                # If the devices of a shard_map are sure to agree, the signals lack their axis.
+                granted.reshape(-1)[group.members.reshape(-1)[: granted.size]] = 1
+        return granted
+
+    def take_whole(
+        self, values: Sequence[DeviceValue], signals: _Signals, arrays: Sequence[np.ndarray]
+    ) -> np.ndarray:
+        """Take the statistics and the bare values, and return the identity of the call."""
+        spec, device = self.spec, int(signals.get("device", 0))
+        number, call_id = self._identity(device, signals.get("step", spec.known.get("step")))
+        shards = [
+            Shard(value=value, arrays=together).in_global_array(spec, device)
+            for value, together in zip(values, by_value(arrays, values), strict=True)
+        ]
+        for group in unbatch.lane_groups(spec, self.lanes, signals):
+            # What all devices have alike is stored by the first one that takes part.
+            statistics = []
+            if _is_first(group.measured, device):
+                on_device = self.decoder and group.statistics(self.decoder, signals["words"])
+                statistics = [on_device, spec.host_statistics]
+            is_lead = _is_first(group.due, device)
+            self._deliver(group, shards, device, number, call_id, is_lead, statistics)
+        return np.array([number, call_id], np.uint64).view(np.uint32)
+
+    def take_shards(
+        self,
+        tiles: Mapping[int, Sequence[Tile | None]],
+        shapes: Mapping[int, Shape],
+        signals: _Signals,
+        operands: Sequence[np.ndarray],
+    ) -> None:
+        """Take one device's shards of some `Sharded` values.
+
+        Args:
+            tiles: For each of those values, by its number, the tile of every device of the mesh.
+            shapes: The global shapes of those that the compiler has cut, and so may have padded.
+            signals: The call's signals.
+            operands: The device's number in the mesh, and then the arrays.
+        """
+        number, call_id = np.ascontiguousarray(signals["identity"]).view(np.uint64).tolist()
+        values, shards = [self.spec.device_values[i] for i in tiles], []
+        for i, value, arrays in zip(tiles, values, by_value(operands[1:], values), strict=True):
+            if tile := tiles[i][operands[0].item()]:
+                shard = Shard(value=value, arrays=arrays).in_tile(tile)
+                shard = _without_padding(shard, tile, shapes[i]) if i in shapes else shard
+                if shard.arrays[0].size or not any(tile.number):
+                    shards.append(shard)
+        device = int(signals.get("device", 0))
+        for group in unbatch.lane_groups(self.spec, self.lanes, signals):
+            mine = dataclasses.replace(group, due=group.due & group.members[device])
+            self._deliver(mine, shards, device, number, call_id)
+
+    def _identity(self, device: int, steps: Any) -> tuple[int, int]:
+        """Return the call's number in execution order, and its id."""
+        listed = np.ravel(steps).tolist()
+        first, last = min(listed), max(listed)
+        # Devices run at their own pace, so the order that counts is the first device's.
+        number = order.now() if device else order.of_callback(first, self.spec.is_ordered)
+        if self.shared_name:
+            return number, order.shared_call_id(self.shared_name, device, first, last)
+        # Unordered callbacks share their number, and still need ids of their own.
+        return number, order.call_id(number if self.spec.is_ordered else order.now())
+
+    def _deliver(
+        self,
+        group: LaneGroup,
+        shards: Sequence[Shard | None],
+        device: int,
+        number: int,
+        call_id: int,
+        with_host_values: bool = False,
+        statistics: Sequence[StatisticsRows | None] = (),
+    ) -> None:
+        placed = [each for shard in shards if shard and (each := group.place(shard, device))]
+        if not (placed or with_host_values or any(statistics)):
+            return
+
+        def arrays_of(position: int, member: int) -> list[np.ndarray]:
+            return [shard.arrays[member] for shard in placed if shard.value.position == position]
+
+        if target := queue.resolve(group.controls["writer"], self.spec.tags):
+            write = group.write(
+                target,
+                values=unbatch.frozen_values(self.spec, arrays_of),
+                shards=placed,
+                with_host_values=with_host_values,
+                statistics=statistics,
+                call_id=call_id,
+                order=(number,),
+            )
+            target.deliver(write)
+
+
+def _is_first(lanes: np.ndarray, device: int) -> bool:
+    """Return whether a device is the first that has any lane in a table of flags."""
+    return bool(lanes[device].any() and not (device and lanes[:device].any()))
+
+
+def _without_padding(shard: Shard, tile: Tile, shape: Shape) -> Shard:
+    """Cut off what the compiler has added to make an axis divide evenly between the devices."""
+    (array,) = shard.arrays
+    if array.shape != tuple(-(-size // n) for size, n in zip(shape, tile.out_of, strict=True)):
+        raise RuntimeError(
+            f"A shard of {shard.value.tag!r} has shape {array.shape}, though the compiler said "
+            f"that it cuts {shape} into {tile.out_of}. Pass Sharded a spec."
+        )
+    inside: list[Any] = [slice(max(0, a - b)) for a, b in zip(shape, shard.start, strict=True)]
+    return dataclasses.replace(shard, arrays=[array[(*inside, ...)]], shape=shape)

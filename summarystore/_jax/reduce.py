@@ -1,0 +1,246 @@
+"""Shrinks arrays on the device, so that little has to cross to the host.
+
+This has the check for NaN and Inf, the statistics of `stats_every`, and the running of a kind's own
+`reduce`. Nothing is flattened, so a sharded array is never gathered.
+
+An array's statistics leave the device as seven *words*, which are unsigned integers: the bits of
+its least and greatest finite value, of their scaled sum and sum of squares, and the counts of
+zeros, NaNs and Infs. Being of one type, the words of many arrays travel as one array, and
+`WordDecoder` turns them into numbers on the host.
+"""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.interpreters import ad
+
+from summarystore._arrays import is_tracer
+from summarystore._format import dtypes
+from summarystore._format.boxes import Shape
+from summarystore._format.records import Row
+from summarystore._write.model import DeviceValue, Flag, WriteSpec
+
+WORDS = 7
+
+
+def branch(condition: Flag, then: Callable[[], Any], otherwise: Callable[[], Any]) -> Any:
+    """Run `then` if the condition holds in any lane. Stage a `cond` only if it is traced."""
+    if not isinstance(condition, bool):
+        condition = jnp.any(condition)
+    if is_tracer(condition):
+        return lax.cond(condition, then, otherwise)
+    return then() if condition else otherwise()
+
+
+def or_zeros(condition: Flag, compute: Callable[[], Any]) -> Any:
+    """Return what `compute` gives, or zeros without its work if the condition holds in no lane."""
+    return branch(
+        condition, compute, lambda: jax.tree.map(lambda x: zeros_of(jax.typeof(x)), compute())
+    )
+
+
+def zeros_of(aval: Any) -> jax.Array:
+    """Return zeros of a type, with its sharding and the mesh axes along which it varies."""
+    return ad.instantiate_zeros(ad.Zero(aval))
+
+
+def to_send(value: DeviceValue, arrays: Sequence[jax.Array]) -> Sequence[jax.Array]:
+    """Return what goes to the host for a value's arrays: themselves, unless its kind reduces."""
+    if value.reduce is None:
+        return arrays
+    return [_reduce_each(value.reduce, sum(value.mapped), arrays[0]), *arrays[1:]]
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _reduce_each(reduce: Callable[[Any], Any], mapped_ndim: int, data: jax.Array) -> jax.Array:
+    """Reduce each array behind the first `mapped_ndim` axes, which vmap has added."""
+    for _ in range(mapped_ndim):
+        reduce = jax.vmap(reduce)
+    vectors = reduce(data)
+    if vectors.ndim != mapped_ndim + 1:
+        shape = vectors.shape[mapped_ndim:]
+        raise ValueError(f"A kind's reduce returned shape {shape}. Return a vector.")
+    return vectors
+
+
+def measured_arrays(spec: WriteSpec, arrays: Sequence[Sequence[jax.Array]]) -> dict[int, jax.Array]:
+    """Return the arrays that statistics and NaN checks cover, by their place in `device_values`."""
+    return {i: arrays[i][0] for i, value in enumerate(spec.device_values) if value.is_measured}
+
+
+def holds_nonfinite(spec: WriteSpec, lanes: Shape, arrays: dict[int, jax.Array]) -> Flag:
+    """Return whether each lane holds a NaN or Inf, or just False if none of the arrays can."""
+    inexact = {i: x for i, x in arrays.items() if jnp.issubdtype(x.dtype, jnp.inexact)}
+    if not inexact:
+        return False
+    mapped = tuple(spec.device_values[i].mapped for i in inexact)
+    return _any_nonfinite(spec.ignores_inf, spec.mapped, mapped, lanes, list(inexact.values()))
+
+
+def words(spec: WriteSpec, lanes: Shape, arrays: dict[int, jax.Array]) -> jax.Array:
+    """Return the statistics of each lane and array, in the shape (*lanes, arrays, WORDS)."""
+    mapped = tuple(spec.device_values[i].mapped for i in arrays)
+    return _all_words(spec.mapped, mapped, lanes, list(arrays.values()))
+
+
+# These two are jitted, so that an eager write dispatches one program and not one for each
+# operation. They take no spec, so that calls with the same shapes share that program.
+
+_Mapped = tuple[bool, ...]
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2, 3), inline=True)
+def _any_nonfinite(
+    ignores_inf: bool,
+    controls: _Mapped,
+    mapped: tuple[_Mapped, ...],
+    lanes: Shape,
+    arrays: list[jax.Array],
+) -> jax.Array:
+    def check(data: jax.Array) -> jax.Array:
+        return jnp.any(jnp.isnan(data) if ignores_inf else ~jnp.isfinite(data))
+
+    flags = [_by_lane(check, controls, m, x, lanes) for m, x in zip(mapped, arrays, strict=True)]
+    return functools.reduce(jnp.logical_or, flags)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2), inline=True)
+def _all_words(
+    controls: _Mapped, mapped: tuple[_Mapped, ...], lanes: Shape, arrays: list[jax.Array]
+) -> jax.Array:
+    is_wide = any(x.dtype.itemsize > (8 if x.dtype.kind == "c" else 4) for x in arrays)
+    measure = functools.partial(_words, 8 if is_wide else 4)
+    found = [_by_lane(measure, controls, m, x, lanes) for m, x in zip(mapped, arrays, strict=True)]
+    return jnp.stack(found, axis=-2)
+
+
+def _control_axes(controls: Sequence[bool], mapped: Sequence[bool]) -> list[int]:
+    """Return which axes of a value come from a vmap that maps the controls too."""
+    levels = [control for has, control in zip(mapped, controls, strict=True) if has]
+    return [axis for axis, control in enumerate(levels) if control]
+
+
+def _by_lane(
+    function: Callable[[Any], Any],
+    controls: Sequence[bool],
+    mapped: Sequence[bool],
+    data: Any,
+    lanes: tuple[int, ...],
+) -> Any:
+    """Return `function` of each lane's part of `data`, also along the lanes that `data` lacks."""
+    if not lanes:
+        return function(data)
+    axes = _control_axes(controls, mapped)
+    for _ in axes:
+        function = jax.vmap(function)
+    result = function(jnp.moveaxis(data, axes, range(len(axes))))
+    present = [has for has, control in zip(mapped, controls, strict=True) if control]
+    result = jnp.expand_dims(result, [axis for axis, has in enumerate(present) if not has])
+    return jnp.broadcast_to(result, lanes + result.shape[len(lanes) :])
+
+
+def _scale(peak: Any, real: np.dtype, xp: Any) -> Any:
+    """Return a power of two that keeps the squares of values up to `peak` in range."""
+    limit = real.type(2.0 ** (np.finfo(real).maxexp // 4))
+    factor, one = real.type(2.0 ** (np.finfo(real).maxexp * 5 // 8)), real.type(1)
+    return xp.where(peak > limit, one / factor, xp.where(peak < one / limit, factor, one))
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _words(width: int, data: Any) -> Any:
+    """Return the seven words of one array, each of `width` bytes."""
+    real, word = np.dtype(f"f{width}"), np.dtype(f"u{width}")
+    kind = dtypes.widened(np.dtype(data.dtype)).kind
+    if not data.size:
+        return jnp.zeros(WORDS, word)
+
+    def count(marked: Any) -> Any:
+        if data.size <= np.iinfo(word).max:
+            return jnp.sum(marked, dtype=word)
+        # The count might overflow a word, so it travels as the bits of a float.
+        return lax.bitcast_convert_type(jnp.sum(marked, dtype=real), word)
+
+    if kind in "biu":
+        exact = data.astype(f"{'i' if kind == 'i' else 'u'}{width}")
+        low, high, values = jnp.min(exact), jnp.max(exact), exact.astype(real)
+        counts = [count(exact == 0), word.type(0), word.type(0)]
+    else:
+        # Half of a complex number has a magnitude that fits.
+        values = jnp.abs(data * 0.5).astype(real) if kind == "c" else data.astype(real)
+        checked = data if kind == "c" else values
+        finite, is_nan = jnp.isfinite(checked), jnp.isnan(checked)
+        # Zeros are known by their bits, since a device may take a subnormal number for zero.
+        is_zero = lax.bitcast_convert_type(values, word) << 1 == 0
+        counts = [count(is_zero), count(is_nan), count(~(finite | is_nan))]
+        low = jnp.min(jnp.where(finite, values, np.inf))
+        high = jnp.max(jnp.where(finite, values, -np.inf))
+        values = jnp.where(finite, values, 0) * _scale(jnp.maximum(-low, high), real, jnp)
+    numbers = low, high, jnp.sum(values), jnp.sum(values * values)
+    return jnp.stack([*[lax.bitcast_convert_type(number, word) for number in numbers], *counts])
+
+
+class WordDecoder:
+    """Turns words into the numbers of `stats.row`. It runs on the host, and calls no jax.
+
+    Args:
+        rows: What each array is.
+        order: For each row, which line of the words is its own, if they do not come in order.
+    """
+
+    def __init__(self, rows: tuple[Row, ...], order: np.ndarray | None = None) -> None:
+        self.rows, self._order = rows, order
+        kinds = np.array([dtypes.widened(dtypes.from_name(row.dtype)).kind for row in rows])
+        self._signed, self._floats = kinds == "i", np.isin(kinds, ["f", "c"])
+        self._factors = np.where(kinds == "c", 2.0, 1.0)[:, None]
+        self.sizes = np.array([math.prod(row.shape) for row in rows], np.float64)
+
+    @classmethod
+    def of(cls, spec: WriteSpec, arrays: dict[int, jax.Array]) -> "WordDecoder":
+        """Return the decoder for the `words` of these arrays. Its rows are about one lane."""
+        rows = []
+        for number, data in arrays.items():
+            value = spec.device_values[number]
+            lane_axes = _control_axes(spec.mapped, value.mapped)
+            shape = tuple(size for axis, size in enumerate(data.shape) if axis not in lane_axes)
+            rows.append(spec.row(value.tag, data.dtype, shape))
+        return cls(tuple(rows))
+
+    def decode(self, words: np.ndarray) -> np.ndarray:
+        """Return float64 numbers in the shape of the words."""
+        real = np.dtype(f"f{words.itemsize}")
+        words = words if self._order is None else words[..., self._order, :]
+        with np.errstate(all="ignore"):
+            lines = words.view(real).astype(np.float64)
+            if not self._floats.all():
+                signed = words.view(f"i{words.itemsize}")[..., :2]
+                integers = np.where(self._signed[:, None], signed, words[..., :2].astype(float))
+                lines[..., :2] = np.where(self._floats[:, None], lines[..., :2], integers)
+            is_counted = self.sizes[:, None] <= np.iinfo(words.dtype).max
+            lines[..., 4:] = np.where(is_counted, words[..., 4:], lines[..., 4:])
+            low, high, total, squares, _, nans, infs = np.moveaxis(lines, -1, 0)
+            finite, peak = self.sizes - nans - infs, np.maximum(-low, high)
+            scale = np.where(self._floats, _scale(peak, real, np), 1)
+            # They are rounded as the device would, which also halves what they take in the log.
+            mean = (total / finite / scale).astype(real).clip(low, high)
+            rms = np.minimum((np.sqrt(squares / finite) / scale).astype(real), peak)
+            lines[..., 2], lines[..., 3] = mean, rms
+            lines[..., :4] = np.minimum(lines[..., :4] * self._factors, np.finfo(float).max)
+            lines[finite <= 0, :4] = np.nan
+        return lines
+
+
+def merge(lines: np.ndarray, size: float) -> np.ndarray:
+    """Return one line of `stats.row` for several arrays of `size` elements each."""
+    finite = size - lines[:, 5] - lines[:, 6]
+    counts, kept = lines[:, 4:].sum(axis=0), lines[finite > 0]
+    if not len(kept):
+        return np.array([*[np.nan] * 4, *counts])
+    shares, peak = finite[finite > 0] / finite.sum(), kept[:, 3].max() or 1.0
+    rms = peak * math.sqrt(shares @ (kept[:, 3] / peak) ** 2)
+    return np.array([kept[:, 0].min(), kept[:, 1].max(), shares @ kept[:, 2], rms, *counts])

@@ -1,0 +1,310 @@
+"""Undoes `vmap` and sharding, and so turns what a device has sent into a `Write`.
+
+Both ways out of a program end here. This runs on the host and calls no jax, which would deadlock
+inside a callback.
+
+One execution of a write can make several summaries. Under `vmap`, each element of the mapped
+controls is a *lane*, and under `shard_map` or `pmap` each device has lanes of its own. The lanes
+that share a writer, a step and an `at` form a `LaneGroup`. Those of them that are due are stacked
+into one summary, of which a device holds a `Shard`. Without `vmap` and `shard_map` there is one
+lane on one device, and everything passes through as it is.
+"""
+
+import dataclasses
+import math
+from collections.abc import Callable, Iterable, Sequence
+
+import numpy as np
+
+from summarystore import _kinds
+from summarystore._format.boxes import Shape
+from summarystore._jax import reduce, sharding
+from summarystore._kinds import Value
+from summarystore._write import model
+from summarystore._write.model import (
+    Controls,
+    DeviceValue,
+    HostValue,
+    StatisticsRows,
+    Write,
+    WriteSpec,
+)
+from summarystore._write.queue import WriteQueue
+
+_GROUP_ID_STRIDE = 1 << 40  # This keeps apart the ids of the calls that one execution makes.
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Shard:
+    """The arrays that a device has sent of one value. They may be all of it.
+
+    Attributes:
+        value: The value that they are of.
+        arrays: One for each of its `members`.
+        shape: The shape of the first array as a whole, or None if this is all of it.
+        start: Where this part starts in the whole.
+    """
+
+    value: DeviceValue
+    arrays: Sequence[np.ndarray]
+    shape: Shape | None = None
+    start: Shape = ()
+
+    def bounds(self) -> tuple[Shape, Shape]:
+        """Return the whole shape and the start, also if this is all."""
+        own = self.arrays[0].shape
+        return self.shape or own, self.start or (0,) * len(own)
+
+    def in_tile(self, tile: sharding.Tile) -> "Shard":
+        """Return the shard as a part of a larger array, of which its own whole is one tile."""
+        shape, start = self.bounds()
+        return dataclasses.replace(
+            self,
+            shape=tuple(size * n for size, n in zip(shape, tile.out_of, strict=True)),
+            start=tuple(size * n + i for size, n, i in zip(shape, tile.number, start, strict=True)),
+        )
+
+    def in_global_array(self, spec: WriteSpec, device: int) -> "Shard | None":
+        """Place a `Sharded` value inside a shard_map. Return None if this is a later replica."""
+        if not (self.value.is_sharded and spec.manual):
+            return self
+        tile = sharding.manual_tile(self.value, device)
+        return None if tile is None else self.in_tile(tile)
+
+
+def lane_groups(spec: WriteSpec, lanes: Shape, controls: Controls) -> list["LaneGroup"]:
+    """Return the groups in which anything is due.
+
+    Args:
+        spec: The write that has executed.
+        lanes: The shape of the lanes on one device.
+        controls: Its traced `keys`, and the flags `due` and `measured`, which say whether the
+            arrays and the statistics are due. Each broadcasts to the shape (devices, *lanes).
+    """
+    shape = (math.prod(size for _, size in spec.manual), *lanes)
+    table_shape = shape[0], math.prod(lanes)
+    due = np.full(shape, controls.get("due", True), bool).reshape(table_shape)
+    measured = np.full(shape, controls.get("measured", False), bool).reshape(table_shape)
+    names = [name for name in spec.keys if name in spec.traced]
+    keys = np.empty((*shape, len(names)), np.int64)
+    for column, name in enumerate(names):
+        keys[..., column] = controls[name]
+    keys = keys.reshape(*table_shape, len(names))
+    groups = []
+    for number, key in enumerate(dict.fromkeys(map(tuple, keys[due | measured].tolist()))):
+        members = (keys == key).all(axis=-1)
+        group = LaneGroup(
+            spec=spec,
+            lanes=lanes,
+            number=number,
+            controls={**spec.known, **dict(zip(names, key, strict=True))},
+            keys=keys,
+            members=members,
+            due=members & due,
+            measured=members & measured,
+        )
+        groups.append(group)
+    return groups
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class LaneGroup:
+    """The lanes of one execution that make one call in the log.
+
+    Its arrays are tables, with a row for each device and a column for each lane.
+
+    Attributes:
+        spec: The write that has executed.
+        lanes: The shape of the lanes on one device.
+        number: Its place among the groups of the execution.
+        controls: The writer, the step and `at` that these lanes share.
+        keys: Those controls of every lane, as far as they are traced, along a last axis.
+        members: Which lanes are in the group.
+        due: In which of them the arrays are due.
+        measured: In which of them the statistics are due.
+    """
+
+    spec: WriteSpec
+    lanes: Shape
+    number: int
+    controls: Controls
+    keys: np.ndarray
+    members: np.ndarray
+    due: np.ndarray
+    measured: np.ndarray
+
+    @property
+    def _is_single(self) -> bool:
+        return not (self.lanes or self.spec.manual)
+
+    def place(self, shard: Shard, device: int) -> Shard | None:
+        """Return what the due lanes hold of a device's shard, as a part of their summary."""
+        if self._is_single:
+            return shard if self.due[0, 0] else None
+        value, due = shard.value, self.due
+        is_stacked_by_device = bool(self.spec.manual) and not value.is_sharded
+        # A global array is written whole if any device wants it.
+        mine = due[device] if is_stacked_by_device else due.any(axis=0)
+        if not mine.any():
+            return None
+        arrays, (shape, start) = shard.arrays, shard.bounds()
+        due_devices = np.asarray(due.any(axis=1))
+        has_lanes = self._has_lanes(value)
+        # If devices have different lanes due, they make one flat stack and not a grid.
+        is_ragged = is_stacked_by_device and has_lanes and (due[due_devices] != mine).any()
+
+        # First, pick the lanes. One that alone has its step loses the lanes' axes altogether.
+        is_alone = self.spec.lanes_differ and mine.sum() == 1 and _all_differ(self.keys[device])
+        if has_lanes and (is_ragged or is_alone or not mine.all()):
+            index = (int(mine.argmax()), ...) if is_alone and not is_ragged else mine
+            arrays = [self._by_lane(value, array)[index] for array in arrays]
+            old_ndim = sum(value.mapped)  # No shard is cut along these axes.
+            new = arrays[0].shape[: arrays[0].ndim - len(shape) + old_ndim]
+            shape, start = (*new, *shape[old_ndim:]), (*[0] * len(new), *start[old_ndim:])
+
+        # Then, find this device's place among the devices, unless each has a step of its own.
+        if is_ragged:
+            shape, start = (int(due.sum()), *shape[1:]), (int(due[:device].sum()), *start[1:])
+        elif is_stacked_by_device and not (len(due) > 1 and _all_differ(self.keys[:, 0])):
+            arrays = [array[None] for array in arrays]
+            shape = (int(due_devices.sum()), *shape)
+            start = (int(due_devices[:device].sum()), *start)
+
+        if arrays[0].shape == shape and (arrays[0].size or shard.shape is None):
+            return Shard(value=value, arrays=arrays)
+        return Shard(value=value, arrays=arrays, shape=shape, start=start)
+
+    def statistics(self, decoder: reduce.WordDecoder, words: np.ndarray) -> StatisticsRows:
+        """Return the statistics of what the measured lanes would store, from every lane's words."""
+        lines = decoder.decode(words).reshape(*self.measured.shape, *words.shape[-2:])
+        if self._is_single:
+            return StatisticsRows(rows=decoder.rows, values=lines[0, 0])
+        by_tag = {value.tag: value for value in self.spec.device_values}
+        rows, merged = [], []
+        for number, row in enumerate(decoder.rows):
+            value, taken, out_of = by_tag[row.tag], self.measured, (1,) * len(row.shape)
+            if value.is_sharded and self.spec.manual:  # Each tile counts once.
+                tiles = [sharding.manual_tile(value, device) for device in range(len(taken))]
+                taken = np.outer([tile is not None for tile in tiles], taken.any(axis=0))
+                cuts = next(filter(None, tiles)).out_of
+                out_of = cuts[len(cuts) - len(row.shape) :]
+            if not self._has_lanes(value):  # All lanes have the same, so only the first counts.
+                taken = taken & (taken.cumsum(axis=1) == 1)
+            stacked = int(taken.sum()) // math.prod(out_of)
+            shape = tuple(size * n for size, n in zip(row.shape, out_of, strict=True))
+            rows.append(row.replace(shape=(stacked, *shape) if stacked > 1 else shape))
+            merged.append(reduce.merge(lines[taken, number], decoder.sizes[number]))
+        return StatisticsRows(rows=tuple(rows), values=np.stack(merged))
+
+    def _has_lanes(self, value: DeviceValue) -> bool:
+        """Return whether a value is mapped by any vmap that maps the controls."""
+        return any(a and b for a, b in zip(value.mapped, self.spec.mapped, strict=True))
+
+    def _by_lane(self, value: DeviceValue, array: np.ndarray) -> np.ndarray:
+        """Return the array with one first axis that runs over the lanes."""
+        vmaps = [(a, b) for a, b in zip(value.mapped, self.spec.mapped, strict=True) if a or b]
+        array = np.expand_dims(
+            array, [axis for axis, (has_it, _) in enumerate(vmaps) if not has_it]
+        )
+        lane_axes = [axis for axis, (_, maps_controls) in enumerate(vmaps) if maps_controls]
+        array = np.moveaxis(array, lane_axes, range(len(lane_axes)))
+        rest = array.shape[len(lane_axes) :]
+        return np.broadcast_to(array, (*self.lanes, *rest)).reshape(math.prod(self.lanes), *rest)
+
+    def write(
+        self,
+        target: WriteQueue,
+        *,
+        values: Sequence[Value],
+        shards: Iterable[Shard],
+        with_host_values: bool,
+        statistics: Iterable[StatisticsRows | None],
+        call_id: int,
+        order: tuple[int, ...],
+        clock: float | None = None,
+    ) -> Write:
+        """Put the shards that `place` has returned back into their values, and make the `Write`.
+
+        Args:
+            target: The queue that it is for.
+            values: The spec's values, as `frozen_values` gives them.
+            shards: What has come from the devices.
+            with_host_values: Whether the values that never left the host are stored with these.
+            statistics: The statistics that are stored with them.
+            call_id: The id of the execution.
+            order: Its place in execution order.
+            clock: When it was dispatched, if that is not now.
+        """
+        spec = self.spec
+        if "step" in spec.traced:
+            target.failures.check_step(spec.tags[0], self.controls["step"])
+        found = [(s.value.position, _rejoined(values[s.value.position], s)) for s in shards]
+        if with_host_values and len(values) > len(spec.device_values):
+            on_device = {value.position for value in spec.device_values}
+            found += [(i, HostValue(value=v)) for i, v in enumerate(values) if i not in on_device]
+        found.sort(key=lambda pair: pair[0])
+        call_id += self.number * _GROUP_ID_STRIDE
+        return Write(
+            call=spec.call(target.job, self.controls, call_id=call_id, order=order, clock=clock),
+            values=[value for _, value in found],
+            statistics=_concatenated([each for each in statistics if each]),
+        )
+
+
+def _all_differ(keys: np.ndarray) -> bool:
+    return len(set(map(tuple, keys.tolist()))) == len(keys)
+
+
+def _concatenated(parts: Sequence[StatisticsRows]) -> StatisticsRows | None:
+    if len(parts) < 2:
+        return parts[0] if parts else None
+    rows = tuple(row for part in parts for row in part.rows)
+    return StatisticsRows(rows=rows, values=np.concatenate([part.values for part in parts]))
+
+
+def _rejoined(value: Value, shard: Shard) -> HostValue:
+    """Return the value with the shard's arrays, and the matching part of those that stayed here."""
+    layout, first, shape, start = shard.value, shard.arrays[0], shard.shape, shard.start
+    lane_ndim = first.ndim - layout.ndim
+    arrays = {**value.arrays, **dict(zip(layout.members, shard.arrays, strict=True))}
+    if len(arrays) > len(layout.members):
+        leading = first.shape[: lane_ndim + layout.split_ndim]
+        for name, array in value.arrays.items():
+            if array is not None:
+                arrays[name] = _beside_shard(array, leading, lane_ndim, shard.bounds()[1])
+        if shape is not None and "" not in layout.members:
+            own = arrays[""].shape[len(leading) :]
+            shape, start = (*shape[: len(leading)], *own), (*start[: len(leading)], *[0] * len(own))
+    return HostValue(
+        value=value.with_arrays(arrays),
+        lane_ndim=lane_ndim,
+        is_replicated=layout.is_replicated and not any(layout.mapped),
+        shape=shape,
+        start=start,
+    )
+
+
+def _beside_shard(array: np.ndarray, leading: Shape, lane_ndim: int, start: Shape) -> np.ndarray:
+    """Cut an array that stayed on the host, and so covers the global batch and has no lanes."""
+    spans = zip(array.shape, leading[lane_ndim:], start[lane_ndim:], strict=False)
+    index = [slice(None) if whole == size else slice(i, i + size) for whole, size, i in spans]
+    return np.broadcast_to(array[(*index, ...)], leading + array.shape[len(index) :])
+
+
+def frozen_values(
+    spec: WriteSpec, fetch: Callable[[int, int], Iterable[np.ndarray]]
+) -> Sequence[Value]:
+    """Return the spec's values with item names that the caller can no longer change.
+
+    `fetch(position, member)` returns this process's parts of one array of a value.
+    """
+    if all(value.names is None for value in spec.values):
+        return spec.values
+    members = {value.position: value.members for value in spec.device_values}
+
+    def frozen(position: int, value: Value) -> Value:
+        return model.freeze_names(
+            value, lambda: fetch(position, members[position].index(_kinds.IDS))
+        )
+
+    return [frozen(position, value) for position, value in enumerate(spec.values)]

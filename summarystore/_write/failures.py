@@ -1,0 +1,189 @@
+"""What a writer has to tell its user, and its log, about writes that were not stored.
+
+Most of a write happens where nothing may raise: on a background thread, or in a callback, where an
+exception would fail the training step. So whatever goes wrong is recorded here. It is logged at
+once, noted in the log at the next flush, and raised by the user's next call on the host.
+"""
+
+import copy
+import dataclasses
+import logging
+import threading
+import time
+from collections.abc import Hashable, Iterable, Sequence
+
+from summarystore._errors import SummaryStoreError, warn
+from summarystore._format import records
+from summarystore._format.records import Note
+
+# This many are enough to know a step again in the later iterations of a loop, even under vmap.
+_REMEMBERED_STEPS = 4096
+
+_logger = logging.getLogger("summarystore")
+
+
+def describe(tags: Iterable[object]) -> str:
+    """Return the first few tags of a call, for a message."""
+    names = [repr(tag) for tag in tags]
+    more = f" and {len(names) - 3} more" if len(names) > 3 else ""
+    return ", ".join(names[:3]) + more if names else "an empty write"
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class CallSite:
+    """A line of the user's code, and the tags that it writes."""
+
+    file: str
+    line: int
+    tags: tuple[str, ...]
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class _Omissions:
+    """How many writes one cause has cost in all, and the span of those that no note has yet."""
+
+    count: int
+    first_step: int | None
+    last_step: int | None
+
+
+class Failures:
+    """One writer's failures, dropped writes and warnings.
+
+    Any thread may add to it. The background thread takes the notes without the lock, so that a
+    flush from a signal handler ends wherever the signal has interrupted the main thread.
+
+    Attributes:
+        broken: The failure of storage, after which nothing more is written.
+        unraised: What the next call on the host should raise.
+        dropped: How many summaries a full queue has cost.
+        warned: The keys of the warnings that have been given.
+    """
+
+    def __init__(self, max_nonfinite: int) -> None:
+        self.broken: SummaryStoreError | None = None
+        self.unraised: SummaryStoreError | None = None
+        self.dropped = self._reported_drops = 0
+        self.warned: set[Hashable] = set()
+        self._max_nonfinite = max_nonfinite
+        self._lock = threading.RLock()
+        self._kept_steps: dict[CallSite, set[int]] = {}
+        self._refused_steps: dict[CallSite, dict[int, None]] = {}
+        self._last_steps: dict[str, int] = {}
+        self._kinds: dict[str, str] = {}
+        # Both are by a reason, and the tag or call site that it concerns.
+        self._omissions: dict[tuple[str, str | CallSite], _Omissions] = {}
+        self._noted: dict[tuple[str, str | CallSite], int] = {}
+
+    def warn_once(self, key: Hashable, message: str) -> None:
+        if key not in self.warned:
+            self.warned.add(key)
+            warn(message)
+
+    def check_step(self, tag: str, step: int) -> None:
+        """Warn if a step seems to have overflowed on the device, where it usually has 32 bits."""
+        last, self._last_steps[tag] = self._last_steps.get(tag, 0), step
+        if -(1 << 31) <= step < -(1 << 24) or (last < 1 << 32 and 1 << 30 < last - step < 1 << 32):
+            self.warn_once(
+                "wrapped",
+                f"The step of {tag!r} is {step}, so it seems to have wrapped past 32 bits. Count "
+                "in larger units, pass it to summarystore.jit as a numpy int64, or enable x64.",
+            )
+
+    def check_kind(self, tag: str, kind: str) -> None:
+        """Warn if a tag is written as another kind than at first."""
+        if (first := self._kinds.setdefault(tag, kind)) != kind:
+            self.warn_once(
+                (tag, "kind"),
+                f"{tag!r} was written as {first} and now as {kind}. Both are stored, but stock "
+                "TensorBoard shows only one kind for a tag, or fails. Give each a tag of its own.",
+            )
+
+    def admit_nonfinite(self, site: CallSite, step: int, *, counts: bool) -> bool:
+        """Return whether a call site may keep a step that is due only for a NaN or Inf.
+
+        Every device, and every iteration of a loop, may ask about the same step, so the answer for
+        a step never changes. If the asker `counts`, a refused step is noted in the log, once.
+        """
+        with self._lock:
+            kept = self._kept_steps.setdefault(site, set())
+            refused = self._refused_steps.setdefault(site, {})
+            if len(kept) < self._max_nonfinite:
+                kept.add(step)
+            if counts and step not in kept and step not in refused:
+                refused[step] = None
+                if len(refused) > _REMEMBERED_STEPS:
+                    del refused[next(iter(refused))]
+                self._count(records.PASSED_OVER, [site], step)
+            return step in kept
+
+    def drop(self, tags: Sequence[str], step: int) -> None:
+        """Record that a full queue has cost a write."""
+        if tags:
+            self.warn_once(
+                "dropped",
+                f"The queue is full, so {tags[0]!r} was dropped, and more may be. Raise "
+                "max_queue_bytes, write less, or use on_full='block'.",
+            )
+        with self._lock:
+            self.dropped += len(tags)
+            self._count("full", tags, step)
+
+    def fail(self, tags: Sequence[str], step: int | None, error: BaseException) -> None:
+        """Record an error that has cost one write, and leaves the log usable."""
+        self._count("error", tags, step)
+        where = "" if step is None else f" at step {step}"
+        failure = SummaryStoreError(
+            f"A write of {describe(tags)} was not stored{where}: {error!r}. Other writes go on."
+        )
+        failure.__cause__ = error
+        # It is set first, so that any call made after the line is logged raises.
+        self.unraised = self.unraised or failure
+        _logger.error("%s", failure)
+
+    def break_down(self, error: SummaryStoreError) -> None:
+        """Record that storage has failed for good."""
+        self.broken = self.unraised = error
+        _logger.error("%s", error)
+
+    def raise_if_failed(self) -> None:
+        """Raise a failure of storage every time, and the failure of a single write once."""
+        failure, self.unraised = self.broken or self.unraised, self.broken
+        if failure is not None:
+            raise copy.copy(failure) from failure.__cause__
+
+    def report(self) -> None:
+        """Tell the caller of `flush` or `close` about all that is missing."""
+        if self.dropped > self._reported_drops:
+            self._reported_drops = self.dropped
+            warn(f"A full queue has dropped {self.dropped} summaries so far. See Reader.losses.")
+        self.raise_if_failed()
+
+    def take_notes(self) -> list[Note]:
+        """Return a note for each tag or call site that has missed steps since the last call."""
+        notes = []
+        for (reason, about), omissions in self._omissions.copy().items():
+            if not (count := omissions.count - self._noted.get((reason, about), 0)):
+                continue
+            self._noted[reason, about] = omissions.count
+            fields: dict[str, object]
+            if isinstance(about, CallSite):
+                fields = {"event": reason, "tags": list(about.tags)}
+                fields |= {"first_step": omissions.first_step, "last_step": omissions.last_step}
+            else:
+                fields = {"event": records.DROPPED, "reason": reason}
+                fields |= {"tag": about, "step": omissions.first_step}
+            notes.append(Note(wall_time=time.time(), fields=fields | {"count": count}))
+        return notes
+
+    def _count(self, reason: str, subjects: Iterable[str | CallSite], step: int | None) -> None:
+        with self._lock:
+            for about in subjects:
+                count, first_step = 0, step
+                if earlier := self._omissions.get((reason, about)):
+                    count = earlier.count
+                    if count > self._noted.get((reason, about), 0):
+                        first_step = earlier.first_step
+                self._omissions[reason, about] = _Omissions(
+                    count=count + 1, first_step=first_step, last_step=step
+                )
