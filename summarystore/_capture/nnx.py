@@ -7,9 +7,6 @@ import jax
 from flax import nnx
 
 from summarystore._capture import tracing
-from summarystore._jax import jaxprs
-
-with_state = jaxprs.with_nnx_state  # TEMPORARY: use _jax.jaxprs.with_nnx_state
 
 # A submodule may return these, and their arrays are not activations.
 _STATE_TYPES = (nnx.Pytree, nnx.Variable)
