@@ -13,6 +13,7 @@ ordinary parser must find exactly those. A record that fails is left to the `Sca
 
 import collections
 import dataclasses
+import itertools
 import struct
 from collections.abc import Iterator, Sequence
 
@@ -138,16 +139,17 @@ class ScalarScanner:
         if self._remembered_bytes > _MAX_REMEMBERED_BYTES:
             self._templates, self._remembered_bytes = {}, 0
         known = self._templates.setdefault(varying, {})
+        # Number the distinct templates as they come.
+        numbers: dict[bytes, int] = collections.defaultdict(itertools.count().__next__)
+        numbered = np.fromiter(map(numbers.__getitem__, templates), np.intp, len(templates))
         unknown = [-1] * (2 + len(varying.numbers))
-        numbers, described = {}, [unknown]
-        for template, repeats in collections.Counter(templates).items():
+        for template, repeats in zip(numbers, np.bincount(numbered).tolist(), strict=True):
             if template not in known and repeats > 1:  # Testing a lone record would save nothing.
                 known[template] = self._describe(varying, template) or unknown
                 self._remembered_bytes += len(template)
-            numbers[template] = len(described)
-            described.append(known.get(template, unknown))
-        chosen = np.fromiter(map(numbers.__getitem__, templates), np.intp, len(templates))
-        return np.array(described)[chosen * is_possible]
+        described = np.array([known.get(template, unknown) for template in numbers])[numbered]
+        described[~is_possible] = unknown
+        return described
 
     def _describe(self, varying: _VaryingFields, template: bytes) -> list[int] | None:
         """Test a template, and return its writer's number, its context and each value's series."""

@@ -195,6 +195,7 @@ def test_a_log_that_holds_an_archive_is_not_taken_for_one(tmp_path):
         assert len(ss.Reader(logs.saved(tmp_path, data, f"log{shift}")).tags()) == 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", ["folder", "deflated", "gz"])
 def test_reading_many_compressed_files_by_turns_fetches_each_a_few_times(
     tmp_path, monkeypatch, form

@@ -108,7 +108,7 @@ def test_every_summary_reads_as_it_describes_itself(case):
                 assert isinstance(summary.encoded(item), bytes)
 
 
-@corpus.each_case
+@corpus.each_case_with_large_ones_slow
 def test_extract_writes_every_value(tmp_path, case):
     expected = corpus.expected(case)
     report = ss.extract(corpus.logdir(case), tmp_path)

@@ -91,7 +91,14 @@ def check(folder, original, edits, second=None):
     left = [data[a:b] for a, b in damage.spans(data)]
     if found != may and not (whole.issuperset(left) and b"".join(left) == data):
         assert reader.losses, f"silent after {where}"
-    return reader
+    return reader, found
+
+
+def each_seed(count):
+    """The quick tier takes a fifth of the seeds, and the slow tier the rest."""
+    quick = pytest.param(range(count // 5), id="first seeds")
+    rest = pytest.param(range(count // 5, count), id="more seeds", marks=pytest.mark.slow)
+    return pytest.mark.parametrize("seeds", [quick, rest])
 
 
 ORIGINS = ["foreign", "ours", "foreign holding files", "ours holding files"]
@@ -99,24 +106,29 @@ ORIGINS = ["foreign", "ours", "foreign holding files", "ours holding files"]
 
 @pytest.mark.parametrize("kind", DAMAGE)
 @pytest.mark.parametrize("origin", ORIGINS)
-def test_one_injury_costs_only_the_records_that_it_touches(tmp_path, originals, origin, kind):
-    for seed in range(25):
+@each_seed(25)
+def test_one_injury_costs_only_the_records_that_it_touches(
+    tmp_path, originals, origin, kind, seeds
+):
+    for seed in seeds:
         original = originals[origin]
         check(tmp_path, original, damage.edits(random.Random(seed), original.data, [kind]))
 
 
 @pytest.mark.parametrize("origin", ["foreign", "ours"])
-def test_several_injuries_cost_only_the_records_that_they_touch(tmp_path, originals, origin):
-    for seed in range(100):
+@each_seed(100)
+def test_several_injuries_cost_only_the_records_that_they_touch(tmp_path, originals, origin, seeds):
+    for seed in seeds:
         rng, original = random.Random(seed), originals[origin]
         check(tmp_path, original, damage.edits(rng, original.data, rng.choices([*DAMAGE], k=5)))
 
 
 @pytest.mark.parametrize("second", ["second foreign", "second ours"])
 @pytest.mark.parametrize("origin", ORIGINS)
-def test_a_torn_file_followed_by_another_gives_both(tmp_path, originals, origin, second):
+@each_seed(20)
+def test_a_torn_file_followed_by_another_gives_both(tmp_path, originals, origin, second, seeds):
     original = originals[origin]
-    for seed in range(20):
+    for seed in seeds:
         cut = Edit(random.Random(seed).randrange(len(original.data)), len(original.data), b"")
         check(tmp_path, original, [cut], originals[second])
 
@@ -138,13 +150,14 @@ def test_a_file_in_a_payload_stays_there_when_its_record_loses_its_head(
 @pytest.mark.parametrize(
     "case", ["generated/tf-v2", "generated/torch", "public/lightning-repeated-hparams"]
 )
-def test_real_logs_give_all_that_is_untouched(tmp_path, case):
+@each_seed(40)
+def test_real_logs_give_all_that_is_untouched(tmp_path, case, seeds):
     file = min(corpus.logdir(case).glob("*tfevents*"))
     original = Original(tmp_path / "whole", file.read_bytes())
     # A mesh is one summary made of several records, and so changes when it loses some.
     meshes = {identity[0] for identity in original.everything if identity[2] == "mesh"}
     safe = [span for identity, spans in original.items if identity[0] in meshes for span in spans]
-    for seed in range(40):
+    for seed in seeds:
         rng = random.Random(seed)
         edits = damage.edits(rng, original.data, rng.choices([*DAMAGE], k=2))
         if not any(edit.touches(*span) for edit in edits for span in safe):
@@ -165,24 +178,24 @@ def test_a_record_whose_header_alone_is_damaged_is_recovered(tmp_path, originals
 
 
 @pytest.mark.parametrize("kind", ["flipped bit", "zeroed page", "inserted bytes", "lost start"])
-def test_our_losses_name_every_tag_and_step(tmp_path, originals, kind):
+@each_seed(20)
+def test_our_losses_name_every_tag_and_step(tmp_path, originals, kind, seeds):
     original = originals["ours"]
     before_index = original.data[: original.spans[-1][0] - damage.PAGE]
-    for seed in range(20):
+    for seed in seeds:
         edits = damage.edits(random.Random(seed), before_index, [kind])
-        reader = check(tmp_path, original, edits)
-        found = collections.Counter(identity for _, _, identity in logs.items(reader))
+        reader, found = check(tmp_path, original, edits)
         named = {(loss.tag, loss.step) for loss in reader.losses if loss.start is not None}
         assert named - {(None, None)} == {identity[:2] for identity in original.everything - found}
 
 
-def test_whole_records_that_are_cut_out_of_our_file_are_named(tmp_path, originals):
+@pytest.mark.parametrize("stride", [11, pytest.param(1, marks=pytest.mark.slow)])
+def test_whole_records_that_are_cut_out_of_our_file_are_named(tmp_path, originals, stride):
     original = originals["ours"]
     starts = [start for start, _ in original.spans[2:]]
     cuts = [(0, end) for end in starts] + list(zip(starts, starts[3:], strict=False))
-    for start, end in cuts:
-        reader = check(tmp_path, original, [Edit(start, end, b"")])
-        found = collections.Counter(identity for _, _, identity in logs.items(reader))
+    for start, end in cuts[::stride]:
+        reader, found = check(tmp_path, original, [Edit(start, end, b"")])
         named = {(loss.tag, loss.step) for loss in reader.losses} - {(None, None)}
         assert named == {identity[:2] for identity in original.everything - found}
         assert {(loss.start, loss.end) for loss in reader.losses} == {(start, start)}
@@ -273,6 +286,7 @@ def test_junk_between_records_costs_none_of_them(tmp_path, first, junk):
     assert [loss.end - loss.start for loss in reader.losses] == [len(junk)] * 4
 
 
+@pytest.mark.slow
 def test_an_event_file_spread_over_several_chunks_stays_data(tmp_path):
     inner = np.frombuffer(_inner_file(500) * 450, np.uint8)
     data = logs.ours(tmp_path / "made", steps=3, extra={1: {"file": inner}})
@@ -302,3 +316,26 @@ def test_a_long_run_of_scalars_loses_only_what_is_touched(tmp_path):
         assert set(untouched) <= set(points["step"].tolist())
         assert np.array_equal(points["step"], points["value"])
         assert np.array_equal(points["step"] + 1001.0, points["wall_time"])
+
+
+def test_scalars_of_ours_are_the_same_from_a_scan_as_from_the_index(tmp_path):
+    """There are enough of them to be scanned in bulk, with steps of every length."""
+    with ss.Writer(tmp_path / "closed") as writer:
+        for step in [*range(-30, 30), *range(1 << 40, (1 << 40) + 30)]:
+            loss = np.nan if step == 7 else step / 3
+            writer.write(step, {"loss": loss, "count": np.int64(step), "done": np.bool_(step % 2)})
+            writer.write(step, {"rate": np.float16(step % 100)})
+    (file,) = (tmp_path / "closed").iterdir()
+    data = file.read_bytes()
+    logs.saved(tmp_path / "unclosed", data[: damage.spans(data)[-1][0]], file.name)
+
+    def everything(folder):
+        reader = ss.Reader(tmp_path / folder)
+        assert (reader.losses, [s.step for s in reader.first_nonfinite()]) == ([], [7])
+        return [
+            (s.tag, s.step, s.wall_time, s.call, s.order, s.job, s.dtype, s.read().tobytes())
+            for s in reader.summaries()
+        ]
+
+    assert len(everything("closed")) == 360
+    assert everything("unclosed") == everything("closed")

@@ -8,10 +8,7 @@ import pytest
 from PIL import Image
 
 import summarystore as ss
-from summarystore._read.embeddings import copy_embeddings
-from summarystore._read.sidecars import copy_sidecars
-from summarystore._storage import Location
-from support import corpus, logs
+from support import command, corpus, logs
 
 VECTORS = [[0.5, -1.0], [2.25, 1e-05], [3.0, 4.0]]
 TENSOR = b"0.5\t-1.0\n2.25\t1e-05\n3.0\t4.0\n"
@@ -157,9 +154,9 @@ def test_no_path_leads_outside_the_source(tmp_path, field, path):
     logs.saved(source, logs.foreign(2))
     (source / "file").symlink_to(secret)
     (source / "folder").symlink_to(tmp_path)
-    report = ss.extract(source, tmp_path / "out")
-    assert copy_sidecars(ss.Reader(source).log.sidecars, Location(tmp_path / "out")) == 3
+    report = ss.extract(source, tmp_path / "out", copy_beside=True)
 
+    assert report.copied == 3
     assert [(loss.tag, "outside SOURCE" in loss.reason) for loss in report.losses] == [
         ("words", True)
     ]
@@ -203,10 +200,9 @@ def test_an_edited_file_is_read_again(tmp_path):
 
 
 def test_a_copy_reads_the_same_under_its_new_name(tmp_path):
-    reader = ss.Reader(run(tmp_path / "in"))
-    (indexed,) = reader.log.files()
-    assert [sidecar.is_read for sidecar in reader.log.sidecars] == [True]
-    assert copy_embeddings([(indexed.file, [0])], Location(tmp_path / "out"), str.upper) == 1
+    source = run(tmp_path / "in")
+    result = command.run_json("repair", source, tmp_path / "out", "--rename", "words=WORDS")
+    assert result["beside"] == []  # The copy has all that the projector's files held.
     copy = ss.Reader(tmp_path / "out").get("WORDS", 7)
     assert (copy.read().tolist(), copy.arrays["labels"].tolist()) == (VECTORS, TABLE[1:])
     assert copy.arrays["sprite"].shape == (12, 13, 3)

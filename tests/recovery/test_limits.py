@@ -80,6 +80,7 @@ def test_an_image_that_claims_a_huge_size_is_kept_but_not_decoded(tmp_path, imag
         summary.read()
 
 
+@pytest.mark.slow
 def test_a_gzip_bomb_is_cut_short_and_keeps_what_came_before(tmp_path):
     def packed(data):
         return zlib.compress(data, wbits=31)

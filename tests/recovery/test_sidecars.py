@@ -10,11 +10,8 @@ import pytest
 from tensorboard.compat.proto.event_pb2 import Event
 
 import summarystore as ss
-from summarystore._format.wire import field
-from summarystore._read.discovery import Finder
-from summarystore._read.sidecars import copy_sidecars
-from summarystore._storage import Location
-from support import damage, logs
+from support import command, damage, logs
+from support.damage import field
 
 BESIDE = {
     "a/plugins/profile/2026_01_01/host.xplane.pb": b"plane",
@@ -27,8 +24,8 @@ BESIDE = {
 }
 
 
-def sidecars(path):
-    return Finder(Location(path)).find(may_be_missing=False).sidecars
+def beside(path):
+    return command.run_json("verify", path)["beside"]
 
 
 @pytest.fixture
@@ -40,16 +37,15 @@ def source(tmp_path):
 
 
 def test_each_tools_files_are_named_with_their_run(source):
-    found = sidecars(source)
-    assert [(s.run, s.what, s.size_bytes) for s in found] == [
-        ("a", "Open3D", 5),
-        ("a", "beholder", 5),
-        ("a", "profiler", 10),
-        ("b", "debugger", 4),
-        ("b", "projector", 66),
+    assert beside(source) == [
+        "a/plugins/Open3D/cloud.1.host.1.msgpack: Open3D's geometry, 1 file, 5 bytes",
+        "a/plugins/beholder/frame.summary: files of the plugin beholder, 1 file, 5 bytes",
+        "a/plugins/profile/2026_01_01: the profiler's traces, 2 files, 10 bytes",
+        "b/tfdbg_events.1.host.execution: the debugger's dump (tfdbg), 1 file, 4 bytes",
+        "b/projector_config.pbtxt: the projector's embeddings, 2 files, 66 bytes; 1 not read, as "
+        "SOURCE has no TensorFlow checkpoint for 'w'",
     ]
-    assert str(found[2]) == "a/plugins/profile/2026_01_01: the profiler's traces, 2 files, 10 bytes"
-    assert "1 not read, as SOURCE has no TensorFlow checkpoint for 'w'" in str(found[4])
+    assert command.run_json("ls", source, "--run", "a")["beside"] == beside(source)[:3]
     assert (ss.Reader(source).runs(), ss.Reader(source).verify()) == (["a"], [])
 
 
@@ -59,21 +55,22 @@ def test_copies_keep_their_paths_and_never_replace_other_bytes(tmp_path, source,
         with zipfile.ZipFile(tmp_path / "logs.zip", "w", zipfile.ZIP_DEFLATED) as archive:
             for path in source.rglob("*"):
                 archive.write(path, path.relative_to(source))
-    found, out = sidecars(tmp_path / "logs.zip" if zipped else source), tmp_path / "out"
-    assert copy_sidecars(found, Location(out)) == copy_sidecars(found, Location(out)) == len(BESIDE)
-    files = filter(lambda path: path.is_file(), out.rglob("*"))
-    assert {path.relative_to(out).as_posix(): path.read_bytes() for path in files} == BESIDE
+    source, out = tmp_path / "logs.zip" if zipped else source, tmp_path / "out"
+    for _ in range(2):
+        assert ss.extract(source, out, copy_beside=True).copied == len(BESIDE)
+    assert {name: (out / name).read_bytes() for name in BESIDE} == BESIDE
+    assert not (out / "code").exists()
 
     (out / "b/words.tsv").write_bytes(b"one\nTWO\n")
     with pytest.raises(ss.SummaryStoreError, match="differs"):
-        copy_sidecars(found, Location(out))
+        ss.extract(source, out, copy_beside=True)
     assert (out / "b/words.tsv").read_bytes() == b"one\nTWO\n"
 
 
 def test_a_link_out_of_the_source_is_not_copied(tmp_path, source):
     (source / "a/plugins/profile/key").symlink_to(logs.saved(tmp_path, b"private", "key"))
     with pytest.warns(match="outside SOURCE"):
-        assert copy_sidecars(sidecars(source), Location(tmp_path / "out")) == len(BESIDE)
+        assert ss.extract(source, tmp_path / "out", copy_beside=True).copied == len(BESIDE)
 
 
 @pytest.mark.parametrize("name", ["old.tar", "old.TGZ", "old", "old.tfevents", "tfevents.tar.gz"])
@@ -84,11 +81,12 @@ def test_an_archive_in_a_folder_is_mentioned_and_not_opened(tmp_path, name):
     data = gzip.compress(out.getvalue()) if name.lower().endswith("gz") else out.getvalue()
     logs.saved(tmp_path / "logs/run", logs.foreign(2))
     logs.saved(tmp_path / "logs/run/backup", data, name)
-    reader, (found,) = ss.Reader(tmp_path / "logs"), sidecars(tmp_path / "logs")
+    reader, (found,) = ss.Reader(tmp_path / "logs"), beside(tmp_path / "logs")
 
     assert (reader.runs(), reader.verify(), "old/loss" in reader.tags()) == (["run"], [], False)
-    assert (found.run, found.can_copy) == ("run", False)
-    assert str(found).startswith(f"run/backup/{name}: an archive")
+    assert command.run_json("ls", tmp_path / "logs", "--run", "run")["beside"] == [found]
+    assert ss.extract(tmp_path / "logs", tmp_path / "out", copy_beside=True).copied == 0
+    assert found.startswith(f"run/backup/{name}: an archive")
 
 
 def _strings(*texts):
@@ -139,9 +137,9 @@ def test_a_renamed_file_without_a_version_is_still_found(tmp_path, event):
     assert ss.Reader(tmp_path).runs() == ["run"]
 
 
-def test_a_folder_that_has_not_changed_gives_the_same_listing(source):
-    finder = Finder(Location(source))
-    first = finder.find(may_be_missing=False)
-    assert finder.find(may_be_missing=False) is first
+def test_a_refresh_says_whether_the_folder_has_changed(source):
+    reader = ss.Reader(source)
+    assert not reader.refresh()
     logs.saved(source / "c", logs.foreign(2))
-    assert finder.find(may_be_missing=False).files[0] is first.files[0]
+    assert reader.refresh()
+    assert reader.runs() == ["a", "c"]

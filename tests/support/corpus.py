@@ -13,6 +13,14 @@ CASES = [
 ]
 
 each_case = pytest.mark.parametrize("case", CASES or ["absent"])
+_LARGE = {"public/keras-tf2-histograms"}
+each_case_with_large_ones_slow = pytest.mark.parametrize(
+    "case",
+    [
+        pytest.param(case, marks=[pytest.mark.slow] if case in _LARGE else [])
+        for case in CASES or ["absent"]
+    ],
+)
 
 
 def logdir(case: str) -> Path:

@@ -26,6 +26,11 @@ def frame(payload: bytes) -> bytes:
     return header(len(payload)) + payload + _checksum(payload)
 
 
+def field(number: int, content: bytes) -> bytes:
+    """A length-delimited protobuf field, whose length the library encodes."""
+    return bytes([number << 3 | 2]) + Event(graph_def=content).SerializeToString()[1:]
+
+
 def version(wall_time: float = 1000.0) -> bytes:
     return frame(Event(wall_time=wall_time, file_version="brain.Event:2").SerializeToString())
 
