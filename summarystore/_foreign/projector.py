@@ -53,7 +53,7 @@ _DTYPE, _SHAPE, _SHARD, _OFFSET, _SIZE, _CHECKSUM, _SLICES = range(1, 8)
 # The configuration.
 
 
-@dataclasses.dataclass(frozen=True)  # TEMPORARY: kw_only
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class Declared:
     """One embedding, with its paths as they are written. Without `tensor` it is in a checkpoint."""
 
@@ -64,8 +64,6 @@ class Declared:
     sprite: str = ""
     sprite_size: tuple[int, ...] = ()
     bookmarks: str = ""
-
-    _replace = dataclasses.replace  # TEMPORARY: use dataclasses.replace
 
     def tag_and_step(self, checkpoint: str) -> tuple[str, int]:
         if not self.tensor:

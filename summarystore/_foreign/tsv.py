@@ -1,7 +1,3 @@
 """TEMPORARY: use projector.Labels."""
 
-from summarystore._foreign import projector
-
-
-def Labels(columns: list[str], rows: list[list[str]]) -> projector.Labels:
-    return projector.Labels(columns=columns, rows=rows)
+from summarystore._foreign.projector import Labels  # noqa: F401

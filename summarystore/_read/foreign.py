@@ -112,8 +112,10 @@ class ValueRef:
         array, (extensions, attachments), attrs, stats, _ = json.loads(self.line)
         dashboard, dtype, shape, batch, part = array
         if stats:
-            named = dict(zip(Stats.__annotations__, stats, strict=True))
-            stats = Stats(**{k: tuple(v) if type(v) is list else v for k, v in named.items()})
+            named: dict[str, Any] = dict(zip(Stats.__annotations__, stats, strict=True))
+            if named["first_nonfinite"] is not None:
+                named["first_nonfinite"] = tuple(named["first_nonfinite"])
+            stats = Stats(**named)
         return Description(
             position=self.slot,
             tag=self.tag,
@@ -250,7 +252,7 @@ class ForeignBody(Body):
             return np.array(decode(files[0])[index])
         first, *rest = (index if isinstance(index, tuple) else (index,)) or (...,)
         if isinstance(first, int | np.integer) and not isinstance(first, bool):
-            return np.array(decode(files[first])[tuple(rest)])
+            return np.array(decode(files[int(first)])[tuple(rest)])
         if isinstance(first, slice):
             files, first = files[first], slice(None)
         if found.dashboard == Dashboard.IMAGES:

@@ -42,9 +42,6 @@ class Frame:
     def size(self) -> int:
         return self.end - self.offset
 
-    def __iter__(self) -> Iterator[object]:  # TEMPORARY: use .offset and .payload
-        return iter((self.offset, self.payload))
-
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Batch:
