@@ -140,10 +140,7 @@ class _Copier:
 
     def foreign_events(self, file: FilePlan) -> Iterator[Buffer]:
         """Yield the kept events of other writers, after the version that a file must start with."""
-        scanner = file.index.scanner
-        dialect = scanner.dialect if scanner else _foreign.Dialect()
-        plugins = {tag: p for tag, p in dialect.plugins.items() if tag not in dialect.unclaimed}
-        rewriter = _foreign.Rewriter(plugins, self._plan.renames)
+        rewriter = _foreign.Rewriter(file.index.plugins, self._plan.renames)
         version: Buffer | None = _foreign.file_version(file.index.opened)
         for number, old in enumerate(self._events(file)):
             event, what = old.event, old.event.WhichOneof("what")

@@ -133,6 +133,7 @@ def edited(tmp_path_factory):
     return root / "out"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("load_fast", ["true", "false"], ids=["rust", "python"])
 def test_stock_tensorboard_shows_an_edited_log_rightly(edited, load_fast):
     with tensorboard(edited, f"--load_fast={load_fast}", plugin=False) as board:
@@ -347,6 +348,7 @@ def test_the_segments_of_a_writer_become_one_file(s3, tmp_path):
     assert points(tmp_path) == line("loss", range(3), 1)
 
 
+@pytest.mark.slow
 def test_a_filtered_repair_holds_what_ls_lists_with_the_same_filters(tmp_path):
     rng = random.Random(0)
     for start, stop in [(0, 12), (6, 9)]:

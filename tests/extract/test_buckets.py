@@ -66,6 +66,7 @@ def test_a_second_run_makes_no_request_for_each_file(s3, proxied, log):
     assert proxy.requests < 15
 
 
+@pytest.mark.slow
 def test_ls_reads_under_one_percent_and_a_filter_little_more_than_it_takes(s3, proxied, out):
     noise = np.random.default_rng(0).random(1 << 18, np.float32)
     write(s3.url, *((step, {"x": noise, "loss": 1.0}) for step in range(64)))
@@ -77,6 +78,7 @@ def test_ls_reads_under_one_percent_and_a_filter_little_more_than_it_takes(s3, p
     assert proxy.downloaded_bytes < 2 * noise.nbytes
 
 
+@pytest.mark.slow
 def test_every_command_takes_urls_and_storage_options(s3, monkeypatch, capsys):
     write(f"{s3.url}/log", *steps(1))
     options = [f"--storage-option={key}={value}" for key, value in s3.options.items()]
@@ -92,6 +94,7 @@ def test_every_command_takes_urls_and_storage_options(s3, monkeypatch, capsys):
     assert s3.options["secret"] not in stored.decode("latin-1") + "".join(capsys.readouterr())
 
 
+@pytest.mark.slow
 def test_a_log_of_many_segments_takes_about_one_request_for_each(s3, proxied, out):
     with ss.Writer(s3.url) as one, ss.Writer(s3.url) as other:
         for step in range(30):

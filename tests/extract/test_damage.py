@@ -62,6 +62,7 @@ def test_a_second_run_reports_the_same_damage(log, out):
     assert (second.written, second.losses) == (0, first.losses)
 
 
+@pytest.mark.slow
 def test_other_processes_report_the_same_damage(tmp_path, log, out):
     damage_rows(log, 0, 3)
     with ProcessPoolExecutor(2, get_context("spawn")) as executor:

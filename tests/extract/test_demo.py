@@ -20,6 +20,7 @@ def run_example(tmp_path):
     return subprocess.run(command, capture_output=True, text=True, timeout=300)
 
 
+@pytest.mark.slow
 def test_the_example_colourises_a_folder_and_skips_what_is_no_photo(tmp_path):
     (tmp_path / "photos" / "album 1").mkdir(parents=True)
     PIL.Image.fromarray(skimage.data.chelsea()).save(tmp_path / "photos" / "album 1" / "猫.JPG")
@@ -57,6 +58,7 @@ def test_the_example_colourises_a_folder_and_skips_what_is_no_photo(tmp_path):
     assert "All 2 photos" in again.stdout
 
 
+@pytest.mark.slow
 def test_the_example_says_so_when_it_finds_no_photos(tmp_path):
     result = run_example(tmp_path)
 

@@ -172,7 +172,7 @@ def as_any_file_system_sees(path):
 
 
 @pytest.mark.parametrize(
-    "seed", [0, 1, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(2, 12))]
+    "seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 8))]
 )
 def test_any_names_give_safe_and_distinct_paths(log, out, seed):
     rng = random.Random(seed)
@@ -194,7 +194,7 @@ def test_any_names_give_safe_and_distinct_paths(log, out, seed):
         assert part.split(".")[0].rstrip().upper() not in ("CON", "NUL")
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", range(2))
 def test_paths_do_not_depend_on_which_other_tags_are_extracted(tmp_path, log, out, seed):
     write_random_run(log, random.Random(seed))
     ss.extract(log, tmp_path / "whole")

@@ -66,6 +66,7 @@ def test_a_damaged_item_gives_way_to_an_older_one_and_is_a_loss(log, out, side):
     assert report.unchanged == 0
 
 
+@pytest.mark.slow
 def test_wherever_a_job_is_cut_off_a_restart_makes_it_whole(tmp_path):
     whole = job(tmp_path / "whole", 1, "abc", "def")
     data, torn = whole.read_bytes(), 0

@@ -51,6 +51,7 @@ def test_they_leave_what_one_extraction_would_round_after_round(tmp_path, log, o
         assert not (out / ".summarystore-journal").exists()
 
 
+@pytest.mark.slow
 def test_they_share_a_bucket_too(url, log, out):
     for step in range(2):
         grow(log, step)

@@ -56,6 +56,7 @@ def test_the_number_of_threads_changes_nothing(log, out, expected):
     assert tree(out) == expected
 
 
+@pytest.mark.slow
 def test_dask_gives_the_same_files_each_time_it_is_asked(log, tmp_path, expected, client):
     for _ in range(2):
         assert (
@@ -74,6 +75,7 @@ def test_dask_gives_the_same_files_each_time_it_is_asked(log, tmp_path, expected
         (tmp_path / "out").rename(tmp_path / os.urandom(4).hex())
 
 
+@pytest.mark.slow
 def test_dask_workers_read_and_write_the_bucket_themselves(s3, client, tmp_path):
     write(f"{s3.url}/log", *((step, {"out": ss.Image(photos(40, step))}) for step in range(3)))
     ss.extract(f"{s3.url}/log", tmp_path / "local")
@@ -86,6 +88,7 @@ def test_dask_workers_read_and_write_the_bucket_themselves(s3, client, tmp_path)
     assert tree(tmp_path / "out") == tree(tmp_path / "local")
 
 
+@pytest.mark.slow
 def test_dask_gives_the_same_files_when_a_worker_is_killed_midway(log, out, expected, client):
     victims = [min(client.run(os.getpid).values())]
 
@@ -124,12 +127,14 @@ def test_workers_that_write_to_disks_of_their_own_are_noticed(log, out):
         ss.extract(log, out, executor=executor)
 
 
+@pytest.mark.slow
 def test_workers_with_another_version_are_refused(log, out, capsys, monkeypatch, client):
     monkeypatch.setattr(ss, "__version__", "0.0.1")
     assert main(["extract", str(log), str(out), "--scheduler", client.scheduler.address]) == 1
     assert "lacks summarystore 0.0.1" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_a_scheduler_that_is_not_there_is_named(log, out, capsys, monkeypatch, client):
     monkeypatch.setattr("summarystore._cli.extract._CONNECT_SECS", 0.5)
     address = f"tcp://127.0.0.1:{free_port()}"

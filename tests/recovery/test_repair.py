@@ -40,11 +40,12 @@ def test_an_undamaged_log_loses_nothing(tmp_path, case):
         assert all(a.encoded(i) == b.encoded(i) for a, b in pairs for i in range(a.count))
 
 
+@pytest.mark.parametrize("seeds", [range(2), pytest.param(range(2, 12), marks=pytest.mark.slow)])
 @pytest.mark.parametrize("origin", ["foreign", "ours", "both"])
-def test_a_damaged_log_becomes_a_clean_one_with_all_that_was_intact(tmp_path, origin):
+def test_a_damaged_log_becomes_a_clean_one_with_all_that_was_intact(tmp_path, origin, seeds):
     files = {"foreign": logs.foreign(), "ours": logs.ours(tmp_path / "made", prefix="our/")}
     data = files.get(origin, files["foreign"][:-9] + files["ours"])
-    for seed in range(12):
+    for seed in seeds:
         rng = random.Random(seed)
         edits = damage.edits(rng, data, rng.choices([*damage.DAMAGE], k=3))
         damaged = damage.apply(data, edits)
