@@ -185,7 +185,7 @@ class CallHeader(Frozen, frozen=True, kw_only=True, omit_defaults=True):
         )
 
 
-class Series(Frozen, frozen=True, omit_defaults=True):  # TEMPORARY: kw_only
+class Series(Frozen, frozen=True, kw_only=True, omit_defaults=True):
     """The fields of `Array` by which readers select."""
 
     tag: str

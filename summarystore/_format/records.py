@@ -4,7 +4,6 @@ The writer builds these types and `encoder` turns them into bytes. `events.decod
 A file holds five types of record: `Scalars`, `Chunk`, `StockCopy`, `Note` and `statistics.Block`.
 """
 
-import dataclasses
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Self
 
@@ -110,7 +109,7 @@ class Scalars(Frozen, frozen=True):  # TEMPORARY: kw_only
             msgspec.structs.force_setattr(self, "values", values)
 
 
-class Source(Frozen, frozen=True):  # TEMPORARY: kw_only
+class Source(Frozen, frozen=True, kw_only=True):
     """What each item of an array was reduced from, as the counts of a histogram are."""
 
     shape: Shape
@@ -226,16 +225,6 @@ class StepStatistics(Frozen, frozen=True):  # TEMPORARY: kw_only
 
 
 Statistics = StepStatistics  # TEMPORARY: use StepStatistics
-
-for _type in Array, Box:  # TEMPORARY: use .replace, not dataclasses.replace
-    _like = dataclasses.make_dataclass("_", _type.__struct_fields__)
-    _type.__dataclass_fields__ = _like.__dataclass_fields__  # type: ignore[attr-defined]
-
-
-def to_json(value: object) -> bytes:  # TEMPORARY: use headers.to_json
-    from summarystore._format import headers
-
-    return headers.to_json(value)
 
 
 class FlatCalls(list[Scalars]):  # TEMPORARY: build Scalars

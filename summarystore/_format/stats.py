@@ -245,9 +245,3 @@ def stack(items: Sequence[Measures], item_shape: Sequence[int]) -> Measures:
             item = msgspec.structs.replace(item, stats=within)
         parts.append((item, (), math.prod(item_shape)))
     return merge_measures(parts)
-
-
-def from_json(fields: dict[str, Any]) -> Measures:  # TEMPORARY: use BoxHeader.measures
-    from summarystore._format import headers
-
-    return headers.parse(headers.to_json(fields), headers.StatsHeader).to_measures()

@@ -12,7 +12,7 @@ import hashlib
 import math
 import struct
 from collections.abc import Sequence
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import numpy as np
 
@@ -190,9 +190,6 @@ class Lines:
         if len(values) != len(numbers):
             raise CorruptDataError("the index has a line that is not one value")
         return values
-
-    def parse(self, numbers: np.ndarray) -> list[Any]:  # TEMPORARY: use Tables.boxes
-        return self.parse_as(numbers, list[Any])
 
 
 class ChunkEntry(Frozen, frozen=True, kw_only=True):
