@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from summarystore._errors import CorruptDataError, SummaryStoreError
-from summarystore._format import dtypes, npy, stats
+from summarystore._format import codecs, dtypes, stats
 from summarystore._format.boxes import Shape
 from summarystore._format.framing import Buffer
 from summarystore._format.records import Row, Source
@@ -39,7 +39,7 @@ class Body:
     @property
     def measures(self) -> tuple[Measures | None, int]:
         """All that is stored of the values, and how many values that covers."""
-        return Measures(self.stats) if self.stats else None, math.prod(self.shape)
+        return Measures(stats=self.stats) if self.stats else None, math.prod(self.shape)
 
     def member(self, name: str) -> "Body":
         """Return one of `members`. Raises `CorruptDataError` if all of it is missing."""
@@ -68,7 +68,7 @@ class Body:
 
     def stream(self, item: int, extension: str) -> Iterator[Buffer]:
         """Return the bytes of one of the item's files."""
-        return npy.stream(self.item_shape(item), self.dtype, self.blocks(item))
+        return codecs.stream_npy(self.item_shape(item), self.dtype, self.blocks(item))
 
     def blocks(self, item: int) -> Iterator[np.ndarray]:
         """Yield an item's elements in row-major order, a bounded piece at a time."""

@@ -164,7 +164,7 @@ def _lanes(
     bounds = [*firsts.tolist(), len(copies)]
     for number, wanted in enumerate(lanes.tolist()):
         parts, size = copies[bounds[number] : bounds[number + 1]], wanted * dtype.itemsize
-        found = b"".join(parts)[:size] if has_no_gap[number] and None not in parts else b""  # type: ignore[arg-type]
+        found = b"".join(parts)[:size] if has_no_gap[number] and None not in parts else b""
         if len(found) < size:
             summary = summary_at(index, entries.item(number))
             found, is_there[done : done + wanted] = _read_lanes(summary, wanted)

@@ -135,12 +135,12 @@ class Summary:
     @property
     def source_shape(self) -> tuple[int, ...] | None:
         """The shape that each item was reduced from, as a histogram is; else None."""
-        return (source := self._body.source) and source.shape
+        return source.shape if (source := self._body.source) else None
 
     @property
     def source_dtype(self) -> str | None:
         """The name of the dtype that each item was reduced from; else None."""
-        return (source := self._body.source) and source.dtype
+        return source.dtype if (source := self._body.source) else None
 
     @property
     def names(self) -> tuple[str | None, ...] | None:

@@ -39,7 +39,7 @@ class TallyIndex:
 
         # Each mention of a tag in a list, by tag.
         numbers = index.tag_names.numbers
-        mentions = {
+        mentions: Columns = {
             "tag": np.array([numbers[tag] for tags in tag_lists for tag in tags], np.int32),
             "list": np.repeat(np.arange(len(tag_lists)), list_lengths),
             "position": grouping.ranges(np.zeros_like(list_lengths), list_lengths),
