@@ -12,8 +12,8 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from summarystore._adapters.conventions import as_text, channels_last, tile, value_range
-from summarystore._foreign import projector, tsv
-from summarystore._format import dtypes, png
+from summarystore._foreign import projector
+from summarystore._format import codecs, dtypes
 from summarystore._kinds import ArrayLike
 from summarystore._kinds.arrays import as_array, is_real
 from summarystore._kinds.image import draw
@@ -57,7 +57,9 @@ def write_embedding(
         batch = np.asarray(channels_last(images, tag, "NCHW", "NHWC"))
         side = math.ceil(math.sqrt(len(batch)))
         sprite_path, sprite_size = f"{within}/sprite.png", (batch.shape[2], batch.shape[1])
-        files[sprite_path] = [png.encode(draw(tile(list(batch), side, side), value_range(batch)))]
+        files[sprite_path] = [
+            codecs.encode_png(draw(tile(list(batch), side, side), value_range(batch)))
+        ]
 
     for path, content in files.items():
         (folder / path).write(content, overwrite=True, durable=True)
@@ -76,10 +78,12 @@ def _vector_lines(matrix: np.ndarray) -> Iterable[bytes]:
     return (("\t".join(map(repr, row.tolist())) + "\n").encode() for row in numbers)
 
 
-def _checked_labels(tag: str, labels: ArrayLike, header: Sequence[object] | None) -> tsv.Labels:
+def _checked_labels(
+    tag: str, labels: ArrayLike, header: Sequence[object] | None
+) -> projector.Labels:
     labels = labels.tolist() if hasattr(labels, "tolist") else labels
     if header is None or not len(header):
-        return tsv.Labels(columns=[], rows=[[_cell(label)] for label in labels])
+        return projector.Labels(columns=[], rows=[[_cell(label)] for label in labels])
     columns, rows = list(map(_cell, header)), [list(map(_cell, row)) for row in labels]
     if any(len(row) != len(columns) for row in rows):
         raise ValueError(
@@ -87,7 +91,7 @@ def _checked_labels(tag: str, labels: ArrayLike, header: Sequence[object] | None
             "metadata as many columns."
         )
     # The projector would take the header of a single column for the first label.
-    return tsv.Labels(columns=columns if len(columns) > 1 else [], rows=rows)
+    return projector.Labels(columns=columns if len(columns) > 1 else [], rows=rows)
 
 
 def _cell(label: object) -> str:

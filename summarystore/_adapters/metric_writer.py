@@ -9,7 +9,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from summarystore import _jax
+from summarystore import _arrays
 from summarystore._adapters.conventions import as_histogram, as_number, as_text
 from summarystore._errors import warn
 from summarystore._kinds import ArrayLike, Audio, HParams, Image, Video
@@ -88,7 +88,7 @@ class MetricWriter:
         """
         numbers = {tag: as_number(value, tag) for tag, value in scalars.items()}
         self._write(step, numbers)
-        if _logger.isEnabledFor(logging.INFO) and not _jax.tracing():
+        if _logger.isEnabledFor(logging.INFO) and not _arrays.tracing():
             cells = [f"{tag}={_formatted(numbers[tag])}" for tag in sorted(numbers)]
             _logger.info("[%s]%s %s", step, self._prefix, ", ".join(cells))
 

@@ -17,7 +17,7 @@ from typing import Any, Self, TypeAlias
 
 import numpy as np
 
-from summarystore import _jax
+from summarystore import _arrays
 from summarystore._adapters import conventions
 from summarystore._adapters.conventions import as_number, as_text, channels_last, value_range
 from summarystore._adapters.embeddings import write_embedding
@@ -820,7 +820,7 @@ class SummaryWriter:
     def _step(self, given: _Step) -> ArrayLike:
         """Return a step that `Writer` takes. The originals take anything that `int` does."""
         step: Any = self._default_step if given is None else given
-        return step if type(step) is int or _jax.is_array(step) else int(step)
+        return step if type(step) is int or _arrays.is_array(step) else int(step)
 
     def _writer_of(self, run: str) -> Writer:
         """Return the writer of a run, which is opened on first use and again after `close`."""

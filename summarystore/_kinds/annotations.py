@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from summarystore._format import dtypes, png
+from summarystore._format import codecs, dtypes
 from summarystore._kinds.arrays import (
     as_array,
     each_on_host,
@@ -129,7 +129,7 @@ def export_mask(mask: np.ndarray) -> bytes:
     highest = _MAX_PALETTE_LABEL if labels.max() <= _MAX_PALETTE_LABEL else _MAX_GREY_LABEL
     labels[(labels < 0) | (labels > highest)] = highest
     if highest == _MAX_GREY_LABEL:
-        return png.encode(labels.astype(np.uint16))
+        return codecs.encode_png(labels.astype(np.uint16))
     picture = PIL.Image.fromarray(labels.astype(np.uint8))
     picture.putpalette(_PALETTE)
     file = io.BytesIO()

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from summarystore import _jax
+from summarystore import _arrays
 from summarystore._errors import SummaryStoreError
 from summarystore._format import dtypes
 from summarystore._kinds.protocol import ArrayLike
@@ -23,9 +23,9 @@ def as_array(value: Any, tag: str) -> ArrayLike:
     Raises:
         TypeError: It is not one array of numbers.
     """
-    if isinstance(value, _jax.Sharded):
-        return _jax.Sharded(as_array(value.data, tag), value.spec)
-    if type(value) is not np.ndarray and not _jax.is_array(value):
+    if isinstance(value, _arrays.Sharded):
+        return _arrays.Sharded(as_array(value.data, tag), value.spec)
+    if type(value) is not np.ndarray and not _arrays.is_array(value):
         value = _to_numpy(value, tag)
     if not isinstance(value.dtype, np.dtype) or dtypes.name_of(value.dtype) is None:
         raise TypeError(
@@ -135,7 +135,7 @@ def is_list(value: object) -> bool:
 
 def each_on_host(values: Sequence[object], subject: str, tag: str) -> list[np.ndarray]:
     """Return each of `values` as a numpy array. `subject` begins the message for traced ones."""
-    if any(map(_jax.is_tracer, values)):
+    if any(map(_arrays.is_tracer, values)):
         raise TypeError(
             f"{subject} as a list of traced arrays. Stack them into one array; if they differ in "
             "size, pad them first, and pass sizes= for pictures or the label -1 for boxes."

@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from summarystore import _jax
+from summarystore import _arrays
 from summarystore._format import dtypes
 from summarystore._format.wire import field
 from summarystore._kinds.arrays import as_widened
@@ -136,12 +136,12 @@ def _as_json(value: Any, tag: str, depth: int) -> object:
 
 
 def _elements(array: ArrayLike, tag: str) -> object:
-    if _jax.is_tracer(array):
+    if _arrays.is_tracer(array):
         raise TypeError(
             f"HParams {tag!r} holds a traced value. Write it outside jit, or write that value as "
             "a scalar."
         )
-    if keys := _jax.key_data(array):
+    if keys := _arrays.key_data(array):
         array, _ = keys
     if isinstance(array, np.ndarray | np.generic) and dtypes.name_of(array.dtype) is None:
         return array.tolist()

@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from summarystore._format import codecs, dtypes, png
+from summarystore._format import codecs, dtypes
 from summarystore._kinds import annotations
 from summarystore._kinds.arrays import (
     as_array,
@@ -199,7 +199,7 @@ class Image(Kind):
         value_range = attrs.get("value_range")
         files_look_right = files and all(files) and max(strides) == 1 and value_range is None
         if not files_look_right:
-            files = [png.encode(draw(item, value_range)) for item in shown]
+            files = [codecs.encode_png(draw(item, value_range)) for item in shown]
         return [_images_preview(files, height=shown[0].shape[0], width=shown[0].shape[1])]
 
     @classmethod
@@ -210,7 +210,7 @@ class Image(Kind):
     def export(cls, item: np.ndarray, attrs: Attrs) -> bytes:
         if not cls.exports_exactly(item.dtype, attrs):
             item = draw(item, attrs.get("value_range"))
-        return png.encode(item)
+        return codecs.encode_png(item)
 
     @classmethod
     def exports_exactly(cls, dtype: np.dtype, attrs: Attrs) -> bool:
@@ -315,7 +315,7 @@ class Video(Kind):
     @classmethod
     def export(cls, item: np.ndarray, attrs: Attrs) -> bytes:
         frames = (draw(frame, attrs.get("value_range")) for frame in item)
-        return png.animate(frames, len(item), attrs["fps"])
+        return codecs.animate_png(frames, len(item), attrs["fps"])
 
 
 def _images_preview(files: Sequence[bytes], *, height: int, width: int) -> Preview:

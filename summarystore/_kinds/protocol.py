@@ -8,12 +8,12 @@ read, `export` turns an item into an ordinary file.
 import dataclasses
 import os
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, ClassVar, NamedTuple, Self, TypeAlias
+from typing import Any, ClassVar, Self, TypeAlias
 
 import numpy as np
 
-from summarystore import _jax
-from summarystore._format import npy
+from summarystore import _arrays
+from summarystore._format import codecs
 from summarystore._format.stats import Stats
 
 ArrayLike: TypeAlias = Any
@@ -96,7 +96,8 @@ class Preview:
     tag: str | None = None
 
 
-class ExportedItem(NamedTuple):  # TEMPORARY: a keyword-only dataclass once nobody passes tuples.
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ExportedItem:
     """An extracted item, as a file that covers its whole tag needs it.
 
     Attributes:
@@ -154,11 +155,11 @@ class Kind:
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
-        _jax.register_wrapper(cls, cls.arrays)
+        _arrays.register_wrapper(cls, cls.arrays)
 
     def __new__(cls, *arguments: Any, **options: Any) -> Self:
         # A class that was defined before jax was imported is not yet registered as a pytree.
-        _jax.register_now()
+        _arrays.register_now()
         return super().__new__(cls)
 
     def content(self, tag: str) -> Content:
@@ -225,7 +226,7 @@ class Kind:
         Returns:
             The bytes of a file with the class's `extension`.
         """
-        return npy.encode(item)
+        return codecs.encode_npy(item)
 
     @classmethod
     def exports_exactly(cls, dtype: np.dtype, attrs: Attrs) -> bool:

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from summarystore._errors import SummaryStoreError, warn
-from summarystore._format import npy
+from summarystore._format import codecs
 from summarystore._kinds import annotations
 from summarystore._kinds.audio import Audio
 from summarystore._kinds.histogram import Histogram
@@ -209,7 +209,7 @@ def export_array(name: str, member: str, extension: str, item: np.ndarray, attrs
     """Make one of the files that `array_extensions` lists."""
     if extension == ".png":
         return annotations.export_mask(item)
-    return npy.encode(item.astype(str) if item.dtype == object else item)
+    return codecs.encode_npy(item.astype(str) if item.dtype == object else item)
 
 
 # The files that all of a tag's items make together
@@ -222,9 +222,4 @@ def collections(name: str, stored: Collection[str]) -> dict[str, tuple[str, ...]
 
 def export_collection(name: str, file: str, items: Iterable[ExportedItem]) -> Iterator[bytes]:
     """Stream one of the files that `collections` lists. It may go over `items` more than once."""
-
-    class Named:  # TEMPORARY: until extraction passes ExportedItem in place of tuples.
-        def __iter__(self) -> Iterator[ExportedItem]:
-            return (ExportedItem(*item) for item in items)
-
-    return annotations.export_coco(file, Named())
+    return annotations.export_coco(file, items)

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from summarystore import _jax
+from summarystore import _arrays
 from summarystore._kinds.arrays import as_array, as_leaf, is_list, is_real
 from summarystore._kinds.protocol import FIELDS, ArrayLike, Content, Kind, Names
 
@@ -63,7 +63,7 @@ class Table(Kind):
         # Every summary has a main array. A column on the devices is the best choice, because its
         # sharding says which host has which rows.
         numbers = [column for column in arrays.values() if column.dtype != object]
-        on_device = [x for x in numbers if isinstance(x, _jax.Sharded) or _jax.is_array(x)]
+        on_device = [x for x in numbers if isinstance(x, _arrays.Sharded) or _arrays.is_array(x)]
         positions = np.arange(math.prod(batch_shape)).reshape(batch_shape)
         return Content(
             [*on_device, *numbers, positions][0],
@@ -108,7 +108,7 @@ class Fields(Mapping[str, Any]):
         return repr(dict(self))
 
 
-_jax.register_wrapper(Fields, ("numbers",))
+_arrays.register_wrapper(Fields, ("numbers",))
 
 
 def as_fields(fields: Any) -> Any:

@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from summarystore import _jax
+from summarystore import _arrays
 from summarystore._format import codecs, dtypes
 from summarystore._format.records import Source
 from summarystore._kinds import registry
@@ -61,7 +61,7 @@ class Value:
     content: Content
     arrays: Mapping[str, ArrayLike]
     names: Names | None = None
-    mark: _jax.Sharded | None = None
+    mark: _arrays.Sharded | None = None
     source: Source | None = None
 
     @property
@@ -162,14 +162,14 @@ def value_of(tag: str, leaf: object) -> Value:
         TypeError: The leaf cannot be stored, or its wrapper has an argument of the wrong type.
         ValueError: Its wrapper has an argument of the wrong shape or value.
     """
-    if isinstance(leaf, _jax.Sharded):
+    if isinstance(leaf, _arrays.Sharded):
         value = value_of(tag, leaf.data)
-        return dataclasses.replace(value, mark=value.mark or _jax.Sharded(None, leaf.spec))
+        return dataclasses.replace(value, mark=value.mark or _arrays.Sharded(None, leaf.spec))
     if isinstance(leaf, str):
         return _value_of_wrapper(tag, Text(leaf))
     if isinstance(leaf, Kind):
         return _value_of_wrapper(tag, leaf)
-    if keys := _jax.key_data(leaf):
+    if keys := _arrays.key_data(leaf):
         bits, generator = keys
         content = Content(None, {"prng_impl": generator})
         return Value(tag=tag, kind=Tensor, content=content, arrays={"": bits})
@@ -210,7 +210,7 @@ def _value_of_wrapper(tag: str, wrapper: Kind) -> Value:
     for name, array in content.arrays.items():
         arrays[name] = _checked_further_array(name, array, batch_shape, label)
 
-    specs = [array.spec for array in arrays.values() if isinstance(array, _jax.Sharded)]
+    specs = [array.spec for array in arrays.values() if isinstance(array, _arrays.Sharded)]
     return Value(
         tag=tag,
         kind=kind,
@@ -219,13 +219,13 @@ def _value_of_wrapper(tag: str, wrapper: Kind) -> Value:
         ),
         arrays={name: _unmarked(array) for name, array in arrays.items()},
         names=names,
-        mark=_jax.Sharded(None, specs[0]) if specs else None,
+        mark=_arrays.Sharded(None, specs[0]) if specs else None,
         source=Source(shape=tuple(data.shape), dtype=data.dtype.name) if content.stats else None,
     )
 
 
 def _unmarked(array: ArrayLike) -> ArrayLike:
-    return _unmarked(array.data) if isinstance(array, _jax.Sharded) else array
+    return _unmarked(array.data) if isinstance(array, _arrays.Sharded) else array
 
 
 def _checked_attrs(content: Content, label: str) -> dict[str, Any]:
@@ -285,7 +285,7 @@ def _checked_names(content: Content, count: int, label: str) -> Names | None:
             f"{label} has names of type {type(names).__name__} and no ids to look up. "
             "Pass ids= too, or a list with a name for each item."
         )
-    if _jax.tracing():
+    if _arrays.tracing():
         raise ValueError(
             f"{label} has names but no ids under a JAX trace, so every batch would get the names "
             "of the first. Pass all the names, and ids= with each item's position among them."

@@ -7,6 +7,8 @@ from numpy.testing import assert_array_equal
 import summarystore as ss
 from support import hosts
 
+pytestmark = pytest.mark.slow
+
 _JOB = """
     pixels = np.arange(4 * 4 * 6 * 3).reshape(4, 4, 6, 3).astype(np.uint8)
     sizes, ids = np.int32([[4, 6], [1, 1], [3, 2], [1, 5]]), np.int32([3, -1, 1, 0])

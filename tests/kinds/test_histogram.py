@@ -3,8 +3,6 @@
 import csv
 import io
 import re
-import subprocess
-import sys
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +13,7 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import summarystore as ss
-from summarystore._kinds import histogram
+from support import command
 
 RNG = np.random.default_rng(0)
 NORMAL = RNG.normal(size=(16, 24, 5)).astype(np.float32)
@@ -92,7 +90,13 @@ def mesh(axis_type=AxisType.Auto):
     return jax.make_mesh((4, 2), ("a", "b"), axis_types=(axis_type,) * 2)
 
 
-@pytest.mark.parametrize("name", CASES)
+# Each case compiles a program of its own, so the quick tier has one for each way of counting.
+QUICK = ("normal", "empty", "huge", "subnormal", "nonfinite", "int32", "bool")
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=() if name in QUICK else pytest.mark.slow) for name in CASES]
+)
 def test_counts_and_statistics_are_exact_from_numpy_and_under_jit(tmp_path, name):
     data = CASES[name]
     with ss.Writer(tmp_path) as writer:
@@ -138,6 +142,7 @@ def test_the_number_of_buckets_can_be_chosen(tmp_path, count):
     check(compiled, data, count)
 
 
+@pytest.mark.slow
 def test_a_count_that_float32_would_round_is_exact(tmp_path):
     size = 2**24 + 3
     with ss.Writer(tmp_path) as writer:
@@ -146,15 +151,23 @@ def test_a_count_that_float32_would_round_is_exact(tmp_path):
 
 
 def test_an_array_too_large_for_one_counter_is_counted_in_parts(tmp_path, monkeypatch):
-    monkeypatch.setattr(histogram, "_MAX_COUNT", 100_000)
+    # The real limit takes an array of gigabytes to reach.
+    monkeypatch.setattr("summarystore._kinds.histogram._MAX_COUNT", 100_000)
     data = RNG.normal(size=(3, 90_000, 2)).astype(np.float32)
     with ss.Writer(tmp_path) as writer:
         jax.jit(writer.write)(0, {"h": ss.Histogram(jnp.asarray(data))})
     check(ss.Reader(tmp_path).get("h", 0), data)
 
 
-@pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
-@pytest.mark.parametrize("mark", [lambda x: x, ss.Sharded])
+@pytest.mark.parametrize(
+    ("axis_type", "mark"),
+    [
+        (AxisType.Auto, lambda x: x),
+        pytest.param(AxisType.Explicit, lambda x: x, marks=pytest.mark.slow),
+        pytest.param(AxisType.Explicit, ss.Sharded, marks=pytest.mark.slow),
+        pytest.param(AxisType.Auto, ss.Sharded, marks=pytest.mark.slow),
+    ],
+)
 def test_only_buckets_leave_the_devices_of_a_sharded_array(tmp_path, axis_type, mark):
     data = RNG.normal(size=(64, 1024)).astype(np.float32)
     data[40, 700] = np.nan
@@ -193,7 +206,7 @@ def test_vmap_gives_a_histogram_for_each_element(tmp_path, compile):
     check_stats(summary.stats, data)
 
 
-@pytest.mark.parametrize("count", [30, 40])
+@pytest.mark.parametrize("count", [30, pytest.param(40, marks=pytest.mark.slow)])
 def test_shard_map_gives_a_histogram_for_each_device(tmp_path, count):
     data = NORMAL.copy()
     data[11, 3, 1] = data[14:, :20] = np.nan
@@ -225,7 +238,7 @@ def test_a_tap_of_a_histogram_gives_a_histogram_of_the_gradient(tmp_path):
     check(reader.get("h/grad", 0), 2 * NORMAL)
 
 
-@pytest.mark.parametrize("how", ["numpy", "device", "jit"])
+@pytest.mark.parametrize("how", ["numpy", pytest.param("device", marks=pytest.mark.slow), "jit"])
 def test_a_nan_in_the_data_makes_a_write_due_and_is_found(tmp_path, how):
     bad = NORMAL.copy()
     bad[9, 20, 3] = np.nan
@@ -240,8 +253,7 @@ def test_a_nan_in_the_data_makes_a_write_due_and_is_found(tmp_path, how):
     reader = ss.Reader(tmp_path)
     assert reader.steps().tolist() == [2]
     check(*reader.first_nonfinite(), bad)
-    command = [sys.executable, "-m", "summarystore", "nans", tmp_path]
-    assert "9, 20, 3" in subprocess.run(command, capture_output=True, text=True).stdout
+    assert "9, 20, 3" in command.run("nans", tmp_path).out
 
 
 def test_the_csv_holds_every_digit(tmp_path):

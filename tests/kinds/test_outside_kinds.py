@@ -30,13 +30,18 @@ def python(*arguments, site=None):
 
 
 def extract(source, dest, site=None):
-    """The files that the command makes, which its manifest must list, and its stderr."""
+    """The files that the command makes, and its stderr."""
     _, errors = python("-m", "summarystore", "extract", source, dest, site=site)
+    return files_in(dest), errors
+
+
+def files_in(dest):
+    """The files of an extraction, which its manifest must list."""
     files = sorted(str(p.relative_to(dest)) for p in dest.rglob("*") if p.is_file())
     files.remove("manifest.jsonl")
     lines = (dest / "manifest.jsonl").read_text().splitlines()
     assert sorted(json.loads(line)["path"] for line in lines) == files
-    return files, errors
+    return files
 
 
 @pytest.fixture(scope="module")
@@ -66,6 +71,7 @@ def clouds(point_cloud, tmp_path_factory):
     return logdir
 
 
+@pytest.mark.slow
 def test_an_installed_kind_exports_its_own_files(point_cloud, clouds, tmp_path):
     files, errors = extract(clouds, tmp_path, site=point_cloud)
     stems = ["bare/00000000", "none/00000000", "scan/00000000_0", "scan/00000000_1"]
@@ -85,6 +91,7 @@ def test_an_installed_kind_exports_its_own_files(point_cloud, clouds, tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_without_its_package_a_kind_extracts_as_exact_arrays(clouds, tmp_path):
     files, errors = extract(clouds, tmp_path)
     assert len(files) == 4 and all(file.endswith(".npy") for file in files)
@@ -94,6 +101,7 @@ def test_without_its_package_a_kind_extracts_as_exact_arrays(clouds, tmp_path):
     assert ss.Reader(clouds).get("scan", 0).kind == "point_cloud"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("load_fast", ["true", "false"])
 def test_the_stock_mesh_dashboard_gets_the_preview(clouds, load_fast):
     with tensorboard(clouds, f"--load_fast={load_fast}", plugin=False) as board:
@@ -161,20 +169,26 @@ BROKEN = {
 }
 
 
-@pytest.mark.parametrize("fault", BROKEN)
+QUICK = ("import raises", "export raises")
+
+
+@pytest.mark.parametrize(
+    "fault",
+    [pytest.param(name, marks=() if name in QUICK else pytest.mark.slow) for name in BROKEN],
+)
 def test_a_broken_plugin_gives_a_warning_and_the_exact_array(odd_log, tmp_path, fault):
     site = install(tmp_path / "site", *BROKEN[fault])
-    files, errors = extract(odd_log, tmp_path / "out", site=site)
-    assert files == ["image/00000000.png", "x/00000000.npy"]
-    assert "exact" in errors and "Traceback" not in errors
-    np.testing.assert_array_equal(np.load(tmp_path / "out/x/00000000.npy"), POINTS, strict=True)
-
     script = f"""
         import summarystore as ss
         summary = ss.Reader({str(odd_log)!r}).get("x", 0)
         print(summary.extension(), summary.encoded()[1:6].decode())
+        ss.extract({str(odd_log)!r}, {str(tmp_path / "out")!r})
     """
-    assert python("-W", "error", "-c", textwrap.dedent(script), site=site)[0] == ".npy NUMPY\n"
+    printed, errors = python("-W", "error", "-c", textwrap.dedent(script), site=site)
+    assert printed == ".npy NUMPY\n"
+    assert "exact" in errors and "Traceback" not in errors
+    assert files_in(tmp_path / "out") == ["image/00000000.png", "x/00000000.npy"]
+    np.testing.assert_array_equal(np.load(tmp_path / "out/x/00000000.npy"), POINTS, strict=True)
 
 
 def test_a_plugin_cannot_take_a_built_in_name(odd_log, tmp_path):

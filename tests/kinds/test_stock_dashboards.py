@@ -42,7 +42,11 @@ def logdir(tmp_path_factory):
     return logdir
 
 
-@pytest.fixture(scope="module", params=["true", "false"], ids=["rust", "python"])
+@pytest.fixture(
+    scope="module",
+    params=["true", pytest.param("false", marks=pytest.mark.slow)],
+    ids=["rust", "python"],
+)
 def board(request, logdir):
     with tensorboard(
         logdir, f"--load_fast={request.param}", "--reload_multifile=true", plugin=False
@@ -113,6 +117,7 @@ def test_the_hparams_dashboard_has_each_run_with_its_metrics(board):
     assert [(m["name"]["tag"], m["value"]) for m in metrics] == [("loss", 2), ("loss", 12)]
 
 
+@pytest.mark.slow
 def test_a_browser_shows_the_hparams_table_and_plays_the_video(board, page):
     page.goto(f"{board.url}#hparams")
     table = page.locator("tf-hparams-table-view")
@@ -131,6 +136,7 @@ def test_a_browser_shows_the_hparams_table_and_plays_the_video(board, page):
     eventually(has_shown_every_frame)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", ["float32", "float64", "int16", "int32", "uint8"])
 def test_a_browser_decodes_the_exported_wav(tmp_path, page, dtype):
     with ss.Writer(tmp_path) as writer:

@@ -7,8 +7,7 @@ import numpy as np
 import pytest
 
 import summarystore as ss
-from summarystore._read.selection import Selection
-from summarystore._repair.repair import repair
+from support import command
 
 pytestmark = pytest.mark.peers
 
@@ -170,7 +169,7 @@ def test_tensorflow_reads_a_repaired_log_to_its_end(tmp_path):
     data = bytearray(file.read_bytes())
     data[300:310] = b"0123456789"
     file.write_bytes(data)
-    repair(file, tmp_path / "out", Selection(steps=slice(20, None)))
+    command.run("repair", file, tmp_path / "out", "--steps", "20:")
 
     (repaired,) = (tmp_path / "out").iterdir()
     events = tf.compat.v1.train.summary_iterator(str(repaired))
