@@ -45,7 +45,3 @@ def settings(tag: str, text: str) -> dict[str, Any]:
         return {}
     stored = json.loads(text)
     return flattened(stored.get("hparams", {}) if tag == SESSION_TAG else stored)
-
-
-def settings_json(tag: str, text: str) -> str:  # TEMPORARY: use settings
-    return json.dumps(settings(tag, text))

@@ -17,7 +17,7 @@ from summarystore._format import codecs
 from summarystore._kinds import annotations
 from summarystore._kinds.audio import Audio
 from summarystore._kinds.histogram import Histogram
-from summarystore._kinds.hparams import HParams, flattened
+from summarystore._kinds.hparams import HParams
 from summarystore._kinds.image import Image, Video
 from summarystore._kinds.mesh import Mesh
 from summarystore._kinds.pr_curve import PrCurve
@@ -174,12 +174,6 @@ def export(
 def decode_text(stored: np.ndarray) -> str:
     """Return the `str` that `Text` stored."""
     return stored.tobytes().decode(errors="surrogatepass")
-
-
-def settings(text: str) -> dict[str, object]:  # TEMPORARY: use dialects.settings
-    import json
-
-    return flattened(json.loads(text))
 
 
 def files_note(name: str) -> str:

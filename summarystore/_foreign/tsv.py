@@ -1,3 +1,0 @@
-"""TEMPORARY: use projector.Labels."""
-
-from summarystore._foreign.projector import Labels  # noqa: F401
