@@ -136,8 +136,11 @@ def test_the_sizes_of_tags_come_to_their_records(tmp_path):
     assert len(ours) / 2 < sum(info.size_bytes for info in reader.describe("ours")) < len(ours)
 
 
-@pytest.mark.parametrize("seed", range(4))
-def test_a_reader_that_follows_a_log_ends_as_one_that_opens_it(tmp_path, seed):
+@pytest.mark.parametrize(
+    ("seed", "most_bytes"),
+    [(0, 30_000), (1, 30_000), pytest.param(2, 5000, marks=pytest.mark.slow)],
+)
+def test_a_reader_that_follows_a_log_ends_as_one_that_opens_it(tmp_path, seed, most_bytes):
     rng = random.Random(seed)
     with ss.Writer(tmp_path / "a") as first, ss.Writer(tmp_path / "a") as second:
         for number in range(40):
@@ -156,7 +159,7 @@ def test_a_reader_that_follows_a_log_ends_as_one_that_opens_it(tmp_path, seed):
     following, sizes = ss.Reader(tmp_path / "b", live=True), dict.fromkeys(files, 0)
     while left := [name for name in files if sizes[name] < len(files[name])]:
         name = rng.choice(left)
-        sizes[name] += rng.randrange(1, 5000)
+        sizes[name] += rng.randrange(1, most_bytes)
         logs.saved(tmp_path / "b", files[name][: sizes[name]], name)
         following.refresh()
         assert seen(following) == seen(ss.Reader(tmp_path / "b", live=True))

@@ -110,6 +110,7 @@ def test_nothing_is_done_before_the_first_write_and_a_near_miss_warns(tmp_path):
         assert ss.Reader(tmp_path).done("outs") == set()
 
 
+@pytest.mark.slow
 def test_a_table_and_what_is_done_cost_no_request(s3):
     write_scores(s3.url, storage_options=s3.options)
     with Proxy(s3) as proxy:

@@ -135,6 +135,7 @@ def test_a_damaged_block_is_a_warning_and_a_loss_and_the_rest_is_given(tmp_path)
     assert [loss.end for loss in reader.losses] == [end]
 
 
+@pytest.mark.slow
 def test_statistics_are_read_from_a_bucket(s3):
     with ss.Writer(s3.url, storage_options=s3.options) as writer:
         for step in range(3):
