@@ -261,7 +261,7 @@ def sample(payloads: Iterable[bytes | memoryview]) -> Sample | None:
                 steps.setdefault(value.tag, []).append(event.step)
                 if value.metadata.plugin_data.plugin_name == records.PLUGIN:
                     header = events.parse_header(value.metadata.plugin_data.content)
-                    writer, seq = header["writer"], header["seq"]
+                    writer, seq = header.writer, header.seq
         except SummaryStoreError:
             continue
     if not times:
