@@ -147,11 +147,12 @@ def test_a_damaged_tar_header_costs_only_its_own_file(tmp_path, files):
 
 
 @pytest.mark.parametrize("form", ["stored", "deflated", "lzma", "tar", "gz", "bz2"])
-def test_a_damaged_archive_gives_nothing_wrong_and_no_crash(tmp_path, form):
+@pytest.mark.parametrize("seeds", [range(8), pytest.param(range(8, 40), marks=pytest.mark.slow)])
+def test_a_damaged_archive_gives_nothing_wrong_and_no_crash(tmp_path, form, seeds):
     files = {f"{run}/{NAME}": logs.foreign(8, run) for run in "abc"}
     whole = packed(files, form)
     everything = logs.contents(logs.saved(tmp_path, whole, "whole"))
-    for seed in range(40):
+    for seed in seeds:
         rng, data = random.Random(seed), bytearray(whole)
         data[rng.randrange(len(data))] ^= 1 << rng.randrange(8)
         path = logs.saved(tmp_path, bytes(data), f"damaged{seed}")
