@@ -129,9 +129,6 @@ class Header(Frozen, frozen=True, kw_only=True):
     seq: Seq
     type: str
 
-    def __getitem__(self, name: str) -> Any:  # TEMPORARY: read by attribute
-        return getattr(self, name)
-
 
 def header(writer: str, seq: int, record_type: str, members: bytes = b"") -> bytes:
     """Return a record's header. `members` is a JSON object of what its type adds to `Header`."""
