@@ -4,7 +4,7 @@ The writer builds these types and `encoder` turns them into bytes. `events.decod
 A file holds five types of record: `Scalars`, `Chunk`, `StockCopy`, `Note` and `statistics.Block`.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
 import msgspec
@@ -40,16 +40,8 @@ class Frozen(msgspec.Struct, frozen=True, gc=False):
         """Return a copy in which the named fields have new values."""
         return msgspec.structs.replace(self, **changes)
 
-    _replace = replace  # TEMPORARY: use replace
 
-    def __iter__(self) -> Iterator[Any]:  # TEMPORARY: read by attribute
-        return iter(msgspec.structs.astuple(self))
-
-    def __getitem__(self, index: Any) -> Any:  # TEMPORARY: read by attribute
-        return msgspec.structs.astuple(self)[index]
-
-
-class Call(Frozen, frozen=True):  # TEMPORARY: kw_only
+class Call(Frozen, frozen=True, kw_only=True):
     """One executed write, at one step.
 
     A summary's identity is its call's `id`, `host` and `step`, and its tag.
@@ -97,16 +89,11 @@ class ScalarValue(Frozen, frozen=True, kw_only=True):
     """The nearest float64."""
 
 
-class Scalars(Frozen, frozen=True):  # TEMPORARY: kw_only
+class Scalars(Frozen, frozen=True, kw_only=True):
     """The scalars of one call, which share a record."""
 
     call: Call
     values: Sequence[ScalarValue]
-
-    def __post_init__(self) -> None:  # TEMPORARY: give ScalarValue
-        if self.values and type(self.values[0]) is tuple:
-            values = [ScalarValue(tag=t, dtype=d, bits=b, number=n) for t, d, b, n in self.values]
-            msgspec.structs.force_setattr(self, "values", values)
 
 
 class Source(Frozen, frozen=True, kw_only=True):
@@ -116,7 +103,7 @@ class Source(Frozen, frozen=True, kw_only=True):
     dtype: str
 
 
-class Array(Frozen, frozen=True):  # TEMPORARY: kw_only
+class Array(Frozen, frozen=True, kw_only=True):
     """One named array of a summary: what all its chunks have in common."""
 
     call: Call
@@ -140,7 +127,7 @@ class Array(Frozen, frozen=True):  # TEMPORARY: kw_only
         return size if self.source is None else (*size[: self.batch], *self.source.shape)
 
 
-class Box(Frozen, frozen=True):  # TEMPORARY: kw_only
+class Box(Frozen, frozen=True, kw_only=True):
     """The part of its array that one chunk holds."""
 
     start: Shape
@@ -158,7 +145,7 @@ class Box(Frozen, frozen=True):  # TEMPORARY: kw_only
         return self.size if self.extent is None else self.extent
 
 
-class Chunk(Frozen, frozen=True):  # TEMPORARY: kw_only
+class Chunk(Frozen, frozen=True, kw_only=True):
     """One box of an array, with its encoded elements."""
 
     array: Array
@@ -168,7 +155,7 @@ class Chunk(Frozen, frozen=True):  # TEMPORARY: kw_only
     """The CRC of `data`, if it was computed beforehand to spare the thread that appends records."""
 
 
-class StockCopy(Frozen, frozen=True):  # TEMPORARY: kw_only
+class StockCopy(Frozen, frozen=True, kw_only=True):
     """A preview of the call's summary at `tag`, for one of TensorBoard's own dashboards."""
 
     call: Call
@@ -178,7 +165,7 @@ class StockCopy(Frozen, frozen=True):  # TEMPORARY: kw_only
     """A serialised `Summary.Value`."""
 
 
-class Note(Frozen, frozen=True):  # TEMPORARY: kw_only
+class Note(Frozen, frozen=True, kw_only=True):
     """Something that a log says of itself, such as what its writer knowingly did not store."""
 
     wall_time: float
@@ -203,7 +190,7 @@ class Note(Frozen, frozen=True):  # TEMPORARY: kw_only
         return value if type(value) is expected else None
 
 
-class Row(Frozen, frozen=True):  # TEMPORARY: kw_only
+class Row(Frozen, frozen=True, kw_only=True):
     """The array that a row of statistics is about, and its place among the calls of a step."""
 
     tag: str
@@ -214,7 +201,7 @@ class Row(Frozen, frozen=True):  # TEMPORARY: kw_only
     ignores_inf: bool = False
 
 
-class StepStatistics(Frozen, frozen=True):  # TEMPORARY: kw_only
+class StepStatistics(Frozen, frozen=True, kw_only=True):
     """The rows of statistics of one step. `statistics.Gatherer` makes blocks of many of these."""
 
     call: Call
@@ -222,16 +209,3 @@ class StepStatistics(Frozen, frozen=True):  # TEMPORARY: kw_only
     rows: tuple[Row, ...]
     values: np.ndarray
     """A float64 matrix with a line for each row, as `stats.row` gives it."""
-
-
-Statistics = StepStatistics  # TEMPORARY: use StepStatistics
-
-
-class FlatCalls(list[Scalars]):  # TEMPORARY: build Scalars
-    def __init__(self, job: str, rows: Sequence[tuple[Any, ...]]) -> None:
-        for number, step, time, order, *fields in rows:
-            values: Any = list(zip(*[iter(fields)] * 4, strict=True))
-            self.append(Scalars(Call(job, number, len(values), step, time, time, (order,)), values))
-
-    def tags(self) -> set[str]:
-        return {value.tag for record in self for value in record.values}

@@ -9,7 +9,6 @@ import dataclasses
 import itertools
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import msgspec
 import numpy as np
@@ -39,16 +38,13 @@ class Stats:
     first_nonfinite: tuple[int, ...] | None = None
 
 
-class Measures(msgspec.Struct, frozen=True, gc=False):  # TEMPORARY: kw_only
+class Measures(msgspec.Struct, frozen=True, kw_only=True, gc=False):
     """All that is stored of an array's values. Version 1 has only `stats`."""
 
     stats: Stats
     rms: float | None = None
     """The root mean square of the finite values, if there are any."""
     zero_count: int | None = None
-
-    def __iter__(self) -> Iterator[Any]:  # TEMPORARY: read by attribute
-        return iter((self.stats, self.rms, self.zero_count))
 
 
 _Reduced = tuple[float, float, float, float, int]
