@@ -95,6 +95,9 @@ class Appender:
         self._window_bytes = 0
         self._turn_ends = 0.0
 
+    def open(self) -> None:
+        self.log.open()
+
     def add(self, item: Storable) -> None:
         """Start storing an item. It may return while the item's tasks are under way."""
         if isinstance(item, Scalars):
@@ -122,10 +125,15 @@ class Appender:
         if not self._window:
             self.log.push()
 
-    def sync(self, *, wait: bool = True) -> None:
-        """Make all that was added durable. Without `wait`, uploads may still be under way."""
+    def sync(self) -> None:
+        """Make all that was added durable."""
         self._catch_up()
-        self.log.sync(wait=wait)
+        self.log.sync()
+
+    def start_sync(self) -> None:
+        """Do as `sync`, but leave uploads to end in the background."""
+        self._catch_up()
+        self.log.sync(wait=False)
 
     def close(self) -> None:
         self._catch_up()

@@ -8,6 +8,7 @@ new file when one is full, and ends each with an index.
 import collections
 import contextlib
 import dataclasses
+import math
 import time
 from collections.abc import Sequence
 
@@ -98,8 +99,8 @@ class Log:
         self._append()
         self._sink.check()
 
-    def secs_to_push(self) -> float | None:
-        """Return how soon `push` should be called although no record comes, if at all."""
+    def secs_to_push(self) -> float:
+        """Return how soon `push` should be called although no record comes. It may be never."""
         if self.is_open and self._sink.stored_files < self._finished_files:
             return _CHECK_UPLOADS_SECS
         return self._secs_to_gather()
@@ -166,10 +167,10 @@ class Log:
             self._add_blocks()
             self._append()
 
-    def _secs_to_gather(self) -> float | None:
-        """Return how much longer the rows of statistics wait, if any wait for a time."""
+    def _secs_to_gather(self) -> float:
+        """Return how much longer the rows of statistics wait, which may be for ever."""
         if not self._gatherers or self._sink.segmented:  # Nobody sees a segment before its end.
-            return None
+            return math.inf
         secs = _FEW_ROWS_SECS if self._gathered_rows < _FEW_ROWS else _GATHER_SECS
         return max(0, self._gathered_since + secs - time.monotonic())
 

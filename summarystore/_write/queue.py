@@ -17,6 +17,7 @@ queue wherever it has interrupted a caller.
 import collections
 import dataclasses
 import functools
+import math
 import queue
 import threading
 import time
@@ -24,6 +25,8 @@ import weakref
 import zlib
 from collections.abc import Callable, Sequence
 from typing import Any, Literal
+
+import msgspec
 
 from summarystore._errors import SummaryStoreError, warn
 from summarystore._storage import Location
@@ -58,8 +61,7 @@ class QueueOptions:
     handle_signals: bool
 
 
-@dataclasses.dataclass(kw_only=True, slots=True)
-class _Entry:
+class _Entry(msgspec.Struct, kw_only=True):
     """Something to store, or a request.
 
     Attributes:
@@ -168,11 +170,12 @@ class WriteQueue:
             with self._admitting:
                 # Ctrl-C can come between appending an entry and counting it, and then more is
                 # released than was added. In this order, an interrupt never takes room away.
-                added = max(self._added_bytes, self._released_bytes)
-                used = added - self._released_bytes - (self._aside_bytes if entry.passes else 0)
+                released = self._released_bytes
+                added = self._added_bytes if self._added_bytes > released else released
+                used = added - released - (self._aside_bytes if entry.passes else 0)
                 # What is larger than the whole queue gets in when the queue is empty.
                 if used <= 0 or not size_bytes or used + size_bytes <= self.options.max_bytes:
-                    entry.items = [make()] if make else ()
+                    entry.items = (make(),) if make else ()
                     self._inbox.append(entry)
                     self._added_bytes = added + size_bytes
                     break
@@ -265,8 +268,8 @@ class WriteQueue:
                 # A caller that has queued an entry just now may have seen this thread running.
                 if not (self._inbox and self._running.acquire(blocking=False)):
                     return fetcher.shutdown(wait=False)
-            if self._appender and self._secs_to_flush() == 0:
-                self._guarded(self._appender.sync, wait=False)
+            if self._appender and self._flush_time() <= time.monotonic():
+                self._guarded(Appender.start_sync)
 
     def _sort(self, fetcher: Pool) -> None:
         """Find the entries that can be stored, and set aside those that must wait for a device."""
@@ -294,17 +297,16 @@ class WriteQueue:
     def _store(self, entry: _Entry) -> None:
         if entry.items and self._appender is None:
             self._appender = Appender(Log(self.folder, self.job), self.failures, self._is_awaited)
-            self._guarded(self._appender.log.open)
-        if appender := self._appender:
-            for item in entry.items:
-                self._guarded(appender.add, item)
-            if entry.request == "flush":
-                self._guarded(appender.sync)
-            elif entry.request == "close":
-                self._guarded(appender.close)
-                self._appender = None
-        if appender and appender.is_busy:
-            appender.after_writing(functools.partial(self._release, entry.size_bytes))
+            self._guarded(Appender.open)
+        for item in entry.items:
+            self._guarded(Appender.add, item)
+        if entry.request == "flush":
+            self._guarded(Appender.sync)
+        elif entry.request == "close":
+            self._guarded(Appender.close)
+            self._appender = None
+        if self._appender and self._appender.is_busy:
+            self._appender.after_writing(functools.partial(self._release, entry.size_bytes))
         else:
             self._release(entry.size_bytes)
         if entry.done:
@@ -316,33 +318,31 @@ class WriteQueue:
 
     def _rest(self) -> None:
         """Finish what is under way, and sleep until there is more to do."""
-        waits = []
-        if appender := self._appender:
-            self._guarded(appender.settle, lambda: bool(self._inbox))
-            waits = [self._secs_to_flush(), appender.log.secs_to_push()]
-        timeout = min([secs for secs in waits if secs is not None], default=None)
-        if self._work.wait(None if self.failures.broken else timeout):
+        self._guarded(Appender.settle, lambda: bool(self._inbox))
+        secs = threading.TIMEOUT_MAX
+        if self._appender and not self.failures.broken:
+            secs_to_flush = max(0, self._flush_time() - time.monotonic())
+            secs = min(secs, secs_to_flush, self._appender.log.secs_to_push())
+        if self._work.wait(secs if secs < threading.TIMEOUT_MAX else None):
             is_light = self._added_bytes - self._released_bytes < self._hurry_bytes
             self._hurry.wait(_LINGER_SECS if is_light and not self._is_awaited() else 0)
 
-    def _secs_to_flush(self) -> float | None:
+    def _flush_time(self) -> float:
+        """Return when, by `time.monotonic`, the oldest record will have waited for `flush_secs`."""
         since = self._appender.log.unsynced_since if self._appender else None
-        if since is None:
-            return None
-        secs = since + self.options.flush_secs - time.monotonic()
-        return min(max(0, secs), threading.TIMEOUT_MAX)
+        return math.inf if since is None else since + self.options.flush_secs
 
     def _is_awaited(self) -> bool:
         """Return whether the latest entry is a request, whose caller has nothing else to do."""
         latest = self._inbox or self._aside or self._ready
         return bool(latest) and latest[-1].request is not None
 
-    def _guarded(self, action: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+    def _guarded(self, method: Callable[..., None], *args: object) -> None:
         """Run a method of the appender unless storage has failed. The queue drains either way."""
         if self.failures.broken or self._appender is None:
             return
         try:
-            action(*args, **kwargs)
+            method(self._appender, *args)
         except BaseException as error:
             is_ours = isinstance(error, SummaryStoreError)
             cause = str(error) if is_ours else f"Writing failed: {error!r}."

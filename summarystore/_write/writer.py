@@ -151,7 +151,7 @@ class Writer:
             ```
         """
         is_traced = _arrays.tracing()
-        target = self._queue if is_traced else self._resolved()
+        target = self._queue or (None if is_traced else self._resolved())
         if target is not None and (target.is_closed or target.failures.unraised):
             _raise_if_unusable(target, values)
         if (

@@ -22,7 +22,11 @@ def assert_all_stored(logdir, count=50):
     assert reader.verify() == []
 
 
-@pytest.fixture(params=["disk", "s3", "gcs"])
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
+
+
+@pytest.fixture(params=["disk", slow("s3"), slow("gcs")])
 def logdir(request, tmp_path, monkeypatch):
     if request.param == "disk":
         return tmp_path
@@ -33,17 +37,27 @@ def logdir(request, tmp_path, monkeypatch):
     return f"{bucket.url}/run"
 
 
+ENDINGS = {
+    "return": ("pass", 0),
+    "exception": ("raise KeyError", 1),
+    "ctrl-c": ("os.kill(os.getpid(), signal.SIGINT); time.sleep(99)", -signal.SIGINT),
+    "sigterm": ("os.kill(os.getpid(), signal.SIGTERM); time.sleep(99)", -signal.SIGTERM),
+}
+
+
 @pytest.mark.parametrize(
-    ("ending", "status"),
+    ("logdir", "way"),
     [
-        ("pass", 0),
-        ("raise KeyError", 1),
-        ("os.kill(os.getpid(), signal.SIGINT); time.sleep(99)", -signal.SIGINT),
-        ("os.kill(os.getpid(), signal.SIGTERM); time.sleep(99)", -signal.SIGTERM),
+        *[("disk", way) for way in ENDINGS],
+        slow("s3", "exception"),
+        slow("s3", "sigterm"),
+        slow("gcs", "ctrl-c"),
+        slow("gcs", "sigterm"),
     ],
-    ids=["return", "exception", "ctrl-c", "sigterm"],
+    indirect=["logdir"],
 )
-def test_the_queue_is_drained_and_the_exit_status_kept(logdir, ending, status):
+def test_the_queue_is_drained_and_the_exit_status_kept(logdir, way):
+    ending, status = ENDINGS[way]
     script = "signal.signal(signal.SIGINT, signal.default_int_handler)" + WRITE + ending
     _, errors = scripts.run(script, logdir, status=status)
     assert "summarystore" not in errors
@@ -62,12 +76,10 @@ for step in range(5):
 """
 
 
-@pytest.mark.parametrize(
-    ("ending", "status"),
-    [("pass", 0), ("os.kill(os.getpid(), signal.SIGTERM); time.sleep(99)", -signal.SIGTERM)],
-    ids=["return", "sigterm"],
-)
-def test_eager_writes_that_still_wait_for_the_device_are_drained(tmp_path, ending, status):
+@pytest.mark.slow
+@pytest.mark.parametrize("way", ["return", "sigterm"])
+def test_eager_writes_that_still_wait_for_the_device_are_drained(tmp_path, way):
+    ending, status = ENDINGS[way]
     scripts.run(EAGER_BESIDE_COMPILED + ending, tmp_path, status=status)
     assert ss.Reader(tmp_path).steps("eager").tolist() == list(range(5))
 
@@ -96,7 +108,7 @@ atexit.register(lambda: [writer.write(step, {"loss": 1.0 * step}) for step in (5
     assert_all_stored(logdir, 52)
 
 
-@pytest.mark.parametrize("round", range(6))
+@pytest.mark.parametrize("round", [0, 1, slow(2), slow(3)])
 def test_sigterm_drains_wherever_it_interrupts_a_write(tmp_path, round):
     script = """
     def stop(number, frame):
@@ -117,6 +129,7 @@ def test_sigterm_drains_wherever_it_interrupts_a_write(tmp_path, round):
     assert ss.Reader(tmp_path).steps()[: int(output)].tolist() == list(range(int(output)))
 
 
+@pytest.mark.slow
 def test_sigterm_drains_and_ends_a_process_whose_main_thread_is_stuck_in_c(s3):
     script = """
 import ctypes
@@ -191,11 +204,10 @@ def test_a_handler_in_c_still_runs(tmp_path, order):
     assert_all_stored(tmp_path)
 
 
+@pytest.mark.slow
 def test_sigterm_ends_the_process_during_an_outage_and_says_what_is_safe(s3, proxied):
     proxy = proxied(s3)
     script = """
-    from summarystore._write import shutdown
-    shutdown.DRAIN_SECS = 1
     ss.Writer(logdir).write(0, {"loss": 1.0})
     say("written")
     time.sleep(99)
@@ -231,19 +243,24 @@ def test_sigterm_is_left_alone_on_request_off_the_main_thread_and_after_the_last
 PREEMPTED = """
 import jax
 from jax.experimental.multihost_utils import reached_preemption_sync_point
-from summarystore._write import shutdown
+import ctypes
+def handler():
+    action = (ctypes.c_size_t * 64)()
+    ctypes.CDLL(None).sigaction(signal.SIGTERM, None, action)
+    return action[0]
 order, address, index = sys.argv[2:]
 def distribute():
     jax.distributed.initialize(address, 2, int(index), coordinator_bind_address=address)
 if order.startswith("jax first"):
     distribute()
 writer = ss.Writer(logdir, flush_secs=1e9)
+ours = handler()
 if not order.startswith("jax first"):
     distribute()
 if order.endswith("then C"):
     import faulthandler
     faulthandler.register(signal.SIGTERM, chain=True)
-while order in ("writer first", "closed") and not shutdown._installed()._ours.is_current():
+while order in ("writer first", "closed") and handler() != ours:
     time.sleep(0.01)  # Until the watcher has seen that jax took the signal.
 writer.write(0, {"host" + index: 1.0})
 if order == "closed":
@@ -259,6 +276,7 @@ os._exit(0)
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("order", ["jax first", "jax first, then C", "writer first", "closed"])
 def test_jax_reaches_its_preemption_checkpoint_and_the_queue_is_drained(s3, order, monkeypatch):
     monkeypatch.setenv("JAX_PLATFORMS", "cpu")

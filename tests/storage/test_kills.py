@@ -8,6 +8,8 @@ import pytest
 
 TOOL = Path(__file__).parents[2] / "tools/kill_test.py"
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize("signal", ["KILL", "TERM"])
 def test_no_acknowledged_summary_is_lost_or_wrong_after_a_kill(signal):

@@ -14,7 +14,7 @@ import summarystore as ss
 from support import scripts
 
 
-@pytest.fixture(params=["disk", "s3", "gcs"])
+@pytest.fixture(params=["disk", *[pytest.param(x, marks=pytest.mark.slow) for x in ("s3", "gcs")]])
 def logdir(request, tmp_path):
     return tmp_path if request.param == "disk" else request.getfixturevalue(request.param).url
 
@@ -115,6 +115,7 @@ def test_processes_that_start_at_the_same_instant_keep_everything(logdir):
     assert steps_by_tag(logdir) == {"a": list(range(100)), "b": list(range(100))}
 
 
+@pytest.mark.slow
 def test_writers_and_readers_in_memory_do_not_disturb_each_others_listings():
     """A collection that starts during a listing lets other threads run, as jax's callback does."""
     root = f"memory://{uuid.uuid4().hex}"
@@ -135,3 +136,24 @@ def test_writers_and_readers_in_memory_do_not_disturb_each_others_listings():
         gc.callbacks.append(let_others_run)
         stack.callback(gc.callbacks.remove, let_others_run)
         list(threads.map(work, range(4)))
+
+
+def test_a_callback_does_not_wait_behind_a_write_that_waits_for_its_device(tmp_path):
+    """The eager write fills the queue, and is ready only after the step's callbacks."""
+    script = """
+    import jax, jax.numpy as jnp
+    jax.config.update("jax_num_cpu_devices", 2)  # With one, dispatch would wait for the step.
+    with ss.Writer(logdir, max_queue_bytes=1000) as writer:
+        @jax.jit
+        def step(x):
+            def body(i, x):
+                writer.write(i, {"callback": x[0]})
+                return jnp.tanh(x @ x)
+            return jax.lax.fori_loop(0, 20, body, x)
+        everywhere = jax.NamedSharding(jax.sharding.Mesh(jax.devices(), "all"), jax.P())
+        x = jax.device_put(jnp.eye(512), everywhere)
+        for number in range(2):
+            writer.write(number, {"eager": step(x)})
+    """
+    scripts.run(script, tmp_path)
+    assert steps_by_tag(tmp_path) == {"callback": sorted([*range(20)] * 2), "eager": [0, 1]}
