@@ -89,14 +89,16 @@ def within(value: Any) -> Iterator[Any]:
 def function(jaxpr: Any, replace: Callable[[Any], Function | None]) -> Function:
     """Return `jaxpr` as a function. For each equation, `replace` may give one to run instead."""
     eqns = [
-        eqn if (call := replace(eqn)) is None else eqn.replace(primitive=_Call(call), params={})
+        eqn
+        if (call := replace(eqn)) is None
+        else eqn.replace(primitive=_PythonCall(call), params={})
         for eqn in opened(jaxpr).eqns
     ]
     rewritten = opened(jaxpr).replace(eqns=eqns)
     return functools.partial(jax.core.eval_jaxpr, rewritten, getattr(jaxpr, "consts", ()))
 
 
-class _Call(Primitive):
+class _PythonCall(Primitive):
     """Runs Python where it stands in a jaxpr, which leaves all other equations to jax itself."""
 
     multiple_results = True

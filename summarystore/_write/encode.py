@@ -1,7 +1,7 @@
 """Turns the writes that the queue hands over into records, and appends those to the log in order.
 
-`Appender.add` is the entry. Scalars and statistics become records directly. Any other value goes
-through three steps, which follow each other below:
+`WriteAppender.add` is the entry. Scalars and statistics become records directly. Any other value
+goes through three steps, which follow each other below:
 
 1. `_fold` makes one batch axis of its items, names them, and removes their padding.
 2. `_tasks` describes each of its named arrays as the log will store it.
@@ -75,7 +75,7 @@ class _EncodeTask:
     afterwards: list[Callable[[], None]] = dataclasses.field(default_factory=list)
 
 
-class Appender:
+class WriteAppender:
     """Encodes writes and appends them to a log, in order. Only the queue's thread uses it.
 
     An error in one value costs that value alone. An error of storage is raised.

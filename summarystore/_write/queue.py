@@ -2,7 +2,7 @@
 
 `put` returns as soon as a write is queued. The queue is bounded in bytes, so a slow disk slows the
 caller down instead of filling memory. One background thread takes the entries in the order in which
-they came, and hands them to `encode.Appender`, where the path of a write goes on.
+they came, and hands them to `encode.WriteAppender`, where the path of a write goes on.
 
 An entry's arrays may still be on a device. The background thread never waits for those, because
 that device may be blocked in a callback, which in turn waits for room in this queue. Instead it
@@ -32,7 +32,7 @@ from summarystore._errors import SummaryStoreError, warn
 from summarystore._storage import Location
 from summarystore._threads import Pool
 from summarystore._write import shutdown
-from summarystore._write.encode import Appender, Storable
+from summarystore._write.encode import Storable, WriteAppender
 from summarystore._write.failures import Failures, describe
 from summarystore._write.log import Log
 from summarystore._write.model import Write
@@ -61,8 +61,8 @@ class QueueOptions:
     handle_signals: bool
 
 
-class _Entry(msgspec.Struct, kw_only=True):
-    """Something to store, or a request.
+class _QueueEntry(msgspec.Struct, kw_only=True, gc=False):
+    """Something to store, or a request. The garbage collector is spared going through these.
 
     Attributes:
         items: What to store.
@@ -128,22 +128,22 @@ class WriteQueue:
     def reset(self) -> None:
         """Start empty. A forked child calls this to leave the parent's writes to the parent."""
         self.failures = Failures(self.options.max_nonfinite)
-        self._inbox: collections.deque[_Entry] = collections.deque()
+        self._inbox: collections.deque[_QueueEntry] = collections.deque()
         self._admitting = threading.RLock()  # Callers hold this while they claim room.
         self._running = threading.Lock()  # This is held while there is a background thread.
         self._work, self._hurry, self._room = _Bell(), _Bell(), _Bell()
         self._added_bytes = 0
         # Only the background thread changes the rest.
         self._released_bytes = self._aside_bytes = 0
-        self._aside: collections.deque[_Entry] = collections.deque()
-        self._ready: collections.deque[_Entry] = collections.deque()
-        self._appender: Appender | None = None
+        self._aside: collections.deque[_QueueEntry] = collections.deque()
+        self._ready: collections.deque[_QueueEntry] = collections.deque()
+        self._appender: WriteAppender | None = None
 
     def open(self) -> None:
         """Store a first file from the calling thread, so that a bad folder raises here."""
         log = Log(self.folder, self.job)
         log.open()
-        self._appender = Appender(log, self.failures, self._is_awaited)
+        self._appender = WriteAppender(log, self.failures, self._is_awaited)
         self._start()
         shutdown.opened(self)
 
@@ -151,11 +151,11 @@ class WriteQueue:
 
     def put(self, make: Callable[[], Storable], size_bytes: int, *, passes: bool = False) -> bool:
         """Queue what `make` returns, once there is room. Return False if it is dropped instead."""
-        return self._admit(_Entry(size_bytes=size_bytes, passes=passes), make)
+        return self._admit(_QueueEntry(size_bytes=size_bytes, passes=passes), make)
 
     def put_fetch(self, fetch: Callable[[], Sequence[Write]], size_bytes: int) -> bool:
         """Queue writes that are still on a device. `fetch` waits for them, and must not raise."""
-        return self._admit(_Entry(size_bytes=size_bytes, fetch=fetch), None)
+        return self._admit(_QueueEntry(size_bytes=size_bytes, fetch=fetch), None)
 
     def deliver(self, write: Write) -> None:
         """Queue a write that a device has brought, without waiting for any other device work."""
@@ -164,7 +164,7 @@ class WriteQueue:
         if not self.put(lambda: write, size_bytes, passes=True):
             self.failures.drop(write.tags(), write.call.step)
 
-    def _admit(self, entry: _Entry, make: Callable[[], Storable] | None) -> bool:
+    def _admit(self, entry: _QueueEntry, make: Callable[[], Storable] | None) -> bool:
         size_bytes = entry.size_bytes
         while not self.is_closed:
             with self._admitting:
@@ -197,7 +197,7 @@ class WriteQueue:
         """Queue a request behind the entries so far, and return what is set once it is met."""
         done = threading.Event()
         if self._inbox or self._running.locked():
-            self._inbox.append(_Entry(request=request, done=done, passes=passes))
+            self._inbox.append(_QueueEntry(request=request, done=done, passes=passes))
             self._wake(hurry=True)
             self._start()
         else:
@@ -249,7 +249,7 @@ class WriteQueue:
             else:
                 return
         # Nothing will drain the queue later, so the caller stores its write and ends the log.
-        self._inbox.append(_Entry(request="close"))
+        self._inbox.append(_QueueEntry(request="close"))
         self._run()
 
     # The background thread's side.
@@ -269,7 +269,7 @@ class WriteQueue:
                 if not (self._inbox and self._running.acquire(blocking=False)):
                     return fetcher.shutdown(wait=False)
             if self._appender and self._flush_time() <= time.monotonic():
-                self._guarded(Appender.start_sync)
+                self._guarded(WriteAppender.start_sync)
 
     def _sort(self, fetcher: Pool) -> None:
         """Find the entries that can be stored, and set aside those that must wait for a device."""
@@ -287,23 +287,25 @@ class WriteQueue:
             self._aside_bytes -= self._aside[0].size_bytes
             self._ready.append(self._aside.popleft())
 
-    def _fetch(self, entry: _Entry) -> None:
+    def _fetch(self, entry: _QueueEntry) -> None:
         try:
             entry.items = entry.fetch() if entry.fetch else ()
         finally:
             entry.fetch = None
             self._work.ring()
 
-    def _store(self, entry: _Entry) -> None:
+    def _store(self, entry: _QueueEntry) -> None:
         if entry.items and self._appender is None:
-            self._appender = Appender(Log(self.folder, self.job), self.failures, self._is_awaited)
-            self._guarded(Appender.open)
+            self._appender = WriteAppender(
+                Log(self.folder, self.job), self.failures, self._is_awaited
+            )
+            self._guarded(WriteAppender.open)
         for item in entry.items:
-            self._guarded(Appender.add, item)
+            self._guarded(WriteAppender.add, item)
         if entry.request == "flush":
-            self._guarded(Appender.sync)
+            self._guarded(WriteAppender.sync)
         elif entry.request == "close":
-            self._guarded(Appender.close)
+            self._guarded(WriteAppender.close)
             self._appender = None
         if self._appender and self._appender.is_busy:
             self._appender.after_writing(functools.partial(self._release, entry.size_bytes))
@@ -318,7 +320,7 @@ class WriteQueue:
 
     def _rest(self) -> None:
         """Finish what is under way, and sleep until there is more to do."""
-        self._guarded(Appender.settle, lambda: bool(self._inbox))
+        self._guarded(WriteAppender.settle, lambda: bool(self._inbox))
         secs = threading.TIMEOUT_MAX
         if self._appender and not self.failures.broken:
             secs_to_flush = max(0, self._flush_time() - time.monotonic())
