@@ -76,12 +76,12 @@ def test_rows_of_statistics_reach_a_live_reader_without_a_flush(tmp_path, monkey
     log.push()
     assert not len(tables_of(tmp_path).blocks)
 
-    due = log.due
-    assert 0 < due - time.monotonic() <= 5
+    assert 0 < log.secs_to_push() <= 5
+    due = time.monotonic() + 5
     monkeypatch.setattr(log_module.time, "monotonic", lambda: due)
     log.push()
     assert len(tables_of(tmp_path).blocks) == 1
-    assert log.due is None
+    assert log.secs_to_push() is None
     log.close()
 
 
