@@ -15,14 +15,3 @@ that relies on the inside of JAX.
 
 Every module but `order` imports jax, so import them only once a JAX value or trace has turned up.
 """
-
-# TEMPORARY: use summarystore._arrays
-from summarystore._arrays import (  # noqa: F401
-    Sharded,
-    is_array,
-    is_tracer,
-    key_data,
-    register_now,
-    register_wrapper,
-    tracing,
-)

@@ -497,10 +497,11 @@ class _CallbackHost:
         ]
         for group in unbatch.lane_groups(spec, self.lanes, signals):
             # What all devices have alike is stored by the first one that takes part.
-            statistics = []
+            statistics: list[StatisticsRows | None] = []
             if _is_first(group.measured, device):
-                on_device = self.decoder and group.statistics(self.decoder, signals["words"])
-                statistics = [on_device, spec.host_statistics]
+                if self.decoder:
+                    statistics.append(group.statistics(self.decoder, signals["words"]))
+                statistics.append(spec.host_statistics)
             is_lead = _is_first(group.due, device)
             self._deliver(group, shards, device, number, call_id, is_lead, statistics)
         return np.array([number, call_id], np.uint64).view(np.uint32)

@@ -186,7 +186,7 @@ def with_ready_arrays_on_host(
     return dataclasses.replace(spec, values=values), traced
 
 
-def _is_ready_here(array: jax.Array, label: str) -> bool:
+def _is_ready_here(array: Any, label: str) -> bool:
     if is_tracer(array):
         raise TypeError(
             f"{label} is a tracer that has escaped from its JAX transformation. Write it inside "
@@ -302,7 +302,7 @@ class OutputPlan:
                 recut(together, may_cut)
 
 
-def _has_run(array: jax.Array | None) -> bool:
+def _has_run(array: Any) -> bool:
     try:
         return array is None or bool(array.is_ready())
     except jax.errors.JaxRuntimeError:  # The step has failed, which the fetch will report.

@@ -245,7 +245,7 @@ def start_copy(array: jax.Array) -> None:
         data.copy_to_host_async()
 
 
-def is_first_holder(array: jax.Array) -> bool:
+def is_first_holder(array: Any) -> bool:
     """Return whether this is the first of the processes that hold a part of the array."""
     return min(device.process_index for device in array.sharding.device_set) == jax.process_index()
 
