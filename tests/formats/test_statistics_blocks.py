@@ -81,7 +81,7 @@ def test_rows_of_statistics_reach_a_live_reader_without_a_flush(tmp_path, monkey
     monkeypatch.setattr(log_module.time, "monotonic", lambda: due)
     log.push()
     assert len(tables_of(tmp_path).blocks) == 1
-    assert log.secs_to_push() is None
+    assert log.secs_to_push() == math.inf
     log.close()
 
 
