@@ -301,7 +301,7 @@ class _SliceStatistics:
         finite = {
             "min": float(least),
             "max": float(greatest),
-            "mean": float(min(max(mean, least), greatest)),
+            "mean": min(max(float(mean), float(least)), float(greatest)),
             "std": math.sqrt(min(1.0, float(variance / Fraction(unit) ** 2))) * unit,
             "exact": exact,
             "limit": _robust_limit(cells) or unit,
