@@ -1,7 +1,7 @@
 """The `summarystore` command: its arguments and its messages. The work is done by other packages.
 
-`extract` has that command, `logs` has `ls`, `verify` and `repair`, and `analysis` has `nans`,
-`diff` and `runs`. Each command is two functions: one declares it with `arguments`, and one runs it
+A command's module has its name, except that `logs` has the three short ones: `ls`, `verify` and
+`repair`. Each command is two functions: one declares it with `arguments`, and one runs it
 and prints with `terminal`. To add one, write those two and list the first in `_COMMANDS`.
 
 `--help` must be quick, so nothing here imports numpy until a command runs. That is why the other
@@ -14,7 +14,7 @@ import sys
 from collections.abc import Sequence
 
 import summarystore
-from summarystore._cli import analysis, arguments, extract, logs, terminal
+from summarystore._cli import arguments, diff, extract, logs, nans, runs, terminal
 from summarystore._cli.terminal import Exit
 from summarystore._errors import SummaryStoreError
 
@@ -23,9 +23,9 @@ _COMMANDS = (
     logs.add_ls,
     logs.add_verify,
     logs.add_repair,
-    analysis.add_nans,
-    analysis.add_diff,
-    analysis.add_runs,
+    nans.add_nans,
+    diff.add_diff,
+    runs.add_runs,
 )
 _DEBUG = "SUMMARYSTORE_DEBUG"
 
