@@ -48,7 +48,8 @@ def add_command(
         details: What its own help says beside that.
         examples: The arguments of two or three calls, with which its help ends.
         paths: Its positional arguments.
-        filters: Which of `FILTERS` it takes.
+        filters: Which of `FILTERS` it takes. A command that gives an answer about the current job
+            names "--all-jobs" in place of "--current".
     """
     parser = commands.add_parser(
         name,
@@ -114,6 +115,17 @@ def _add_filters(parser: argparse.ArgumentParser, wanted: Sequence[str]) -> None
     )
     add("--latest", action="store_true", help="of a step written twice, keep only the last")
     add("--current", action="store_true", help="leave out the steps that a restart abandoned")
+    if "--all-jobs" in wanted:
+        jobs = group.add_mutually_exclusive_group()
+        jobs.add_argument(
+            "--all-jobs",
+            dest="current",
+            action="store_false",
+            help="also use the steps that a restart abandoned",
+        )
+        jobs.add_argument(
+            "--current", action="store_true", default=True, help="leave them out (the default)"
+        )
 
 
 def add_copy_beside(group: argparse._ArgumentGroup) -> None:
@@ -141,6 +153,17 @@ def open_log(path: str, options: argparse.Namespace) -> Reader:
 
     with terminal.status("Opening the log..."):
         return open_log(path, storage_options=dict(options.storage_option), live=options.live)
+
+
+def abandoned_lines(reader: Reader, selection: Selection) -> list[str]:
+    """Return a line that says in which runs an answer left out abandoned steps, if it did."""
+    if not selection.current:
+        return []
+    runs = [run for run in reader.runs() if selection.has_run(run) and reader.status(run).abandoned]
+    if not runs:
+        return []
+    where = f"run {runs[0]!r}" if len(runs) == 1 else terminal.count(len(runs), "run")
+    return [f"Left out the steps that a restart abandoned in {where}; --all-jobs includes them."]
 
 
 def join_negative_steps(argv: Sequence[str]) -> list[str]:
