@@ -25,7 +25,9 @@ from summarystore._format.stats import Measures, Stats
 
 _T = TypeVar("_T")
 
-MAX_CURVES = 64
+FEW_CURVES = 64
+"""Up to so many curves of one array are copied into the index, and for stock TensorBoard."""
+
 _MAX_RANK = 64
 _MAX_ELEMENTS = 1 << 62
 # No stored byte stands behind the shape of an empty array, so these bound what it may claim.
@@ -190,7 +192,13 @@ class Series(Frozen, frozen=True, kw_only=True, omit_defaults=True):
     dtype: str
     member: str = ""
     members: tuple[str, ...] = ()
-    curves: Annotated[int, Meta(ge=0, le=MAX_CURVES)] = 0
+    curves: Annotated[int, Meta(ge=0, le=FEW_CURVES)] = 0
+    lanes: Annotated[int, Meta(ge=0, le=(1 << 31) - 1)] = 0
+    """A count of curves that `curves` cannot hold. A reader that ignores it still has the array."""
+
+    @property
+    def curve_count(self) -> int:
+        return self.curves or self.lanes
 
     @classmethod
     def of(cls, array: Array) -> Self:
@@ -200,7 +208,8 @@ class Series(Frozen, frozen=True, kw_only=True, omit_defaults=True):
             dtype=array.dtype,
             member=array.member,
             members=array.members,
-            curves=array.curves,
+            curves=array.curves if array.curves <= FEW_CURVES else 0,
+            lanes=array.curves if array.curves > FEW_CURVES else 0,
         )
 
 
@@ -235,8 +244,8 @@ class ArrayHeader(Frozen, frozen=True, kw_only=True, omit_defaults=True):
 
     def to_array(self, call: Call, series: Series) -> Array:
         checked, shape = self.checked(), self.shape
-        if series.curves > math.prod(shape):
-            raise ValueError(f"the shape {shape} cannot hold {series.curves} curves")
+        if series.curve_count > math.prod(shape):
+            raise ValueError(f"the shape {shape} cannot hold {series.curve_count} curves")
         batch = bool(self.batch and shape and series.dtype != TEXT)
         if batch and shape[0] > _MAX_EMPTY_ITEMS and not all(shape):
             raise ValueError(
@@ -254,7 +263,7 @@ class ArrayHeader(Frozen, frozen=True, kw_only=True, omit_defaults=True):
             member=series.member,
             members=series.members,
             source=None if source is None else Source(shape=source.shape, dtype=source.dtype),
-            curves=series.curves,
+            curves=series.curve_count,
         )
 
 

@@ -653,7 +653,7 @@ class TableBuilder:
 
 def _is_copied_to_index(chunk: Chunk) -> bool:
     array, size = chunk.array, chunk.box.size
-    if not (array.curves or array.member):
+    if not (0 < array.curves <= headers.FEW_CURVES or array.member):
         return False
     items = math.prod(size) if array.curves else size[0] if array.batch else 1
     return len(chunk.data) <= min(_INLINE_BYTES, _INLINE_ITEM_BYTES * items)

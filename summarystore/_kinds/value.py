@@ -22,7 +22,6 @@ from summarystore._kinds.protocol import IDS, ArrayLike, Content, Kind, Names, P
 from summarystore._kinds.tensor import Scalar, Tensor
 from summarystore._kinds.text import Text
 
-_MAX_CURVES = 64
 _PLAIN = Content(None)
 
 
@@ -133,13 +132,13 @@ class Value:
             replicas: Whether those axes hold copies of one number, which make one curve.
 
         Returns:
-            0 if each lane holds more than a number, or if the curves would swamp a dashboard.
+            0 if each lane holds more than a real number.
         """
         is_plain = self.kind is Tensor and self.content.item_ndim is None
         if not (is_plain and shape and shape[lane_ndim:] in ((), (1,))):
             return 0
         count = min(math.prod(shape), 1) if replicas else math.prod(shape)
-        return count if count <= _MAX_CURVES and is_real(self.data.dtype) else 0
+        return count if is_real(self.data.dtype) else 0
 
     def warning(self, items: Sequence[np.ndarray]) -> str | None:
         """Return what the kind has to tell the user about items that `finish` has yet to see."""

@@ -2,7 +2,7 @@
 
 A curve is a tag's scalars over the steps. A number that was written under `vmap` or on several
 devices is a small array, and has a curve for each of its elements: its lanes, named `<tag>/<lane>`.
-The index holds the bits of a scalar and a copy of a small array, so a curve rarely reads a record.
+The index holds the bits of a scalar and a copy of up to 64 lanes, so few curves read a record.
 """
 
 import collections
@@ -22,6 +22,8 @@ from summarystore._read.selection import SelectedRows
 from summarystore._read.summary import Summary, summary_at
 
 _POINTS_AT_ONCE = 1 << 16
+# A header can claim any number of lanes, and each gets a name. Even compressed, they take bytes.
+_MAX_LANES_PER_BYTE = 64
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
@@ -68,8 +70,11 @@ class Curves:
         self.of_tag: dict[str, dict[str, None]] = collections.defaultdict(dict)
         self.tags_of: dict[str, set[str]] = collections.defaultdict(set)
         self.lanes, names = np.zeros(len(index.series), np.int32), []
+        sizes = np.bincount(index.entries["series"], index.entries["size"])
         for number in index.listed_series:
             series = index.series.values[number]
+            if series.lanes > _MAX_LANES_PER_BYTE * sizes[number]:
+                continue
             for name in _curve_names(series):
                 self.of_tag[series.tag][name] = None
                 self.tags_of[name].add(series.tag)
@@ -81,9 +86,9 @@ class Curves:
 
 
 def _curve_names(series: Series) -> list[str]:
-    if series.curves > 1:
-        return [f"{series.tag}/{lane}" for lane in range(series.curves)]
-    return [series.tag] if series.curves or series.kind == _kinds.SCALAR else []
+    if series.curve_count > 1:
+        return [f"{series.tag}/{lane}" for lane in range(series.curve_count)]
+    return [series.tag] if series.curve_count or series.kind == _kinds.SCALAR else []
 
 
 def scalar_blocks(rows: SelectedRows) -> Iterator[ScalarBlock]:

@@ -35,6 +35,17 @@ def test_each_lane_of_a_mapped_number_is_a_curve(tmp_path):
     assert reader.frame("*/1")["value"].tolist() == [10, 11, 12]
 
 
+@pytest.mark.parametrize("lanes", [65, 300])
+def test_any_number_of_lanes_has_curves(tmp_path, lanes):
+    with ss.Writer(tmp_path) as writer:
+        mapped = jax.vmap(lambda step, x: writer.write(step, {"loss": x}), (None, 0))
+        for step in range(2):
+            mapped(step, np.arange(lanes) + 1000.0 * step)
+    reader = ss.Reader(tmp_path)
+    assert reader.curves("loss") == [f"loss/{lane}" for lane in range(lanes)]
+    assert reader.scalars("loss/64")["value"].tolist() == [64, 1064]
+
+
 def test_a_curve_goes_on_where_a_scalar_becomes_an_array_of_one(tmp_path):
     with ss.Writer(tmp_path) as writer, pytest.warns(RuntimeWarning, match="loss"):
         for step, value in enumerate([0.5, np.array([1.5], np.float32), 2]):
