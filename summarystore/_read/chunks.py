@@ -75,7 +75,8 @@ class ChunkedBody(Body):
             lines = tables.chunks["series"][list(numbers)].tolist()
             member_of = {line: tables.series(line).member for line in set(lines)}
             for line, chunk in zip(lines, StoredChunk.at(files[0], list(numbers)), strict=True):
-                arrays.get(member_of[line], []).append(chunk)
+                if member_of[line] in arrays:  # Only the main array can declare a member.
+                    arrays[member_of[line]].append(chunk)
         return cls(arrays.pop(""), complete=complete, members=arrays)
 
     def read(self, index: Any) -> Any:
@@ -476,11 +477,12 @@ class StoredChunk:
             yield from tables.names(tables.chunks.take([chunk._row for chunk in group]))
 
     def fetch(self) -> Buffer:
-        """Return the chunk's data: the index's own copy if it is small, or else the record's.
+        """Return the chunk's data: the index's own copy if it has one, or else the record's.
 
-        This is where a read reaches storage. The record's checksum is checked, and so is that it
-        is the chunk that the index promised. Within `files.expecting`, neighbouring records share
-        one request.
+        The index has copies of curves, and of members with up to 64 bytes an item. For any other
+        chunk, this is where a read reaches storage. The record's checksum is checked, and so is
+        that it is the chunk that the index promised. Within `files.expecting`, neighbouring records
+        share one request.
         """
         entry = self.entry
         data = entry.inline()

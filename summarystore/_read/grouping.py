@@ -17,6 +17,9 @@ Columns = dict[str, np.ndarray]
 
 LAST_STEP = np.iinfo(np.int64).max
 
+NO_POSITION = -1
+"""Pads a row of `at` that has fewer loops around it than the others."""
+
 
 class Numbering(Generic[_T]):
     """Numbers values from 0 as they come, so that a column of integers can stand for them."""
@@ -153,6 +156,11 @@ def matches(wanted: Sequence[np.ndarray], keys: Sequence[np.ndarray]) -> np.ndar
     found[order] = order[is_start][np.cumsum(is_start) - 1]
     found = found[len(keys[0]) :]
     return np.where(found < len(keys[0]), found, -1)
+
+
+def at_columns(at: np.ndarray) -> Columns:
+    """Return a matrix of `at` as the columns "at0", "at1" and so on, which a data frame takes."""
+    return {f"at{loop}": positions for loop, positions in enumerate(at.T)}
 
 
 def padded(rows: Sequence[Sequence[int]], fill: int) -> np.ndarray:

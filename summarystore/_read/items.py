@@ -20,7 +20,7 @@ from summarystore._format import codecs, dtypes
 from summarystore._format.tables import FOREIGN, Tables
 from summarystore._read import grouping
 from summarystore._read.chunks import StoredChunk
-from summarystore._read.grouping import Columns
+from summarystore._read.grouping import NO_POSITION, Columns
 from summarystore._read.run_index import RunIndex, TableRows
 from summarystore._read.summary import Summaries, Summary, body_of, checked_index, summary_at
 
@@ -59,6 +59,8 @@ class Items(Sequence[Any]):
         self.summaries: Sequence[Summary] = Summaries.of(rows.index, rows.entries)
         self._columns = ItemColumns(rows.index, rows.entries)
         self._steps, self._intact = rows.column("step"), rows.index.are_intact(rows.entries)
+        used, self._at_numbers = grouping.distinct(rows.column("at"))
+        self._ats = grouping.padded([rows.index.ats.values[n] for n in used.tolist()], NO_POSITION)
         self._counts = self._columns.counts
         self._starts = np.append(0, np.cumsum(self._counts))
         self._recent: tuple[int, Summary] | None = None
@@ -89,9 +91,13 @@ class Items(Sequence[Any]):
         return recent[1], index - self._starts.item(number)
 
     def table(self) -> Columns:
-        """Return the columns "name", "step" and "item", and one for each field."""
+        """Return the columns "name", "step" and "item", one for each loop, and one for each field.
+
+        The loops' columns are "at0", "at1" and so on. A field of such a name takes its place.
+        """
         own = {"name": np.array(self.names, object), "step": self.steps, "item": self.positions}
-        return own | {name: values for name, values in self.fields.items() if name not in own}
+        fields = {name: values for name, values in self.fields.items() if name not in own}
+        return own | grouping.at_columns(self.at) | fields
 
     @cached_property
     def names(self) -> list[str | None]:
@@ -108,6 +114,11 @@ class Items(Sequence[Any]):
     def steps(self) -> np.ndarray:
         """Each item's step."""
         return self._only_kept(np.repeat(self._steps, self._counts))
+
+    @cached_property
+    def at(self) -> np.ndarray:
+        """A row for each item with its positions in the loops around its write, padded with -1."""
+        return self._ats[self._at_numbers[self.numbers]]
 
     @cached_property
     def numbers(self) -> np.ndarray:

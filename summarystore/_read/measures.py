@@ -16,7 +16,7 @@ from summarystore._format import codecs, dtypes, stats
 from summarystore._format.stats import Measures
 from summarystore._format.tables import FOREIGN, Tables
 from summarystore._read import grouping, scalars
-from summarystore._read.grouping import Columns
+from summarystore._read.grouping import NO_POSITION, Columns
 from summarystore._read.run_index import RunIndex
 from summarystore._read.selection import SelectedRows
 from summarystore._read.statistics import IDENTITY, StatisticsReader
@@ -25,8 +25,8 @@ from summarystore._read.summary import Summaries, Summary, body_of, summary_at
 PUBLIC = "step", "at", "min", "max", "mean", "rms", "zero_fraction", "nan_count", "inf_count"
 """The columns of `Reader.statistics`."""
 
-NO_POSITION, NO_ORDER = -1, np.iinfo(np.int64).min
-"""What pads the columns "at" and "order"."""
+NO_ORDER = np.iinfo(np.int64).min
+"""Pads the column "order"."""
 
 _UNMEASURED = (math.nan,) * 5 + (0, 0)
 _ENTRIES_AT_ONCE = 1 << 16

@@ -141,6 +141,9 @@ class Reader:
         rows = Selection(steps=[step], at=at).rows(index, [tag])
         if not len(rows.entries):
             raise KeyError(_why_absent(index, tag, step, at))
+        # A restart's write is the later one, even if its host's clock says otherwise.
+        if len(rows.entries) > 1 and len((current := rows.current()).entries):
+            rows = current
         return summary_at(index, rows.entries.item(-1))
 
     def summaries(
@@ -294,7 +297,7 @@ class Reader:
     def items(self, tag: str, run: str | None = None, *, current: bool = False) -> Items:
         """Return a tag's items over all steps, as a sequence of arrays that suits a data loader.
 
-        The sequence also has the items' `names`, `steps` and `fields`, and `locate(i)`.
+        The sequence also has the items' `names`, `steps`, `at` and `fields`, and `locate(i)`.
 
         Raises:
             KeyError: There is no such tag.
@@ -308,7 +311,8 @@ class Reader:
 
         Returns:
             The arrays "name", "step" and "item", and one for each field or column. Where an item
-            lacks a field, a number is NaN and a string is None.
+            lacks a field, a number is NaN and a string is None. Items that were written in a loop
+            also have their `at`, as "at0", "at1" and so on.
 
         Raises:
             KeyError: There is no such tag.
@@ -319,7 +323,8 @@ class Reader:
     def done(self, tag: str, run: str | None = None) -> set[str]:
         """Return the names of the items whose whole write is intact, for a restarted job to skip.
 
-        The set is empty if the tag is yet to be written.
+        The set is empty if the tag is yet to be written. Only a record's checksum shows that it is
+        intact, so the first call reads the run's files once, without decoding them.
 
         Example:
             ```python
@@ -332,7 +337,9 @@ class Reader:
             if close := _nearest(tag, _tags_of(runs), cutoff=0.8):
                 _warn(f"There is no tag {tag!r}, so nothing is done. Is it {close[0]!r}?")
             return set()
-        return items.intact_names(Selection().rows(_holding(runs, tag), [tag]))
+        name = _holding(runs, tag).name
+        self.log.check_run(name)
+        return items.intact_names(Selection().rows(self.log.runs[name], [tag]))
 
     def hparams(self, run: str | None = None) -> dict[str, Any]:
         """Return a run's settings, with nested names joined by dots. Later values win."""
@@ -341,18 +348,19 @@ class Reader:
             found |= dialects.settings(each.tag, each.read())
         return found
 
-    def first_nonfinite(self, run: str | None = None, *, current: bool = False) -> list[Summary]:
+    def first_nonfinite(self, run: str | None = None, *, current: bool = True) -> list[Summary]:
         """Return where a NaN or Inf first shows: the earliest step, then the earliest to execute.
 
         Summaries whose order cannot be told apart are all given, and the list is empty if all
-        values are finite. No array is read.
+        values are finite. No array is read. Steps that a restart abandoned count only with
+        `current=False`.
         """
         selected = (Selection(current=current).rows(index) for index in self._runs(run))
         found = [summary for rows in selected for summary in contents.first_nonfinite(rows)]
         step = min((summary.step for summary in found), default=None)
         return [summary for summary in found if summary.step == step]
 
-    def growth(self, run: str | None = None, *, current: bool = False) -> Growth | None:
+    def growth(self, run: str | None = None, *, current: bool = True) -> Growth | None:
         """Return where magnitudes began to grow before the first NaN or Inf, or None."""
         return growth.find_growth(Selection(current=current).rows(self._only(run)))
 

@@ -1,13 +1,18 @@
 """Works out which jobs of a run followed which, and what a later one abandoned of an earlier one.
 
-Say a job wrote `loss` up to step 150, and was restarted from a checkpoint of step 100. The log
-keeps both jobs' steps 100 to 150, and `current=True` leaves out those of the first. The rules:
+Say a job wrote up to step 150, and was restarted from a checkpoint of step 100. The log keeps both
+jobs' steps 100 to 150, and `current=True` leaves out those of the first. Most logs do not say that
+a job is a restart, so it is inferred, first from the clocks and then from the steps:
 
-- A job follows another if it started after the other last wrote. Jobs that overlap in time, such
-  as a trainer and an evaluator, replace nothing of each other's.
-- For each tag, a job's steps are abandoned from the lowest step at which a job that follows it
-  wrote that tag.
-- A restart marker does the same for every tag, also within the job that wrote the marker.
+- A job follows another if it started after the other last wrote, give or take the difference of
+  two hosts' clocks. Jobs that run side by side replace nothing of each other's.
+- A job restarts one that it follows if it goes back into the steps at which that one wrote the same
+  tags. It abandons that job's work from this step on, in every tag. Settings that it writes again
+  at step 0 do not move the step.
+- A job that shares only tags which the other seldom wrote is an evaluator. It replaces only those
+  tags, and nothing at all if it wrote a single step.
+- A restart marker needs no inference. It abandons every tag of every job that its own follows, and
+  also what its own job wrote before it.
 - A named item is replaced only by an item of its own name at its own step.
 """
 
@@ -21,13 +26,19 @@ from summarystore._format import records
 from summarystore._format.records import Note
 from summarystore._format.tables import FOREIGN, NO_LINE
 from summarystore._read import grouping
-from summarystore._read.grouping import LAST_STEP, Numbering
+from summarystore._read.grouping import LAST_STEP, Columns, Numbering
 from summarystore._read.items import ItemColumns
 from summarystore._read.run_index import RunIndex
 from summarystore._read.tallies import TallyIndex
 
-# Another machine's clock may be ahead of this one's.
-_CLOCK_SKEW_SECS = 600
+# Another writer's time that is further ahead of this machine's clock was made up by its caller.
+_MAX_FUTURE_SECS = 600
+# The clock of a restart's host may be so far behind that of the job before it.
+_CLOCK_SKEW_SECS = 90
+# Jobs that start so close together were launched together, and their clocks are believed.
+_LAUNCH_SECS = 10
+# A tag is seldom written if its job wrote another at this many times as many steps.
+_SELDOM = 10
 
 
 class Restarts:
@@ -39,7 +50,8 @@ class Restarts:
     Attributes:
         jobs: The names of the jobs, oldest first.
         last_write: The time of the run's last write, by the writer's clock.
-        happened: Whether any job follows another, or wrote a restart marker.
+        happened: Whether any job follows another, or wrote a restart marker. If not, nothing is
+            abandoned.
         is_abandoned: A mask of the index's entries.
         replaced_items: For each entry that has only some items replaced, their positions.
     """
@@ -53,19 +65,26 @@ class Restarts:
             if note.event in (records.OPENED, records.RESTART)
         ]
         starts, ends = _lifetimes(index, notes, len(self._jobs))
-        order = np.argsort(starts, kind="stable")
-        self.jobs = [self._jobs.values[job] for job in order[np.isfinite(starts[order])]]
         self.last_write = max(filter(math.isfinite, ends.tolist()), default=None)
+        is_job = np.isfinite(starts)
+        coverage = _Coverage(index, is_job) if is_job.sum() > 1 else None
+        if coverage:
+            coverage.correct_clocks(starts, ends)
+        order = np.argsort(starts, kind="stable")
+        self.jobs = [self._jobs.values[job] for job in order[is_job[order]]]
         self._rank = np.argsort(order)
         # For each job, the lowest rank of a job that follows it. All higher ranks do too.
-        self._follower = np.maximum(self._rank + 1, starts[order].searchsorted(ends))
+        over = np.minimum(ends, np.maximum(ends - _CLOCK_SKEW_SECS, starts + _LAUNCH_SECS))
+        self._follower = np.maximum(self._rank + 1, starts[order].searchsorted(over))
         self._markers = _markers(notes)
         self.happened = bool(self._markers) or bool((self._follower < len(self.jobs)).any())
 
         self.is_abandoned = np.zeros(len(index.entries["step"]), bool)
         self.replaced_items: dict[int, frozenset[int]] = {}
+        self._coverage = coverage
         if self.happened:
-            self._rewind_keys, self._rewind_kept = self._rewinds(index)
+            if coverage:
+                coverage.find_restarts(self._rank, self._follower)
             self._abandon_steps(index)
             self._judge_named_items(index)
 
@@ -82,11 +101,8 @@ class Restarts:
         kept, follower = np.full(len(job), LAST_STEP), self._follower[job]
         if not self.happened:
             return kept
-        if len(keys := self._rewind_keys):
-            wanted = self._key(tag, follower)
-            at = keys.searchsorted(wanted).clip(max=len(keys) - 1)
-            is_rewound = (keys[at] >= wanted) & (keys[at] // len(self._jobs) == tag)
-            kept = np.where(is_rewound, self._rewind_kept[at], kept)
+        if self._coverage:
+            kept = self._coverage.last_kept(job, tag)
         # A marker abandons what its own job wrote before it...
         for number, own in grouping.groups(job) if self._markers else ():
             if markers := self._markers.get(number):
@@ -99,27 +115,6 @@ class Restarts:
             by_rank[self._rank[number]] = min(step for _, step in markers)
         return np.minimum(kept, _least_from(by_rank)[follower])
 
-    def _key(self, tag: np.ndarray, rank: np.ndarray) -> np.ndarray:
-        """One integer that sorts by tag, and then by a job's rank."""
-        return tag.astype(np.int64) * len(self._jobs) + rank
-
-    def _rewinds(self, index: RunIndex) -> tuple[np.ndarray, np.ndarray]:
-        """The sorted keys of each tag and job that wrote it, and the last step that each keeps.
-
-        That is the step before the lowest at which this job, or any later one, wrote the tag.
-        """
-        tallies = index.cached(TallyIndex).of_tags(index.statistics_tags)
-        tags = np.append(index.column("tag", index.listed), tallies["tag"])
-        ranks = self._rank[np.append(index.column("job", index.listed), tallies["job"])]
-        steps = np.append(index.column("step", index.listed), tallies["first_step"])
-        is_job = ranks < len(self.jobs)
-        keys, steps = self._key(tags, ranks)[is_job], steps[is_job]
-        order = grouping.order_by(keys, steps)
-        newest_first = order[grouping.starts([keys], order)][::-1]
-        starts_tag = grouping.starts([keys[newest_first] // len(self._jobs)])
-        lowest = ~grouping.running_max(~steps[newest_first], starts_tag)  # A running minimum.
-        return keys[newest_first][::-1], np.maximum(lowest, -LAST_STEP)[::-1] - 1
-
     def _abandon_steps(self, index: RunIndex) -> None:
         job, tag, step = (index.column(name, index.listed) for name in ("job", "tag", "step"))
         seq, offset, clock = index.table_columns(index.listed, "seq", "offset", "clock")
@@ -127,11 +122,12 @@ class Restarts:
         self.is_abandoned[index.listed] = step > self.last_kept(job, tag, moment)
 
     def _judge_named_items(self, index: RunIndex) -> None:
-        """Where a batch with names lies in abandoned steps, decide for each item instead."""
+        """Decide for each named item in an abandoned step, or in one that several jobs wrote."""
         arrays = index.listed[index.column("chunk_count", index.listed) > 0]
-        keys = [index.column("tag", arrays), index.column("step", arrays)]
-        abandoned = [key[self.is_abandoned[arrays]] for key in keys]
-        entries = arrays[grouping.matches(keys, abandoned) >= 0]  # Both the old and the new.
+        *keys, jobs = (index.column(name, arrays) for name in ("step", "tag", "job"))
+        first = grouping.matches(keys, keys)
+        is_disputed = self.is_abandoned[arrays] | (jobs != jobs[first])
+        entries = arrays[np.isin(first, first[is_disputed])]  # Both the old and the new.
         has_names = index.chunks_of(entries)["names"] != NO_LINE
         entries = np.unique(np.repeat(entries, index.column("chunk_count", entries))[has_names])
 
@@ -152,6 +148,154 @@ class Restarts:
                     self.replaced_items[entry] = frozenset(replaced)
 
 
+class _Coverage:
+    """The steps that each job covered in each of its tags, and the restarts that they show.
+
+    It has a row for each pair of a tag and a job, sorted by both. Step 0 is set apart throughout,
+    because a job may write its settings there wherever it resumes.
+    """
+
+    def __init__(self, index: RunIndex, is_job: np.ndarray) -> None:
+        self._job_count = len(is_job)
+        spans = _spans(index)
+        spans = grouping.take(spans, is_job[spans["job"]])
+        keys = self._key(spans["job"], spans["tag"])
+        order = grouping.order_by(keys)
+        firsts = np.flatnonzero(grouping.starts([keys], order))
+        self._keys = keys[order[firsts]]
+        self._tag, self._job = np.divmod(self._keys, self._job_count)
+        self._tag_bounds = self._tag.searchsorted(np.arange(len(index.tag_names) + 1))
+
+        # These three leave out step 0, so a row of settings has a count of 0.
+        self._count = np.add.reduceat(spans["count"][order], firsts)
+        first = np.minimum.reduceat(spans["first"][order], firsts)
+        self._last = np.maximum.reduceat(spans["last"][order], firsts)
+
+        # A row begins at step 0 only if it goes on from there without a jump: at its own pace, or
+        # to the step that follows 0 in the other jobs too.
+        has_zero = np.logical_or.reduceat(spans["has_zero"][order], firsts)
+        pace = (self._last.astype(float) - first) / (self._count - 1).clip(1)
+        lowest = _reduce_by(np.minimum, self._tag, first, LAST_STEP)
+        goes_on = (self._count == 0) | (first <= pace) | (first == lowest[self._tag])
+        self._begin = np.where(has_zero & goes_on, np.minimum(first, 0), first)
+
+        self._most = _reduce_by(np.maximum, self._job, self._count, 0)[self._job]
+        self._job_last = _reduce_by(np.maximum, self._job, self._last, -LAST_STEP)[self._job]
+        # The last step that stays of each row, and of each job in all its tags.
+        self._row_kept = np.full(len(self._keys), LAST_STEP)
+        self._job_kept = np.full(self._job_count, LAST_STEP)
+
+    def _key(self, job: np.ndarray, tag: np.ndarray) -> np.ndarray:
+        return tag.astype(np.int64) * self._job_count + job
+
+    def _rows_of(self, tag: int) -> np.ndarray:
+        return np.arange(self._tag_bounds[tag], self._tag_bounds[tag + 1])
+
+    def correct_clocks(self, starts: np.ndarray, ends: np.ndarray) -> None:
+        """Move a job behind the one that it resumed, where its clock puts it before that one.
+
+        That happens when the first job was shorter than the clocks differ. It shows in that the
+        earliest job to write a tag begins in the middle of another's steps.
+        """
+        for job, own in grouping.groups(self._job):
+            row = own[self._count[own].argmax()]
+            rows, begin = self._rows_of(self._tag[row]), self._begin[row]
+            jobs = self._job[rows]
+            if starts[job] > starts[jobs].min():
+                continue
+            resumed = jobs[(self._begin[rows] < begin) & (begin <= self._last[rows])]
+            resumed = resumed[starts[resumed] >= starts[job] + _LAUNCH_SECS]
+            end = ends[resumed].min(initial=np.inf)
+            if end <= starts[job] + _CLOCK_SKEW_SECS:
+                starts[job] = np.nextafter(end, np.inf)
+                ends[job] = max(ends[job], starts[job])
+
+    def find_restarts(self, rank: np.ndarray, follower: np.ndarray) -> None:
+        """Work out what each job abandoned. The arguments are those of `Restarts`, by job."""
+        first_follower = _reduce_by(np.minimum, self._tag, follower[self._job], LAST_STEP)
+        totals = np.bincount(self._tag, self._count)
+        for job, own in grouping.groups(self._job):
+            shared = own[first_follower[self._tag[own]] <= rank[job]]
+            if len(shared):
+                # The job is judged by the tag that the other jobs wrote most, such as the loss.
+                by_others = totals[self._tag[shared]] - self._count[shared]
+                best = np.lexsort([self._begin[shared], -by_others, self._count[shared] == 0])[0]
+                self._abandon(shared[best], shared, follower <= rank[job])
+
+    def _abandon(self, lead: int, shared: np.ndarray, is_followed: np.ndarray) -> None:
+        """Apply one job, given the rows that it shares with the jobs that it follows."""
+        begin, last = self._begin[lead], self._last[lead]
+        rows = self._rows_of(self._tag[lead])
+        rows = rows[is_followed[self._job[rows]]]
+        is_frequent = (self._count[rows] * _SELDOM > self._most[rows]) | (self._most[rows] == 0)
+        is_entered = (self._begin[rows] <= last) & (begin <= self._job_last[rows])
+        is_affected = is_frequent | (self._count[lead] > 1)
+        # Going back into a stretch of steps also undoes the jobs that went on from it. Going back
+        # to a job of one step, such as the evaluation of a checkpoint, undoes only that job.
+        if not (is_entered & is_affected & (self._last[rows] > self._begin[rows])).any():
+            is_affected &= is_entered
+        if not is_affected.any():
+            return
+
+        # A tag whose steps stay far below the lead's counts something else, such as epochs.
+        stepped = shared[self._count[shared] > 0]
+        step = self._begin[stepped[self._last[stepped] >= begin // 2]].min(initial=begin)
+        restarted = self._job[rows[is_affected & is_frequent]]
+        self._job_kept[restarted] = np.minimum(self._job_kept[restarted], _before(step))
+
+        # Such a tag, and each tag of an evaluator, is replaced from its own first step.
+        if is_frequent[is_affected].all():
+            stepped = stepped[self._begin[stepped] < step]
+        tags = self._tag[stepped]
+        counts = self._tag_bounds[tags + 1] - self._tag_bounds[tags]
+        theirs = grouping.ranges(self._tag_bounds[tags], counts)
+        is_hit = np.isin(self._job[theirs], self._job[rows[is_affected]])
+        kept = np.repeat(_before(self._begin[stepped]), counts)
+        np.minimum.at(self._row_kept, theirs[is_hit], kept[is_hit])
+
+    def last_kept(self, job: np.ndarray, tag: np.ndarray) -> np.ndarray:
+        """Return the highest step that no inferred restart abandoned, for each job and tag."""
+        kept, wanted = self._job_kept[job], self._key(job, tag)
+        if not len(self._keys):
+            return kept
+        row = self._keys.searchsorted(wanted).clip(max=len(self._keys) - 1)
+        return np.where(self._keys[row] == wanted, np.minimum(kept, self._row_kept[row]), kept)
+
+
+def _spans(index: RunIndex) -> Columns:
+    """A row for each step of each tag and job, and for each tally of statistics.
+
+    "first" and "count" leave out step 0, and "has_zero" says whether that is there too.
+    """
+    step, tag, job = (index.column(name, index.listed) for name in ("step", "tag", "job"))
+    is_new = grouping.firsts(step, tag, job)
+    step, tallies = step[is_new], index.cached(TallyIndex).of_tags(index.statistics_tags)
+    first = np.append(step, tallies["first_step"])
+    has_zero = first == 0
+    count = np.append(np.ones_like(step), tallies["steps"]) - has_zero
+    first = np.where(has_zero, np.append(step, tallies["stride"]), first)
+    return {
+        "tag": np.append(tag[is_new], tallies["tag"]),
+        "job": np.append(job[is_new], tallies["job"]),
+        "first": np.where(count > 0, first, LAST_STEP),
+        "last": np.append(step, tallies["last_step"]),
+        "count": count,
+        "has_zero": has_zero,
+    }
+
+
+def _reduce_by(combine: np.ufunc, group: np.ndarray, values: np.ndarray, start: int) -> np.ndarray:
+    """For each number that `group` may hold, combine the values that have it."""
+    found = np.full(group.max(initial=0) + 1, start, np.int64)
+    combine.at(found, group, values)
+    return found
+
+
+def _before(step: np.ndarray) -> np.ndarray:
+    """The step before, without wrapping around at the lowest."""
+    return np.maximum(step, -LAST_STEP) - 1
+
+
 def _lifetimes(
     index: RunIndex, notes: list[tuple[int, Note]], job_count: int
 ) -> tuple[np.ndarray, np.ndarray]:
@@ -161,7 +305,7 @@ def _lifetimes(
     job, (clock, seq) = index.column("job", entries), index.table_columns(entries, "clock", "seq")
     opened = np.array([indexed.opened for indexed in index.files])[index.column("file", entries)]
     # Other writers store the caller's time. One before the file or after today is no clock's.
-    is_clock = (clock >= opened) & (clock <= time.time() + _CLOCK_SKEW_SECS)
+    is_clock = (clock >= opened) & (clock <= time.time() + _MAX_FUTURE_SECS)
     clock = np.where(is_clock | (seq != FOREIGN), clock, opened)
     # TensorFlow gives the time of opening in whole seconds.
     opened = np.where(opened % 1, opened, np.minimum(opened + 1, clock))

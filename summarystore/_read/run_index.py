@@ -4,6 +4,10 @@ A `FileIndex` has a row for each scalar, chunk and block of statistics in one fi
 it. One summary may have chunks in several files, and a copied file may hold the same rows again.
 `RunIndex.extend` sorts that out. It works on numpy columns throughout, so a million summaries cost
 no million objects; a `Summary` is made from an entry only when someone asks for it.
+
+The tables are described in `_format/tables.py`. A row there has only numbers, and refers to "lines"
+of JSON for the rest, such as its tag. Its "slot" is its position among the values of its record,
+and its "place" adds the record's offset. A "member" is an array beside a summary's main one.
 """
 
 from __future__ import annotations

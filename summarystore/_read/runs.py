@@ -141,6 +141,10 @@ class OpenLog:
         """Check the files' records. Without `payloads`, skip those that reading summaries will."""
         self._check(file_index.check_file if payloads else file_index.check_between_chunks)
 
+    def check_run(self, run: str) -> None:
+        """Check every record of one run."""
+        self._check(lambda each: file_index.check_file(each) if each.file.run == run else each)
+
     def verify(self, progress: Callable[[int, int], None] | None) -> None:
         """Check every record, telling `progress` the bytes done and the bytes to do in all."""
         total = sum(each.file.size_bytes for each in self._files.values() if not each.checked)

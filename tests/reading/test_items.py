@@ -134,3 +134,26 @@ def test_the_intact_part_of_a_damaged_array_is_read_and_its_call_is_then_not_don
     values, intact = reader.summaries()[0].read_intact(np.s_[:, 7])
     assert (values.tolist(), intact.tolist()) == ([7, 0, vectors[2, 7]], [True, False, True])
     assert reader.done("x") == {"d"}
+
+
+def test_items_that_were_written_in_a_loop_say_their_position_in_it(tmp_path):
+    with ss.Writer(tmp_path) as writer:
+        for at in (0, 4), (1, 5), 2:
+            writer.write(9, {"heads": ss.Table({"entropy": [1.0, 2.0]})}, at=at)
+    reader = ss.Reader(tmp_path)
+    table = reader.table("heads")
+    assert list(table) == ["name", "step", "item", "at0", "at1", "entropy"]
+    assert table["at0"].tolist() == [0, 0, 1, 1, 2, 2]
+    assert reader.items("heads").at[::2].tolist() == [[0, 4], [1, 5], [2, -1]]
+
+
+def test_an_item_with_damaged_pixels_is_not_done_in_a_large_log(tmp_path):
+    photos = np.random.default_rng(0).integers(0, 256, (3, 1, 1024, 1024, 3), np.uint8)
+    with ss.Writer(tmp_path) as writer:
+        for step, photo in enumerate(photos):
+            writer.write(step, {"out": ss.Image(photo, names=[str(step)], format="raw")})
+    (file,) = tmp_path.iterdir()
+    data = bytearray(file.read_bytes())
+    data[data.index(photos[1].tobytes()[:64])] ^= 1
+    file.write_bytes(data)
+    assert ss.Reader(tmp_path).done("out") == {"0", "2"}

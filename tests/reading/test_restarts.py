@@ -1,5 +1,7 @@
 """What a restart abandons, and how a run ends."""
 
+import time
+
 import numpy as np
 import pytest
 from tensorboard.compat.proto.event_pb2 import Event, SessionLog
@@ -21,20 +23,124 @@ def points(reader, tag="loss", **options):
     return list(zip(found["step"].tolist(), found["value"].tolist(), strict=True))
 
 
-def test_a_later_job_replaces_each_tag_from_its_first_step_of_it(tmp_path):
+def kept(folder, tag):
+    return ss.Reader(folder).steps(tag, current=True).tolist()
+
+
+def test_a_restart_abandons_every_tag_from_the_step_that_it_went_back_to(tmp_path):
     job(tmp_path, 1, range(6), ["loss", "other"], wall_time=4e9)
     job(tmp_path, 2, [4, 5, 6], wall_time=1.0)
     job(tmp_path, 3, [3, 4])
     reader = ss.Reader(tmp_path)
 
     assert points(reader, current=True) == [(0, 1), (1, 1), (2, 1), (3, 3), (4, 3)]
-    assert len(points(reader)) == 11 and len(points(reader, "other", current=True)) == 6
-    assert reader.steps("loss", current=True).tolist() == [0, 1, 2, 3, 4]
+    assert len(points(reader)) == 11 and kept(tmp_path, "other") == [0, 1, 2]
     assert reader.statistics("loss", current=True)["max"].tolist() == [1, 1, 1, 3, 3]
-    assert len(reader.summaries(current=True)) == len(reader.frame(current=True)) == 11
+    assert len(reader.summaries(current=True)) == len(reader.frame(current=True)) == 8
     status = reader.status()
-    assert (status.abandoned, status.end) == (6, "finished")
+    assert (status.abandoned, status.end) == (9, "finished")
     assert [points(reader, job=each)[0] for each in status.jobs] == [(0, 1), (4, 2), (3, 3)]
+
+
+def test_answers_are_about_the_current_job_and_data_is_everything(tmp_path):
+    for steps, bad in (range(8), 7), (range(5, 20), None):
+        with ss.Writer(tmp_path) as writer:
+            for step in steps:
+                grad = np.full(3, np.nan if step == bad else 1)
+                writer.write(step, {"loss": 1.0})
+                writer.write(step, {"grad": grad}, every=10, on_nonfinite=True)
+    reader = ss.Reader(tmp_path)
+    assert (reader.first_nonfinite(), reader.growth()) == ([], None)
+    assert [each.step for each in reader.first_nonfinite(current=False)] == [7]
+    assert (reader.steps("grad").tolist(), kept(tmp_path, "grad")) == ([0, 7, 10], [0, 10])
+
+
+@pytest.mark.parametrize("resumed", [range(5, 12), range(0), range(0, 12, 4), range(1)])
+def test_settings_at_step_0_do_not_move_the_step_of_a_restart(tmp_path, resumed):
+    for value, steps in (1, range(8)), (2, resumed):
+        with ss.Writer(tmp_path) as writer:
+            writer.write(0, {"config": ss.HParams({"job": value}), "size": 7})
+            for step in steps:
+                writer.write(step, {"loss": value})
+    before = [(step, 1) for step in range(resumed[0] if resumed else 8)]
+    assert points(ss.Reader(tmp_path), current=True) == before + [(step, 2) for step in resumed]
+
+
+def test_a_curve_that_is_also_written_at_step_0_does_not_move_it_either(tmp_path):
+    job(tmp_path, 1, range(8))
+    job(tmp_path, 2, [0, 5, 6])
+    assert kept(tmp_path, "loss") == list(range(7))
+
+
+def test_a_tag_that_counts_epochs_is_replaced_from_its_own_step(tmp_path):
+    for steps in range(50), range(30, 40):
+        with ss.Writer(tmp_path) as writer:
+            for step in steps:
+                writer.write(step, {"loss": 1.0})
+                if step % 10 == 0:
+                    writer.write(step // 10, {"epoch_loss": 1.0})
+    assert (kept(tmp_path, "loss"), kept(tmp_path, "epoch_loss")) == ([*range(40)], [0, 1, 2, 3])
+
+
+def test_a_restart_abandons_the_jobs_that_went_on_from_its_steps(tmp_path):
+    for steps in range(10), range(10, 20), range(5, 7):
+        job(tmp_path, np.ones(2), steps, every=None, stats_every=1)
+    assert kept(tmp_path, "loss") == list(range(7))
+
+
+@pytest.mark.parametrize("trainer_evaluates", [False, True])
+def test_evaluations_of_checkpoints_in_any_order_restart_nothing(tmp_path, trainer_evaluates):
+    with ss.Writer(tmp_path) as writer:
+        for step in range(0, 4000, 50):
+            writer.write(step, {"loss": 1.0})
+            writer.write(step, {"accuracy": 0.5}, every=1000 if trainer_evaluates else None)
+    for step in 2000, 3000, 1000:
+        with ss.Writer(tmp_path) as writer:
+            writer.write(0, {"config": "the same"})
+            writer.write(step, {"accuracy": 1.0})
+    assert ss.Reader(tmp_path).status().abandoned == 0
+
+    job(tmp_path, 2.0, [2000], ["accuracy"])
+    reader = ss.Reader(tmp_path)
+    assert reader.status().abandoned == 1
+    assert (2000, 1.0) not in points(reader, "accuracy", current=True)
+
+
+def test_an_evaluator_replaces_only_its_own_tags(tmp_path):
+    with ss.Writer(tmp_path) as writer:
+        for step in range(100):
+            writer.write(step, {"loss": 1.0})
+            writer.write(step, {"accuracy": 1.0}, every=20)
+    job(tmp_path, 2.0, [40, 60], ["accuracy"])
+    assert kept(tmp_path, "loss") == list(range(100))
+    assert points(ss.Reader(tmp_path), "accuracy", current=True)[1:] == [(20, 1), (40, 2), (60, 2)]
+
+
+def timed_job(monkeypatch, folder, value, steps, *, start, pace):
+    """Write a step every `pace` seconds, by a clock that reads `start` as the writer opens."""
+    now = 1e9 + start
+    with monkeypatch.context() as patch:
+        patch.setattr(time, "time", lambda: now)
+        with ss.Writer(folder) as writer:
+            for step in steps:
+                now += pace
+                writer.write(step, {"loss": value})
+                writer.flush()
+
+
+@pytest.mark.parametrize("pace", [0.01, 3, 10, 100])
+def test_a_restart_whose_clock_is_a_minute_behind_is_still_one(tmp_path, monkeypatch, pace):
+    timed_job(monkeypatch, tmp_path, 1, range(8), start=0, pace=pace)
+    timed_job(monkeypatch, tmp_path, 2, [5, 6], start=8 * pace - 60, pace=pace)
+    reader = ss.Reader(tmp_path)
+    assert points(reader, current=True) == [*((step, 1) for step in range(5)), (5, 2), (6, 2)]
+    assert reader.get("loss", 5).read() == 2
+
+
+def test_jobs_that_run_side_by_side_for_minutes_replace_nothing(tmp_path, monkeypatch):
+    timed_job(monkeypatch, tmp_path, 1, range(8), start=0, pace=100)
+    timed_job(monkeypatch, tmp_path, 2, [5, 6], start=550, pace=100)
+    assert ss.Reader(tmp_path).status().abandoned == 0
 
 
 def test_a_restart_marker_abandons_every_tag(tmp_path):
@@ -81,7 +187,7 @@ def theirs(value, steps, wall_time, tag="loss"):
 
 @pytest.mark.parametrize(
     ("opened", "written", "is_replaced"),
-    [(1000.5, 1500, True), (1000.5, 3, True), (1000.5, 9e9, True), (1000.5, 2001, False)],
+    [(1000.5, 1500, True), (1000.5, 3, True), (1000.5, 9e9, True), (1000.5, 2100, False)],
     ids=["before", "the caller's past", "the caller's future", "overlapping"],
 )
 def test_another_writers_later_file_replaces_an_earlier_one(tmp_path, opened, written, is_replaced):
