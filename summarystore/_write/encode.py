@@ -7,11 +7,15 @@ goes through three steps, which follow each other below:
 2. `_tasks` describes each of its named arrays as the log will store it.
 3. `_Cutter` cuts an array into tasks, each of which makes the records of a few chunks.
 
+A plain array has no items, members or preview, and so skips most of that. It goes from `_tasks` to
+`_main_cutter` and `_Cutter._raw`, and is one `Chunk` unless it is large.
+
 The tasks run on a thread for each core, since statistics, PNGs and checksums release the GIL.
 Their records go to `log.Log` in the order in which the tasks were made.
 """
 
 import collections
+import concurrent.futures
 import dataclasses
 import functools
 import itertools
@@ -48,6 +52,7 @@ Storable = Write | Scalars | Note
 
 _Records = list[Chunk | StockCopy]
 
+_MAIN = ""  # The name of a value's main array.
 _SCALAR_BATCH = 2048
 _MAX_THREADS = 32
 _POOL_BYTES = 64 << 10  # A smaller task costs less than handing it to another thread.
@@ -66,13 +71,38 @@ class _EncodeTask:
         run: Returns the records.
         array: The array that they are of.
         size_bytes: How much of it they cover.
+        future: The result of `run`, if the task was handed to another thread.
         afterwards: What to call once they are in the log.
     """
 
     run: Callable[[], _Records]
     array: Array
     size_bytes: int = 0
+    future: concurrent.futures.Future[_Records] | None = None
     afterwards: list[Callable[[], None]] = dataclasses.field(default_factory=list)
+
+
+class _TagKinds:
+    """Keeps each tag to one kind in stock TensorBoard, whose dashboards fail on a mix of kinds."""
+
+    def __init__(self, failures: Failures) -> None:
+        self._failures = failures
+        self._first_stored: dict[str, str] = {}
+        self._first_shown: dict[str, str] = {}
+
+    def check(self, tag: str, kind: str) -> None:
+        """Warn if a tag is stored as another kind than at first."""
+        if (first := self._first_stored.setdefault(tag, kind)) != kind:
+            self._failures.warn_once(
+                (tag, "kind"),
+                f"{tag!r} was written as {first} and now as {kind}. Both are stored under that "
+                "tag. Stock TensorBoard takes one kind for a tag, so if it has a dashboard for "
+                f"both, it shows the later as {f'{tag} ({kind})'!r}. Give each a tag of its own.",
+            )
+
+    def stock_tag(self, tag: str, kind: str) -> str:
+        """Return the tag under which stock TensorBoard shows this kind. The first keeps `tag`."""
+        return tag if self._first_shown.setdefault(tag, kind) == kind else f"{tag} ({kind})"
 
 
 class WriteAppender:
@@ -88,6 +118,7 @@ class WriteAppender:
 
     def __init__(self, log: Log, failures: Failures, is_awaited: Callable[[], bool]) -> None:
         self.log, self._failures, self._is_awaited = log, failures, is_awaited
+        self._tag_kinds = _TagKinds(failures)
         self._pool = Pool(min(usable_cores(), _MAX_THREADS), "summarystore-encode")
         # At most one of these two holds anything, which keeps the records in order.
         self._scalars: list[Scalars] = []
@@ -98,15 +129,15 @@ class WriteAppender:
     def open(self) -> None:
         self.log.open()
 
-    def add(self, item: Storable) -> None:
-        """Start storing an item. It may return while the item's tasks are under way."""
-        if isinstance(item, Scalars):
-            self._add_scalars(item)
-        elif isinstance(item, Write):
-            self._add_write(item)
+    def add(self, storable: Storable) -> None:
+        """Start storing what the queue has handed over. Its tasks may still be under way after."""
+        if isinstance(storable, Scalars):
+            self._add_scalars(storable)
+        elif isinstance(storable, Write):
+            self._add_write(storable)
         else:
             self._catch_up()
-            self.log.add(item)
+            self.log.add(storable)
 
     @property
     def is_busy(self) -> bool:
@@ -160,7 +191,7 @@ class WriteAppender:
             self._write_scalars()
             for each in values:
                 try:
-                    tasks = list(_tasks(call, each, self._failures))
+                    tasks = list(_tasks(call, each, self._failures, self._tag_kinds))
                 except (Exception, SystemExit) as error:  # An outside kind's code has run.
                     self._failures.fail([each.value.tag], call.step, error)
                     continue
@@ -176,26 +207,41 @@ class WriteAppender:
             self._write_scalars()
 
     def _write_scalars(self) -> None:
-        if self._scalars:
-            batch, self._scalars = self._scalars, []
-            for tag in {value.tag for scalars in batch for value in scalars.values}:
-                self._failures.check_kind(tag, _kinds.SCALAR)
+        if not self._scalars:
+            return
+        batch, self._scalars = _joined(self._scalars), []
+        tags = {value.tag for scalars in batch for value in scalars.values}
+        for tag in tags:
+            self._tag_kinds.check(tag, _kinds.SCALAR)
+        taken = {tag for tag in tags if self._tag_kinds.stock_tag(tag, _kinds.SCALAR) != tag}
+        if not taken:
             self.log.add_scalars(batch)
+            return
+        # Stock TensorBoard reads a record of scalars directly. So a number whose tag another kind
+        # has taken is stored as an array without axes, which has a preview under another tag.
+        for scalars in batch:
+            for number in scalars.values:
+                if number.tag not in taken:
+                    self.log.add_scalars([scalars.replace(values=[number])])
+                    continue
+                held = _as_array(number)
+                for task in _tasks(scalars.call, held, self._failures, self._tag_kinds):
+                    for record in task.run():
+                        self.log.add(record)
 
     def _submit(self, task: _EncodeTask) -> None:
         if task.size_bytes >= _POOL_BYTES:
-            task.run = self._pool.submit(task.run).result
+            task.future = self._pool.submit(task.run)
         self._window.append(task)
         self._window_bytes += task.size_bytes
         while len(self._window) > 4 * self._pool.size or self._window_bytes > _WINDOW_BYTES:
             self._write_oldest()
 
     def _write_oldest(self) -> None:
-        task = self._window[
-            0
-        ]  # It stays in the window, where `abandon` finds it, until it is done.
+        # The task stays in the window, where `abandon` finds it, until it is done.
+        task = self._window[0]
         try:
-            records = task.run()
+            records = task.future.result() if task.future else task.run()
         except Exception as error:
             self._failures.fail([task.array.tag], task.array.call.step, error)
         else:
@@ -227,11 +273,54 @@ def _number(value: Value) -> ScalarValue:
     return ScalarValue(tag=value.tag, dtype=dtype, bits=bits, number=float(data))
 
 
+def _as_array(number: ScalarValue) -> HostValue:
+    data = np.frombuffer(number.bits, np.uint8).view(dtypes.from_name(number.dtype)).reshape(())
+    return HostValue(value=_kinds.value_of(number.tag, data))
+
+
+def _joined(batch: Sequence[Scalars]) -> list[Scalars]:
+    """Make one call of neighbours that differ in nothing but their tags.
+
+    A record's header is several times the size of a scalar. `SummaryWriter` makes a call for each
+    number, and gives those of one step the same `wall_time` so that they can share a header here.
+    """
+    groups: list[list[Scalars]] = []
+    tags: set[str] = set()
+    for scalars in batch:
+        if groups and _continues(groups[-1][-1], scalars):
+            if len(groups[-1]) == 1:
+                tags = {value.tag for value in groups[-1][0].values}
+            own = [value.tag for value in scalars.values]
+            if tags.isdisjoint(own):  # A call has one value for a tag.
+                tags.update(own)
+                groups[-1].append(scalars)
+                continue
+        groups.append([scalars])
+    return [group[0] if len(group) == 1 else _as_one_call(group) for group in groups]
+
+
+def _continues(earlier: Scalars, later: Scalars) -> bool:
+    """Say whether two whole calls ran back to back, and were given the same time and position."""
+    a, b = earlier.call, later.call
+    return (
+        a.wall_time == b.wall_time != b.clock
+        and (a.job, a.step, a.at, a.ignores_inf) == (b.job, b.step, b.at, b.ignores_inf)
+        and (a.count, b.count) == (len(earlier.values), len(later.values))
+        and a.host == b.host == 0
+        and b.order == (*a.order[:-1], a.order[-1] + 1)
+    )
+
+
+def _as_one_call(group: Sequence[Scalars]) -> Scalars:
+    values = [value for scalars in group for value in scalars.values]
+    return Scalars(call=group[0].call.replace(count=len(values)), values=values)
+
+
 # Step 1: one batch axis, with a name for each item.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class _ItemRun:
+class _ItemSpan:
     """Items that are adjacent in their summary, or its only item.
 
     Attributes:
@@ -261,23 +350,23 @@ class _ItemRun:
         return self.arrays[crop[name]] if name in crop else None
 
 
-def _fold(held: HostValue) -> Iterator[_ItemRun]:
-    """Yield a value's items. A shard that is cut along an inner batch axis gives several runs."""
+def _fold(held: HostValue) -> Iterator[_ItemSpan]:
+    """Yield a value's items. A shard that is cut along an inner batch axis gives several spans."""
     value, shape = held.value, held.shape
     data, item_ndim = value.data, value.content.item_ndim
     batch_ndim = 0 if item_ndim is None else data.ndim - item_ndim
     cut_axes = [i for i in range(batch_ndim) if shape and data.shape[i] != shape[i]]
-    if not any(cut_axes) or not math.prod(data.shape[:batch_ndim]):
-        yield _item_run(value, batch_ndim, shape, held.start)
+    if max(cut_axes, default=0) == 0 or not math.prod(data.shape[:batch_ndim]):
+        yield _item_span(value, batch_ndim, shape, held.start)
         return
     for index in np.ndindex(*data.shape[: max(cut_axes)]):
         where = tuple(slice(i, i + 1) for i in index)
         part = value.with_arrays({name: array[where] for name, array in value.arrays.items()})
         start = tuple(map(sum, itertools.zip_longest(held.start, index, fillvalue=0)))
-        yield _item_run(part, batch_ndim, shape, start)
+        yield _item_span(part, batch_ndim, shape, start)
 
 
-def _item_run(value: Value, batch_ndim: int, shape: Shape | None, start: Shape) -> _ItemRun:
+def _item_span(value: Value, batch_ndim: int, shape: Shape | None, start: Shape) -> _ItemSpan:
     arrays, first, names = dict(value.arrays), 0, None
     count = math.prod(value.data.shape[:batch_ndim])
     if shape is not None and batch_ndim and all(shape[:batch_ndim]):
@@ -297,7 +386,7 @@ def _item_run(value: Value, batch_ndim: int, shape: Shape | None, start: Shape) 
             is_real = [name is not None for name in names]
             arrays = {name: array[is_real] for name, array in arrays.items()}
             names = list(itertools.compress(names, is_real))
-    return _ItemRun(arrays=arrays, is_batch=is_batch, names=names, shape=shape, start=start)
+    return _ItemSpan(arrays=arrays, is_batch=is_batch, names=names, shape=shape, start=start)
 
 
 def _names(value: Value, ids: Iterable[int]) -> list[str | None]:
@@ -323,12 +412,14 @@ def _names(value: Value, ids: Iterable[int]) -> list[str | None]:
 # Step 2: the arrays that the log stores.
 
 
-def _tasks(call: Call, held: HostValue, failures: Failures) -> Iterator[_EncodeTask]:
+def _tasks(
+    call: Call, held: HostValue, failures: Failures, tag_kinds: _TagKinds
+) -> Iterator[_EncodeTask]:
     """Yield the tasks that store one value. The main array comes last, and so completes it."""
     value, content = held.value, held.value.content
     if content.reduce:  # The array was never on a device, where it would have been reduced.
         vector = np.asarray(content.reduce(value.data))
-        held = dataclasses.replace(held, value=value.with_arrays({"": vector}))
+        held = dataclasses.replace(held, value=value.with_arrays({_MAIN: vector}))
     if content.finish and content.item_ndim is None and held.shape is not None:
         # `finish` must see a whole array, so each device's array is a summary of its own.
         call, held = call.replace(host=held.start[0]), dataclasses.replace(held, shape=None)
@@ -336,7 +427,11 @@ def _tasks(call: Call, held: HostValue, failures: Failures) -> Iterator[_EncodeT
         if content.item_ndim is not None:
             _warn_of_values(value, items, failures)
         main = _main_cutter(call, held, items)
-        failures.check_kind(value.tag, main.array.kind)
+        tag_kinds.check(value.tag, main.array.kind)
+        if main.array.curves == 1:
+            main.stock_tag = tag_kinds.stock_tag(value.tag, _kinds.SCALAR)
+        elif main.previewer:
+            main.stock_tag = tag_kinds.stock_tag(value.tag, main.array.kind)
         main.members = [_member_cutter(main.array, n, held, items) for n in main.array.members]
         for cutter in (*main.members, main):
             yield from cutter.tasks()
@@ -344,18 +439,18 @@ def _tasks(call: Call, held: HostValue, failures: Failures) -> Iterator[_EncodeT
             yield _EncodeTask(run=main.curve_points, array=main.array)
 
 
-def _warn_of_values(value: Value, items: _ItemRun, failures: Failures) -> None:
+def _warn_of_values(value: Value, items: _ItemSpan, failures: Failures) -> None:
     """Pass on, once for a tag, what the kind has to say about its first few items."""
     if (key := (value.tag, "values")) not in failures.warned:
-        extents = items.extents(value, "")
-        first = _cropped(items.arrays[""], items.is_batch, extents, range(_CHECKED_ITEMS))
+        extents = items.extents(value, _MAIN)
+        first = _cropped(items.arrays[_MAIN], items.is_batch, extents, range(_CHECKED_ITEMS))
         real = list(itertools.compress(first, items.names or itertools.repeat(True)))
         if message := value.warning(real):
             failures.warn_once(key, message)
 
 
-def _main_cutter(call: Call, held: HostValue, items: _ItemRun) -> "_Cutter":
-    value, content, given = held.value, held.value.content, items.arrays[""]
+def _main_cutter(call: Call, held: HostValue, items: _ItemSpan) -> "_Cutter":
+    value, content, given = held.value, held.value.content, items.arrays[_MAIN]
     data = given if content.finish is None else content.finish(given)
     shape, origin = items.place(data, 1 if content.finish else data.ndim)
     stored = value.stored_as(shape, data.dtype)
@@ -367,7 +462,7 @@ def _main_cutter(call: Call, held: HostValue, items: _ItemRun) -> "_Cutter":
         shape=shape,
         batch=items.is_batch,
         attrs=content.attrs,
-        members=tuple(filter(None, items.arrays)),
+        members=tuple(name for name in items.arrays if name != _MAIN),
         source=value.source,
         curves=value.curve_count(shape, held.lane_ndim, held.is_replicated),
     )
@@ -376,7 +471,7 @@ def _main_cutter(call: Call, held: HostValue, items: _ItemRun) -> "_Cutter":
         data=data,
         origin=origin,
         names=items.names,
-        extents=items.extents(value, ""),
+        extents=items.extents(value, _MAIN),
         codec=content.codec,
         is_measured=stored.is_measured,
     )
@@ -387,7 +482,7 @@ def _main_cutter(call: Call, held: HostValue, items: _ItemRun) -> "_Cutter":
     return cutter
 
 
-def _member_cutter(main: Array, name: str, held: HostValue, items: _ItemRun) -> "_Cutter":
+def _member_cutter(main: Array, name: str, held: HostValue, items: _ItemSpan) -> "_Cutter":
     data = items.arrays[name]
     shape, origin = items.place(data, 1 if items.is_batch else held.lane_ndim)
     dtype = dtypes.name_of(data.dtype)
@@ -428,6 +523,7 @@ class _Cutter:
         is_measured: Whether each chunk gets the statistics of its elements.
         sources: For a reduced array, the statistics of what each item was reduced from.
         previewer: The kind that makes a preview of the first items for stock TensorBoard.
+        stock_tag: The tag of that preview or of its curve, if that is not the array's.
         members: The cutters of the summary's other arrays, which a preview may need.
     """
 
@@ -440,13 +536,13 @@ class _Cutter:
     is_measured: bool = False
     sources: list[stats.Measures] | None = None
     previewer: type[Kind] | None = None
+    stock_tag: str | None = None
     members: Sequence["_Cutter"] = ()
 
     def tasks(self) -> Iterator[_EncodeTask]:
-        batch = self.array.batch
-        item_shape = self.data.shape[batch:]
+        item_shape = self.data.shape[self._batch_ndim :]
         item_bytes = math.prod(item_shape) * self.data.itemsize
-        is_whole = self.codec != codecs.RAW and item_shape == self.array.shape[batch:]
+        is_whole = self.codec != codecs.RAW and item_shape == self.array.shape[self._batch_ndim :]
         are_images = is_whole and codecs.can_hold(self.codec, item_shape, self.data.dtype)
         # This is how many items the preview takes, or 0 once a task has made it.
         shown = (self.previewer.preview_items or self._count or 1) if self.previewer else 0
@@ -471,6 +567,10 @@ class _Cutter:
                 if shown:
                     yield task(len(items[:shown]) * item_bytes, self._previews, items[:shown], [])
                 shown = 0
+
+    @property
+    def _batch_ndim(self) -> int:
+        return 1 if self.array.batch else 0
 
     @property
     def _count(self) -> int:
@@ -498,10 +598,10 @@ class _Cutter:
                 yield (start[0] + these.start, *start[1:]), size
 
     def _raw(self, start: Shape, size: Shape) -> _Records:
-        batch, data = self.array.batch, self.data
-        if self.extents is not None and all(size[:batch]):
-            (item,) = self._items(range(start[0], start[0] + 1) if batch else range(1))
-            part = item[boxes.slices(start[batch:], size[batch:])][(None,) * batch]
+        batch_ndim, data = self._batch_ndim, self.data
+        if self.extents is not None and all(size[:batch_ndim]):
+            (item,) = self._items(range(start[0], start[0] + 1) if batch_ndim else range(1))
+            part = item[boxes.slices(start[batch_ndim:], size[batch_ndim:])][(None,) * batch_ndim]
         else:
             part = data if size == data.shape else data[boxes.slices(start, size)]
         part = dtypes.packed(part)
@@ -517,7 +617,7 @@ class _Cutter:
             ignores_inf = array.call.ignores_inf
             return stats.measures(part, ignores_inf=ignores_inf) if self.is_measured else None
         # An item's source is counted once, in the chunk where the item starts.
-        if any(start[array.batch :]) or not self.sources or array.source is None:
+        if any(start[self._batch_ndim :]) or not self.sources or array.source is None:
             return None
         if not array.batch:
             return self.sources[0]
@@ -532,7 +632,7 @@ class _Cutter:
                 records += self._raw(start, size)
                 continue
             files.append(bytes(codecs.encode(self.codec, item)))
-            box = self._box(start, size, self.codec, size[: self.array.batch] + item.shape, None)
+            box = self._box(start, size, self.codec, size[: self._batch_ndim] + item.shape, None)
             records.append(Chunk(array=self.array, box=box, data=files[-1]))
         if shown:
             records += self._previews(items[:shown], files if len(files) == len(items) else [])
@@ -558,19 +658,17 @@ class _Cutter:
 
     def curve_points(self) -> _Records:
         """Return a stock scalar for each lane of an array that is one number in every lane."""
-        array, points = self.array, []
+        array, tag, points = self.array, self.stock_tag or self.array.tag, []
         for index in np.ndindex(self.data.shape):
             lane = int(np.ravel_multi_index(self._in_array(index), array.shape))
             if lane < array.curves:
                 number = self.data[(*index, ...)]
-                points.append(_kinds.curve_point(array.tag, number, lane, array.curves))
+                points.append(_kinds.curve_point(tag, number, lane, array.curves))
         return self._stock_copies(points)
 
     def _stock_copies(self, previews: Iterable[Preview]) -> _Records:
-        array = self.array
-        values = [
-            events.stock_value(p.tag or array.tag, p.plugin, p.content, p.tensor) for p in previews
-        ]
+        array, tag = self.array, self.stock_tag or self.array.tag
+        values = [events.stock_value(p.tag or tag, p.plugin, p.content, p.tensor) for p in previews]
         return [StockCopy(call=array.call, tag=array.tag, kind=array.kind, value=v) for v in values]
 
     def _items(self, items: range) -> list[np.ndarray]:
