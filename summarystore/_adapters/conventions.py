@@ -69,8 +69,18 @@ def channels_last(value: ArrayLike, tag: str, dataformats: str, axes: str) -> Ar
     return array if "C" in given else array[..., None]
 
 
-def value_range(pixels: ArrayLike) -> tuple[int, int] | None:
-    """Return the range in which the other writers draw: 0 to 1 for every dtype but uint8."""
+def as_picture(value: ArrayLike, tag: str, dataformats: str, axes: str) -> ArrayLike:
+    """Return pixels as `channels_last` does. Grey with alpha, which no kind takes, becomes RGBA."""
+    pixels = channels_last(value, tag, dataformats, axes)
+    return pixels[..., np.array([0, 0, 0, 1])] if pixels.shape[-1] == 2 else pixels
+
+
+def drawn_range(
+    pixels: ArrayLike, given: tuple[float, float] | None = None
+) -> tuple[float, float] | None:
+    """Return the given range, or that of the other writers: 0 to 1 for every dtype but uint8."""
+    if given is not None:
+        return given
     return (0, 1) if is_integer(pixels.dtype) and pixels.dtype != np.uint8 else None
 
 

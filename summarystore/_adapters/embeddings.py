@@ -11,7 +11,7 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from summarystore._adapters.conventions import as_text, channels_last, tile, value_range
+from summarystore._adapters.conventions import as_picture, as_text, drawn_range, tile
 from summarystore._foreign import projector
 from summarystore._format import codecs, dtypes
 from summarystore._kinds import ArrayLike
@@ -54,11 +54,11 @@ def write_embedding(
         labels_path = f"{within}/metadata.tsv"
         files[labels_path] = [_checked_labels(tag, labels, header).encode()]
     if images is not None and len(images):
-        batch = np.asarray(channels_last(images, tag, "NCHW", "NHWC"))
+        batch = np.asarray(as_picture(images, tag, "NCHW", "NHWC"))
         side = math.ceil(math.sqrt(len(batch)))
         sprite_path, sprite_size = f"{within}/sprite.png", (batch.shape[2], batch.shape[1])
         files[sprite_path] = [
-            codecs.encode_png(draw(tile(list(batch), side, side), value_range(batch)))
+            codecs.encode_png(draw(tile(list(batch), side, side), drawn_range(batch)))
         ]
 
     for path, content in files.items():

@@ -6,6 +6,8 @@ arguments in one position, the argument's type tells which was meant.
 """
 
 import contextlib
+import dataclasses
+import functools
 import json
 import os
 import re
@@ -18,8 +20,8 @@ from typing import Any, Self, TypeAlias
 import numpy as np
 
 from summarystore import _arrays
-from summarystore._adapters import conventions
-from summarystore._adapters.conventions import as_number, as_text, channels_last, value_range
+from summarystore._adapters import conventions, ready_made
+from summarystore._adapters.conventions import as_number, as_picture, as_text, drawn_range
 from summarystore._adapters.embeddings import write_embedding
 from summarystore._errors import warn
 from summarystore._kinds import ArrayLike, Audio, HParams, Image
@@ -35,6 +37,17 @@ _Step: TypeAlias = int | ArrayLike | None
 _MAX_THRESHOLDS = 127  # The other writers have this limit on a PR curve.
 # A leading slash or a ".." in a tag would lead out of the run's folder.
 _LEADS_OUTWARDS = re.compile(r"^/+|(?<![^/])\.\.(?![^/])")
+# The scalars of one step that come within this time get the same wall time, and so share a record.
+_SAME_MOMENT_SECS = 0.05
+
+
+@dataclasses.dataclass(kw_only=True)
+class _KeyCurve:
+    """Where `add_scalars` stores one key's points, and how many came since the last export."""
+
+    run: str
+    tag: str
+    unexported: int = 0
 
 
 class SummaryWriter:
@@ -101,8 +114,9 @@ class SummaryWriter:
         self._nests_scalars = logdir is not None
         # The open writers, by their run's path below the folder. The run itself is "".
         self._writers: dict[str, Writer] = {}
-        # For each run of `add_scalars`, its tag and how many points it got since the last export.
-        self._unexported: dict[str, tuple[str, int]] = {}
+        # The curves of `add_scalars`, by the run that the other writers give each.
+        self._key_curves: dict[str, _KeyCurve] = {}
+        self._moment: tuple[int | None, float] = None, 0.0  # The latest scalars' step and time.
         self._default_step: _Step = 0
         self._default_walltime: float | None = None
         self._warned: set[str] = set()
@@ -124,6 +138,14 @@ class SummaryWriter:
     def file_writer(self) -> Self:
         """This object, for programs that call `file_writer.add_summary` or `file_writer.flush`."""
         return self
+
+    @property
+    def all_writers(self) -> dict[str, Writer]:
+        """The open `Writer` of the run and of each key of `add_scalars`, by its folder."""
+        writers = self._writers.copy()
+        return {
+            f"{self.log_dir}/{run}" if run else str(self.log_dir): writers[run] for run in writers
+        }
 
     def _get_file_writer(self) -> Self:
         """Return this object. The name is private in torch, and programs call it all the same."""
@@ -189,7 +211,8 @@ class SummaryWriter:
             tag: The curve's name.
             scalar_value: A number, or an array of one element.
             global_step: The training step. By default it is 0.
-            walltime: The time in seconds since 1970. By default it is the time of the call.
+            walltime: The time in seconds since 1970. By default it is the time of the call, to
+                within 50 ms: the scalars of one step share a time, which keeps the log small.
             new_style: It has no effect.
             double_precision: It has no effect, since the value keeps its dtype.
             display_name: It is left out, with a warning.
@@ -198,7 +221,7 @@ class SummaryWriter:
         Raises:
             ValueError: The value has more than one element.
         """
-        self._write(tag, as_number(scalar_value, tag), global_step, walltime)
+        self._write_number(tag, as_number(scalar_value, tag), global_step, walltime)
         if display_name or summary_description:
             self._leave_out("display names and descriptions", "Write them with add_text.")
 
@@ -214,6 +237,10 @@ class SummaryWriter:
         The runs are named `<main_tag>_<key>` as in torch. If the constructor got `logdir=`, they
         are named `<main_tag>/<key>` as in tensorboardX.
 
+        Each run keeps a file open. If a call's new keys would take the runs past half of the
+        process's limit on open files (`ulimit -n`), those keys are stored in the main run as
+        `<main_tag>/<key>` instead, with a warning.
+
         Args:
             main_tag: The chart's name.
             tag_scalar_dict: For each curve's key, a number or an array of one element.
@@ -222,11 +249,31 @@ class SummaryWriter:
         """
         numbers = {key: as_number(x, f"{main_tag}/{key}") for key, x in tag_scalar_dict.items()}
         prefix = f"{main_tag}/" if self._nests_scalars else f"{main_tag.replace('/', '_')}_"
+        runs = {key: _LEADS_OUTWARDS.sub("_", f"{prefix}{key}") for key in numbers}
+        if new := {run: key for key, run in runs.items() if run not in self._key_curves}:
+            self._place_curves(main_tag, new)
         for key, number in numbers.items():
-            run = _LEADS_OUTWARDS.sub("_", f"{prefix}{key}")
-            self._write(main_tag, number, global_step, walltime, run=run)
-            _, count = self._unexported.get(run, (main_tag, 0))
-            self._unexported[run] = main_tag, count + 1
+            curve = self._key_curves[runs[key]]
+            if curve.run:
+                self._write(main_tag, number, global_step, walltime, run=curve.run)
+            else:
+                self._write_number(curve.tag, number, global_step, walltime)
+            curve.unexported += 1
+
+    def _place_curves(self, main_tag: str, keys_by_run: Mapping[str, str]) -> None:
+        """Give each new key of `add_scalars` a run, or a tag if there are too few files for all."""
+        # Windows has no such call, and its C runtime has a fixed limit.
+        max_files = os.sysconf("SC_OPEN_MAX") if hasattr(os, "sysconf") else 8192
+        if len(self._writers) + len(keys_by_run) <= max_files // 2:
+            self._key_curves |= {run: _KeyCurve(run=run, tag=main_tag) for run in keys_by_run}
+            return
+        for run, key in keys_by_run.items():
+            self._key_curves[run] = _KeyCurve(run="", tag=f"{main_tag}/{key}")
+        self._warn_once(
+            f"add_scalars({main_tag!r}) has too many keys to give each a run, since each run "
+            f"keeps a file open and this process may open {max_files:,}. The new keys are stored "
+            f"in the main run, as '{main_tag}/<key>'. For one chart of them all, raise `ulimit -n`."
+        )
 
     def export_scalars_to_json(self, path: str | os.PathLike[str]) -> None:
         """Save what `add_scalars` has stored since the last export, as tensorboardX does.
@@ -239,15 +286,19 @@ class SummaryWriter:
         # The points are read back from the log, so that a long job does not keep them in memory.
         self.flush()
         curves = {}
-        for run, (tag, count) in self._unexported.items() if self._stores else ():
-            reader = Reader(self._folder / run)  # type: ignore[arg-type]
-            points = sorted(reader.summaries(tag=tag, run="."), key=lambda point: point.wall_time)
-            curves[f"{self.log_dir}/{run}"] = [
-                [point.wall_time, point.step, float(point.read())] for point in points[-count:]
+        reader_of = functools.lru_cache(maxsize=1)(lambda run: Reader(self._folder / run))
+        for name, curve in self._key_curves.items():
+            if not (self._stores and curve.unexported):
+                continue
+            stored = reader_of(curve.run).summaries(tag=curve.tag, run=".")
+            points = sorted(stored, key=lambda point: point.wall_time)[-curve.unexported :]
+            curves[f"{self.log_dir}/{name}"] = [
+                [point.wall_time, point.step, float(point.read())] for point in points
             ]
         with open(path, "w", encoding="utf-8") as file:
             json.dump(curves, file)
-        self._unexported = {}
+        for curve in self._key_curves.values():
+            curve.unexported = 0
 
     def add_hparams(
         self,
@@ -376,23 +427,28 @@ class SummaryWriter:
         global_step: _Step = None,
         walltime: float | None = None,
         dataformats: str = "CHW",
+        *,
+        value_range: tuple[float, float] | None = None,
     ) -> None:
         """Store an image exactly, with its channels last.
 
         Args:
             tag: The image's name.
-            img_tensor: Pixels with 1, 3 or 4 channels. uint8 is drawn from 0 to 255, and any other
-                dtype from 0 to 1.
+            img_tensor: Pixels with 1 to 4 channels. Two are grey and alpha, and are stored as RGBA.
             global_step: The training step. By default it is 0.
             walltime: The time in seconds since 1970. By default it is the time of the call.
             dataformats: A letter of "NHWC" for each axis, such as "HWC" or "HW".
+            value_range: The values to draw as black and white. By default they are 0 and 255 for
+                uint8, and 0 and 1 for every other dtype, as in torch.
 
         Raises:
             ValueError: `dataformats` does not fit the shape.
         """
-        pixels = channels_last(img_tensor, tag, dataformats, "NHWC")
+        pixels = as_picture(img_tensor, tag, dataformats, "NHWC")
         kind = conventions.TiledImage if pixels.ndim == 4 else Image
-        self._write(tag, kind(pixels, value_range=value_range(pixels)), global_step, walltime)
+        self._write(
+            tag, kind(pixels, value_range=drawn_range(pixels, value_range)), global_step, walltime
+        )
 
     def add_images(
         self,
@@ -401,6 +457,8 @@ class SummaryWriter:
         global_step: _Step = None,
         walltime: float | None = None,
         dataformats: str = "NCHW",
+        *,
+        value_range: tuple[float, float] | None = None,
     ) -> None:
         """Store each image of a batch by itself. Stock TensorBoard shows them as one grid.
 
@@ -410,8 +468,9 @@ class SummaryWriter:
             global_step: The training step. By default it is 0.
             walltime: The time in seconds since 1970. By default it is the time of the call.
             dataformats: A letter of "NHWC" for each axis. For a list it may leave out N.
+            value_range: The values to draw as black and white, as in `add_image`.
         """
-        self.add_image(tag, img_tensor, global_step, walltime, dataformats)
+        self.add_image(tag, img_tensor, global_step, walltime, dataformats, value_range=value_range)
 
     def add_image_with_boxes(
         self,
@@ -423,6 +482,8 @@ class SummaryWriter:
         rescale: float | str = 1,
         dataformats: Any = "CHW",
         labels: Sequence[str] | None = None,
+        *,
+        value_range: tuple[float, float] | None = None,
     ) -> None:
         """Store an image and its boxes apart. Stock TensorBoard shows them drawn into it.
 
@@ -436,11 +497,12 @@ class SummaryWriter:
                 `dataformats`, and the next argument is then its `labels`.
             dataformats: A letter of "HWC" for each axis.
             labels: A caption for each box. Any other number of them is left out, with a warning.
+            value_range: The values to draw as black and white, as in `add_image`.
         """
         if isinstance(rescale, str):
             labels = labels if dataformats == "CHW" else dataformats
             rescale, dataformats = 1, rescale
-        pixels = channels_last(img_tensor, tag, dataformats, "HWC")
+        pixels = as_picture(img_tensor, tag, dataformats, "HWC")
         captions = None if labels is None else [labels] if isinstance(labels, str) else list(labels)
         if captions is not None and len(captions) != len(box_tensor):
             self._leave_out("labels that are not one to a box", "Pass as many as there are boxes.")
@@ -453,7 +515,7 @@ class SummaryWriter:
             pixels,
             boxes={"boxes": boxes},
             classes=captions or None,
-            value_range=value_range(pixels),
+            value_range=drawn_range(pixels, value_range),
         )
         self._write(tag, image, global_step, walltime)
 
@@ -488,6 +550,8 @@ class SummaryWriter:
         fps: float = 4,
         walltime: float | None = None,
         dataformats: str = "NTCHW",
+        *,
+        value_range: tuple[float, float] | None = None,
     ) -> None:
         """Store a batch of clips exactly. Stock TensorBoard plays them as one animated PNG.
 
@@ -498,9 +562,10 @@ class SummaryWriter:
             fps: Frames a second.
             walltime: The time in seconds since 1970. By default it is the time of the call.
             dataformats: A letter of "NTHWC" for each axis.
+            value_range: The values to draw as black and white, as in `add_image`.
         """
-        frames = channels_last(vid_tensor, tag, dataformats, "NTHWC")
-        video = conventions.TiledVideo(frames, fps, value_range=value_range(frames))
+        frames = as_picture(vid_tensor, tag, dataformats, "NTHWC")
+        video = conventions.TiledVideo(frames, fps, value_range=drawn_range(frames, value_range))
         self._write(tag, video, global_step, walltime)
 
     def add_audio(
@@ -703,16 +768,47 @@ class SummaryWriter:
 
     add_onnx_graph = add_openvino_graph = add_graph
 
-    def add_summary(self, *args: object, **kwargs: object) -> None:
-        """Warn once that ready-made protocol buffers are left out, and store nothing.
+    def add_summary(
+        self, summary: object, global_step: _Step = None, walltime: float | None = None
+    ) -> None:
+        """Store what a ready-made `Summary` protocol buffer holds, as `file_writer.add_summary`.
+
+        This is how Lightning's logger passes a run's settings. Settings, scalars, tensors, texts,
+        histograms, images, audio and PR curves are stored as their kinds. Anything else is left
+        out, with a warning.
 
         Args:
-            *args: The arguments of the original's `file_writer.add_summary`, which are ignored.
-            **kwargs: They are ignored too.
-        """
-        self._leave_out("ready-made protocol buffers", "Use add_hparams or another add_ method.")
+            summary: A `Summary` of TensorBoard, TensorFlow or tensorboardX, or its bytes.
+            global_step: The training step. By default it is 0.
+            walltime: The time in seconds since 1970. By default it is the time of the call.
 
-    add_event = add_summary
+        Raises:
+            TypeError: `summary` is neither a protocol buffer nor bytes.
+            ValueError: It is not a valid `Summary`.
+        """
+        for tag, value in ready_made.values_in(summary):
+            if value is None:
+                self._leave_out(
+                    f"the ready-made summary {tag!r}",
+                    "Write it with an add_ method, or with the original writer to the same folder.",
+                )
+            else:
+                self._write(tag, value, global_step, walltime)
+
+    def add_event(self, event: Any, step: _Step = None, walltime: float | None = None) -> None:
+        """Store the summary in a ready-made `Event` protocol buffer, as `add_summary` does.
+
+        Args:
+            event: The event. One that holds no summary is left out, with a warning.
+            step: The training step. By default it is the event's.
+            walltime: The time in seconds since 1970. By default it is the time of the call.
+        """
+        if event.HasField("summary"):
+            self.add_summary(event.summary, event.step if step is None else step, walltime)
+        else:
+            self._leave_out(
+                "events that hold no summary", "Write them with the original writer instead."
+            )
 
     # The methods of flax
 
@@ -724,9 +820,17 @@ class SummaryWriter:
             value: A number, or an array of one element.
             step: The training step.
         """
-        self._write(tag, as_number(value, tag), step)
+        self._write_number(tag, as_number(value, tag), step)
 
-    def image(self, tag: str, image: ArrayLike, step: _Step, max_outputs: int = 3) -> None:
+    def image(
+        self,
+        tag: str,
+        image: ArrayLike,
+        step: _Step,
+        max_outputs: int = 3,
+        *,
+        value_range: tuple[float, float] | None = None,
+    ) -> None:
         """Store an image or the start of a batch, as `Image` does.
 
         Args:
@@ -734,12 +838,13 @@ class SummaryWriter:
             image: Pixels of shape HW, HWC, NHW or NHWC. Three axes are HWC if the last is 1 or 3.
             step: The training step.
             max_outputs: How many of a batch's images are stored.
+            value_range: The values to draw as black and white, as for `Image`.
         """
         pixels = as_array(image, tag)
         if pixels.ndim == 3 and pixels.shape[-1] not in (1, 3):
             pixels = pixels[..., None]
         kept = pixels[:max_outputs] if pixels.ndim == 4 else pixels
-        self._write(tag, conventions.EveryImage(kept), step)
+        self._write(tag, conventions.EveryImage(kept, value_range=value_range), step)
 
     def audio(
         self,
@@ -817,6 +922,21 @@ class SummaryWriter:
             wall_time = self._default_walltime if walltime is None else walltime
             self._writer_of(run).write(self._step(step), {tag: value}, wall_time=wall_time)
 
+    def _write_number(
+        self, tag: str, number: ArrayLike, step: _Step, walltime: float | None = None
+    ) -> None:
+        """Write a scalar at the time of its step's others, so that the log can join their calls."""
+        step = self._step(step)
+        is_timed = walltime is not None or self._default_walltime is not None
+        # Under a trace, the present time would become a constant of the compiled program.
+        if type(step) is int and not is_timed and not _arrays.tracing():
+            now = time.time()
+            latest_step, walltime = self._moment
+            if step != latest_step or not 0 <= now - walltime < _SAME_MOMENT_SECS:
+                walltime = now
+                self._moment = step, now
+        self._write(tag, number, step, walltime)
+
     def _step(self, given: _Step) -> ArrayLike:
         """Return a step that `Writer` takes. The originals take anything that `int` does."""
         step: Any = self._default_step if given is None else given
@@ -836,9 +956,12 @@ class SummaryWriter:
         return Writer(self._folder / run, **self._options)  # type: ignore[arg-type]
 
     def _leave_out(self, what: str, remedy: str) -> None:
-        if what not in self._warned:
-            self._warned.add(what)
-            warn(f"SummaryWriter leaves out {what}. {remedy}")
+        self._warn_once(f"SummaryWriter leaves out {what}. {remedy}")
+
+    def _warn_once(self, message: str) -> None:
+        if message not in self._warned:
+            self._warned.add(message)
+            warn(message)
 
 
 def _call_each(functions: Iterable[Callable[[], None]]) -> None:

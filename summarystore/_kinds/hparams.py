@@ -6,6 +6,7 @@ import enum
 import json
 import math
 import struct
+import sys
 import time
 import types
 from collections.abc import Mapping, Sequence, Set
@@ -41,10 +42,11 @@ class HParams(Text):
     write all the settings at once. The log keeps every one.
 
     Args:
-        values: A mapping, dataclass, named tuple, argparse namespace or `ConfigDict`, nested or
-            not, with no traced value in it. Tuples, sets and arrays become lists. Enum members,
-            functions and classes become their names. NaN, infinity and anything else that JSON
-            cannot hold, such as a path, become strings.
+        values: A mapping, dataclass, named tuple, argparse namespace, `ConfigDict` or Hydra's
+            `DictConfig`, nested or not, with no traced value in it. Other sequences, sets and
+            arrays become lists. Enum members, functions and classes become their names. NaN,
+            infinity and anything else that JSON cannot hold, such as a path, become strings.
+            Hydra's interpolations are resolved, and a value that is still missing is "???".
 
     Example:
         ```python
@@ -113,6 +115,10 @@ def _as_json(value: Any, tag: str, depth: int) -> object:
     """Return `value` in the types that JSON holds."""
     if depth > _MAX_DEPTH:
         raise ValueError(f"HParams {tag!r} contains itself. Pass values without cycles.")
+    omegaconf = sys.modules.get("omegaconf")
+    if omegaconf and omegaconf.OmegaConf.is_config(value):
+        # Going through Hydra's config member by member would raise at a value that is missing.
+        value = omegaconf.OmegaConf.to_container(value, resolve=True)
     if isinstance(value, enum.Enum):
         return value.name
     if value is None or isinstance(value, bool | int | str):
@@ -126,7 +132,7 @@ def _as_json(value: Any, tag: str, depth: int) -> object:
         return plain
     if isinstance(value, Set):
         value = sorted(value, key=repr)
-    if isinstance(value, list | tuple | range):
+    if isinstance(value, Sequence) and not isinstance(value, bytes | bytearray):
         return [_as_json(member, tag, depth + 1) for member in value]
     if hasattr(value, "__qualname__"):  # The str of a function would hold its address.
         return value.__qualname__

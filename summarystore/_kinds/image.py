@@ -457,7 +457,8 @@ def _clipping_warning(
     return (
         f"{label} has values from {np.nanmin(values):.3g} to {np.nanmax(values):.3g} and is drawn "
         f"from {low:g} to {high:g}, so {clipped / values.size:.0%} of them are drawn clipped. "
-        "Pass value_range=(low, high) with the values that stand for black and white."
+        "Scale them to that range, or pass value_range=(low, high) with the values that stand "
+        "for black and white."
     )
 
 

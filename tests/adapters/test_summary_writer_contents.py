@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 from PIL import Image
 from tensorboard.backend.event_processing.event_file_loader import EventFileLoader
+from tensorboard.compat.proto.event_pb2 import Event
 
 import summarystore as ss
 
@@ -75,6 +76,35 @@ def test_boxes_are_drawn_for_stock_tensorboard_but_not_into_what_is_stored(tmp_p
     assert (picture.getpixel((30, 10)), picture.getpixel((30, 20))) == ((255, 0, 0), (0, 0, 0))
 
 
+@pytest.mark.parametrize(
+    "add",
+    [
+        lambda w, x, **options: w.add_image("x", x, 0, dataformats="HW", **options),
+        lambda w, x, **options: w.add_images("x", x[None, None], 0, **options),
+        lambda w, x, **options: w.add_video("x", x[None, None, None], 0, **options),
+        lambda w, x, **options: w.add_image_with_boxes("x", x[None], np.zeros((0, 4)), **options),
+        lambda w, x, **options: w.image("x", x / 1, 0, **options),
+    ],
+    ids=["image", "images", "video", "boxes", "flax"],
+)
+def test_each_method_takes_the_value_range_that_the_warning_advises(tmp_path, add):
+    ramp = np.arange(0, 256, 17).reshape(4, 4)
+    with pytest.warns(RuntimeWarning, match="value_range"), ss.SummaryWriter(tmp_path / "a") as w:
+        add(w, ramp)
+    with ss.SummaryWriter(tmp_path / "b") as writer:
+        add(writer, ramp, value_range=(0, 255))
+    np.testing.assert_array_equal(shown(tmp_path / "b").convert("L"), ramp)
+
+
+def test_two_channels_are_grey_and_alpha(tmp_path):
+    grey, alpha = rng.integers(0, 256, (2, 3, 5), np.uint8)
+    with ss.SummaryWriter(tmp_path) as writer:
+        writer.add_image("x", np.stack([grey, alpha]))
+    rgba = np.stack([grey, grey, grey, alpha], axis=-1)
+    np.testing.assert_array_equal(ss.Reader(tmp_path).get("x", 0).read(), rgba)
+    np.testing.assert_array_equal(shown(tmp_path), rgba)
+
+
 @pytest.mark.parametrize("bins", ["tensorflow", "auto", 5])
 def test_no_values_make_a_histogram_fail(tmp_path, bins):
     cases = [[1.0, np.nan, 3.0], [np.inf], [], [-1e308, 1e308], [7, 7]]
@@ -117,7 +147,7 @@ def test_what_cannot_be_honoured_warns_once_and_the_rest_goes_on(tmp_path):
     with pytest.warns(RuntimeWarning) as warned, ss.SummaryWriter(tmp_path) as writer:
         for step in range(3):
             writer.add_graph(object(), input_to_model=None)
-            writer.file_writer.add_summary(object())
+            writer.file_writer.add_event(Event(graph_def=b"graph"))
             writer.add_scalar("x", 1.0, step)
     assert len(warned) == 2 and "graphs" in str(warned[0].message)
     assert ss.Reader(tmp_path).steps().tolist() == [0, 1, 2]
