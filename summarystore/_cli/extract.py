@@ -27,8 +27,8 @@ def add_extract(commands: arguments.Commands) -> None:
         "extract",
         _extract,
         summary="write every summary as an ordinary file",
-        details="Run it again to resume, or to add what a log has gained. It never overwrites\n"
-        "a file that it did not write, or that has been changed since.",
+        details="Run it again to resume, or to add what a log has gained or other filters\n"
+        "select. It never overwrites a file that it did not write, or that has been changed.",
         examples=[
             "logs out",
             "gs://bucket/runs out --run train --tag 'grad/*' --steps 1000:2000",
@@ -50,7 +50,7 @@ def add_extract(commands: arguments.Commands) -> None:
     add(
         "--one-per-name",
         action="store_true",
-        help="only the newest intact item of each name; damage to older ones is not reported",
+        help="only the newest intact item of each name, in each of its layers",
     )
     output = parser.add_argument_group("output")
     add = output.add_argument
@@ -148,6 +148,12 @@ def _lines(report: Report, dest: str) -> Iterator[str]:
     if report.partial:
         pieces = count(report.partial, "intact piece")
         yield f"Damaged arrays left {pieces}, in folders named *.partial."
+    if report.unconfirmed:
+        yield (
+            "Damage took some items together with their names. A later job has written them again "
+            "if it went by Reader.done; otherwise they are missing:"
+        )
+        yield from terminal.listed([str(loss) for loss in report.unconfirmed])
     if report.copied:
         yield f"Copied {count(report.copied, 'file')} from beside the event files."
     if report.beside:

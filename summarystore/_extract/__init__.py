@@ -2,7 +2,8 @@
 
 `plan` lists the files that a selection comes to, with `choice` to choose among items and `names`
 to give them paths. `worker` writes those that are missing, through `destination`, and `manifest`
-records them. `csv_text` and `formats` make the bytes that no kind makes.
+records them. `csv_text` and `formats` make the bytes that no kind makes. With `earlier` and
+`curves`, a table keeps the rows that earlier extractions put into it.
 """
 
 from summarystore._extract import csv_text

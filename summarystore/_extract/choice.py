@@ -9,6 +9,7 @@ import collections
 import dataclasses
 import functools
 from collections.abc import Collection, Iterable, Sequence
+from typing import Literal
 
 import numpy as np
 
@@ -30,6 +31,9 @@ from summarystore._read import (
 )
 
 _INTACT, _LACKS_A_PART, _LOST = range(3)
+
+Fate = Literal["lost", "unconfirmed", "written again"]
+"""What became of the items that a piece of damage took."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -131,12 +135,26 @@ def _newest_of_each_name(
 ) -> np.ndarray:
     """Keep the best of each name: an intact one, then the last job's, then the last step's.
 
-    The job goes before the step because a restarted job may count its steps from 0 again.
+    The job goes before the step because a restarted job may count its steps from 0 again. A name
+    that one job wrote at several `at` of one step has layers, and the best of each layer is kept.
+    Any other `at` only says in which batch of a loop the item happened to be.
     """
+    writes = [(summary.job, summary.step, summary.at) for summary in items.summaries]
     ranks = {job: rank for rank, job in enumerate(jobs)}
-    job_ranks = np.array([ranks.get(summary.job, -1) for summary in items.summaries], np.int64)
-    worst_first = rows[np.lexsort((job_ranks[items.numbers[rows]], -flaws[rows]))].tolist()
-    best = {row if items.names[row] is None else items.names[row]: row for row in worst_first}
+    job_ranks = np.array([ranks.get(job, -1) for job, _, _ in writes], np.int64)
+    numbers = items.numbers.tolist()
+
+    first_at: dict[tuple[str | None, str, int], tuple[int, ...]] = {}
+    layered = set()
+    for name, number in zip(items.names, numbers, strict=True):
+        job, step, at = writes[number]
+        if at and first_at.setdefault((name, job, step), at) != at:
+            layered.add(name)
+
+    best: dict[object, int] = {}
+    for row in rows[np.lexsort((job_ranks[items.numbers[rows]], -flaws[rows]))].tolist():
+        name, (_, _, at) = items.names[row], writes[numbers[row]]
+        best[row if name is None else (name, at if name in layered else ())] = row
     return np.sort(np.fromiter(best.values(), np.int64, len(best)))
 
 
@@ -170,15 +188,18 @@ def _by_entry(items: Items, rows: np.ndarray) -> dict[int, list[int]]:
     return found
 
 
-def not_made_good(reader: Reader, losses: Iterable[Loss]) -> list[Loss]:
-    """Leave out the damage to items that were written again, which `one_per_name` does not miss.
+def fates(reader: Reader, losses: Iterable[Loss]) -> dict[Fate, list[Loss]]:
+    """Sort damage by whether later jobs wrote its items again, which `one_per_name` then takes.
 
-    A lost item has lost its name too. What shows that it was written again is that a later job
-    wrote the rest of its call again, as one that goes by `Reader.done` does, and enough other names
-    besides.
+    A lost item has lost its name too. If a later job wrote the rest of its call again and enough
+    other names besides, as one that goes by `Reader.done` does, the item is probably among them.
+    But a job with other inputs looks the same, so that is "unconfirmed".
     """
     history, runs = functools.cache(functools.partial(_JobHistory, reader)), set(reader.runs())
-    return [loss for loss in losses if loss.run not in runs or not history(loss.run).mends(loss)]
+    found: dict[Fate, list[Loss]] = collections.defaultdict(list)
+    for loss in losses:
+        found[history(loss.run).fate(loss) if loss.run in runs else "lost"].append(loss)
+    return found
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -230,30 +251,35 @@ class _JobHistory:
                 torn = _TornBatch(tag=tag, job=summary.job, names=batch)
                 self._torn_at_step[summary.step].append(torn)
 
-    def mends(self, loss: Loss) -> bool:
+    def fate(self, loss: Loss) -> Fate:
         """Tell whether later jobs have written again all that this damage took."""
         if loss.file not in self._file_numbers:
-            return False
+            return "lost"
         number = self._file_numbers[loss.file]
         file, job, rank = self._files[number], self._file_jobs[number], self._file_ranks[number]
         if batches := [batch for batch in self._torn_at_step[loss.step] if batch.job == job]:
-            return all(self._was_written_again(batch, rank) for batch in batches)
+            if not all(self._was_written_again(batch, rank) for batch in batches):
+                return "lost"
+            has_names = all(None not in batch.names for batch in batches)
+            is_known = has_names and any(batch.tag == loss.tag for batch in batches)
+            return "written again" if is_known else "unconfirmed"
         if loss.tag in self._last_ranks:
             if self._names_after(loss.tag, rank):
-                return True
+                return "unconfirmed"
         elif loss.tag is not None and loss.step is not None:
             # For a tag without names, the step stands in for one.
             found = list_summaries(self._rows.narrow([loss.tag], [loss.step]))
             if any(each.complete and self._ranks.get(each.job, -1) > rank for each in found):
-                return True
+                return "written again"
         # What is left may be the end of a killed job, of which too little is known to check it.
         # It is enough that a later writer finished, though it may have found nothing left to do.
         is_end = loss == file.cut_off or loss.reason == TORN
         if not is_end or (loss.tag, loss.step) in self._incomplete or not self._last_ranks:
-            return False
+            return "lost"
         own = {stretch.writer for stretch in file.stretches}
         later = (stretch for index in self._files[number + 1 :] for stretch in index.stretches)
-        return any(stretch.closed and stretch.writer not in own for stretch in later)
+        has_successor = any(stretch.closed and stretch.writer not in own for stretch in later)
+        return "unconfirmed" if has_successor else "lost"
 
     def _was_written_again(self, batch: _TornBatch, rank: int) -> bool:
         known = {name for name in batch.names if name is not None}

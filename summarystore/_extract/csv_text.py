@@ -12,10 +12,10 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 import numpy as np
 
 from summarystore._format import dtypes
-from summarystore._read import SelectedRows, scalar_blocks, statistics_blocks
+from summarystore._read import Columns, SelectedRows, scalar_blocks, statistics_blocks
 
 _ROWS_PER_BLOCK = 8192
-_MEASURES = ("min", "max", "mean", "rms", "zero_fraction", "nan_count", "inf_count")
+MEASURES = ("min", "max", "mean", "rms", "zero_fraction", "nan_count", "inf_count")
 
 # Apostrophes that the text already had count too, so that taking one off always gives it back.
 _FORMULA = re.compile(r"'*(?:[\t\r]|\s*[=+\-@＝＋－＠])")
@@ -54,27 +54,32 @@ def statistics(selected: SelectedRows) -> Iterator[bytes]:
 
     @functools.lru_cache(maxsize=4096)
     def at(padded: tuple[int, ...]) -> str:
-        """Spell a place in the loops as a file's name does: `3`, or `3,1`."""
-        return text(",".join(str(position) for position in padded if position != -1))
+        return text(spell_at(position for position in padded if position != -1))
 
-    yield header(["tag", "step", "at", *_MEASURES])
-    for block in statistics_blocks(selected):
+    yield header(["tag", "step", "at", *MEASURES])
+    for block in _measured_blocks(selected):
         for part in _parts(len(block["step"])):
             tags = list(map(text, block["tag"][part].tolist()))
             ats = list(map(at, map(tuple, block["at"][part].tolist())))
-            measures = [cells(block[name][part]) for name in _MEASURES]
+            measures = [cells(block[name][part]) for name in MEASURES]
             yield rows([tags, cells(block["step"][part]), ats, *measures])
 
 
 def statistics_fingerprint(selected: SelectedRows) -> tuple[str, int]:
     """Return for statistics.csv what `scalars_fingerprint` returns for scalars.csv."""
     digest, count = hashlib.sha256(), 0
-    for block in statistics_blocks(selected):
+    for block in _measured_blocks(selected):
         count += len(block["step"])
         digest.update("\0".join(block["tag"].tolist()).encode(errors="surrogatepass"))
-        for name in ("step", "at", *_MEASURES):
+        for name in ("step", "at", *MEASURES):
             digest.update(dtypes.as_bytes(np.ascontiguousarray(block[name])))
     return digest.hexdigest(), count
+
+
+def _measured_blocks(selected: SelectedRows) -> Iterator[Columns]:
+    """Yield the statistics of those selected tags that were written with `stats_every`."""
+    tags = selected.index.tag_names.values
+    return statistics_blocks(selected.narrow([tags[n] for n in selected.statistics_tags.tolist()]))
 
 
 def fields(
@@ -85,6 +90,11 @@ def fields(
     for part in _parts(len(chosen)):
         first = [] if file_names is None else [list(map(_path, file_names[part]))]
         yield rows(first + [cells(column[chosen[part]]) for column in columns.values()])
+
+
+def spell_at(at: Iterable[int]) -> str:
+    """Spell a place in the loops as a file's name does: `3`, or `3,1`."""
+    return ",".join(map(str, at))
 
 
 def _parts(count: int) -> Iterator[slice]:

@@ -22,6 +22,7 @@ from summarystore import _kinds
 from summarystore._errors import SummaryStoreError
 from summarystore._extract import choice, formats
 from summarystore._extract.destination import Destination
+from summarystore._extract.earlier import EarlierFiles
 from summarystore._extract.manifest import Line, Manifest
 from summarystore._extract.plan import ExtractionPlan, PlannedFile, PlanOptions
 from summarystore._extract.worker import TaskResult, Workers
@@ -55,6 +56,9 @@ class Report:
         kinds: The written and unchanged files, counted by kind.
         scalars: How many points the scalars.csv files hold.
         losses: The damaged or missing data, less what is known to lie outside the selection.
+        unconfirmed: With `one_per_name`, the damage that took items together with their names,
+            and after which a later job wrote items. If that job went by `Reader.done`, it wrote
+            them again. Otherwise they are missing, and the log cannot tell which is so.
         copied: How many files `copy_beside` copied from beside the event files.
         beside: A line for each sort of thing that lies there and was not copied.
     """
@@ -67,6 +71,7 @@ class Report:
     kinds: Mapping[str, int]
     scalars: int
     losses: tuple[Loss, ...]
+    unconfirmed: tuple[Loss, ...] = ()
     copied: int = 0
     beside: tuple[str, ...] = ()
 
@@ -113,6 +118,7 @@ def extract(
     """Write the summaries of a log as ordinary files, and list them in `dest`/manifest.jsonl.
 
     Calling it again, after an interruption or when the log has grown, does only the missing work.
+    A call with other filters adds to `dest`, and tables such as scalars.csv keep their rows.
     Damage is no error: all that is intact is written, and `Report.losses` names the rest.
 
     `names`, `where`, `sort` and `top` choose among items, in that order. With any of them, scalars
@@ -134,8 +140,9 @@ def extract(
         sort: Order each tag's items by this field, smallest first. NaN goes last.
         descending: With `sort`, put the largest first.
         top: Take only the first so many items of each tag.
-        one_per_name: Take only the newest intact item of each name, under its plain name. If a
-            damaged item was written again later, no damage is reported.
+        one_per_name: Take only the newest intact item of each name, under its plain name. An item
+            that was written in each layer of a loop keeps all its layers. If a damaged item was
+            written again later, no damage is reported; but see `Report.unconfirmed`.
         live: The log is still being written, so an unfinished end is no damage.
         copy_beside: Also copy what other tools keep beside the event files, such as profiles.
         format: "files" gives a file for each item, and "tfrecord" gives shards of
@@ -230,10 +237,13 @@ def extract(
 
     sidecars = [sidecar for sidecar in reader.log.sidecars if selection.has_run(sidecar.run)]
     copied = [sidecar for sidecar in sidecars if copy_beside and sidecar.can_copy]
-    losses = choice.not_made_good(reader, report.losses) if one_per_name else report.losses
+    if one_per_name:
+        fates = choice.fates(reader, report.losses)
+        report = dataclasses.replace(
+            report, losses=tuple(fates["lost"]), unconfirmed=tuple(fates["unconfirmed"])
+        )
     report = dataclasses.replace(
         report,
-        losses=tuple(losses),
         copied=copy_sidecars(copied, root),
         beside=tuple(str(each) for each in sidecars if each not in copied and not each.is_read),
     )
@@ -291,7 +301,10 @@ class _Extraction:
             for result in self._workers.write(self._missing(self._plan.item_files())):
                 self._record(result)
                 self._advance(result.log_bytes)
-            for table in self._missing(self._plan.tables(self._unwritten)):
+            earlier = EarlierFiles(
+                self._destination, self._manifest, self._sources, self._planned_ids
+            )
+            for table in self._missing(self._plan.tables(self._unwritten, earlier)):
                 stored = self._destination.put(
                     table.line["path"],
                     table.content,
@@ -337,11 +350,23 @@ class _Extraction:
         for file in files:
             self._planned_ids[file.line["path"]] = file.line["id"]
             if _is_shard(file.line):
+                self._require_same_filters(file.line)
                 self._sharded_tags.add((file.line["run"], file.line["tag"]))
             if self._is_there(file):
                 self._advance(file.log_bytes)
             else:
                 yield file
+
+    def _require_same_filters(self, shard: Line) -> None:
+        """Refuse to replace a tag's shards with a series that may lack some of their items."""
+        listed = self._manifest.get(shard["path"])
+        differs = listed and "filters" in shard and listed.get("filters") != shard["filters"]
+        if differs and self._destination.find(shard["path"]):
+            raise SummaryStoreError(
+                f"{self._destination.root / shard['path']} was extracted with other filters, and "
+                "replacing it could lose items. Extract into another folder, or delete this tag's "
+                "shards first."
+            )
 
     def _is_there(self, file: PlannedFile) -> bool:
         """Tell whether the manifest vouches for the file. If not, note what is at its path."""

@@ -65,6 +65,7 @@ class Line(TypedDict):
     # Only a file of many rows or items has these.
     count: NotRequired[int]
     incomplete: NotRequired[bool]
+    filters: NotRequired[str]  # Of a shard that has only some of its tag's items.
     # Every line gets these once its file is written.
     size_bytes: NotRequired[int]
     sha256: NotRequired[str]
@@ -161,7 +162,7 @@ class Manifest:
                 if blocks is None:
                     raise self._not_ours(file)
                 self.saved_ns = max(self.saved_ns, status.st_mtime_ns)
-            for raw in _split_lines(blocks or ()):
+            for raw in filter(None, map(bytes.strip, split_lines(blocks or ()))):
                 if (path := _listed_path(raw)) is not None:
                     texts[path] = raw.decode()
                 elif file == names.MANIFEST:
@@ -268,11 +269,12 @@ def _listed_path(raw: bytes) -> str | None:
     return line["path"] if is_valid and names.is_inside(line["path"]) else None
 
 
-def _split_lines(blocks: Iterable[bytes]) -> Iterator[bytes]:
+def split_lines(blocks: Iterable[bytes]) -> Iterator[bytes]:
+    """Yield the lines of a file that comes in blocks, without their line ends."""
     rest = b""
     for block in itertools.chain(blocks, [b"\n"]):
         *lines, rest = (rest + block).split(b"\n")
-        yield from filter(None, map(bytes.strip, lines))
+        yield from lines
 
 
 def _blocks(lines: Iterable[str]) -> Iterator[bytes]:

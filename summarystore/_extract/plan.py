@@ -17,8 +17,9 @@ import numpy as np
 
 from summarystore import _kinds
 from summarystore._errors import CorruptDataError
-from summarystore._extract import choice, csv_text, formats, names
+from summarystore._extract import choice, csv_text, curves, formats, names
 from summarystore._extract.destination import Content
+from summarystore._extract.earlier import EarlierFiles
 from summarystore._extract.manifest import Line
 from summarystore._kinds import registry
 from summarystore._read import (
@@ -42,6 +43,7 @@ from summarystore._read.files import EventFile
 
 _METADATA = "metadata.csv"
 _TABLE = "table.csv"  # It takes the place of metadata.csv where the items are nothing but fields.
+_ROW_KEY = ("step", "item", "at")  # The columns that tell the rows of table.csv apart.
 
 _MAX_SHARD_ITEMS = 10_000
 _ITEMS_ALWAYS_ALLOWED = 1 << 16  # A summary that claims more must have a byte for each.
@@ -143,12 +145,12 @@ class ExtractionPlan:
         for run in self._runs.values():
             yield from run.item_files()
 
-    def tables(self, unwritten: Container[str]) -> Iterator[TableFile]:
+    def tables(self, unwritten: Container[str], earlier: EarlierFiles) -> Iterator[TableFile]:
         """Yield the tables. `unwritten` has the paths from `item_files` that got no file."""
         for run in self._runs.values():
-            yield from run.listings(unwritten)
+            yield from run.listings(unwritten, earlier)
             if not self._selection.chooses_items:
-                yield from run.curves()
+                yield from run.curve_tables(earlier)
 
     def relevant(self, losses: Iterable[Loss]) -> list[Loss]:
         """Leave out the damage that is known to lie outside the plan."""
@@ -426,6 +428,8 @@ class _RunFiles:
         identity = " ".join(f"{_identity(summary)} {item}" for summary, item in items)
         line = _line(path, first.run, first.kind, first.source, identity)
         line.update({"tag": first.tag, "count": len(items)})
+        if filters := _item_filters(self._options.selection):
+            line["filters"] = filters
         log_bytes = sum(self._item_bytes(summary) for summary, _ in items)
         return ShardFile(line=line, log_bytes=log_bytes, items=items)
 
@@ -439,36 +443,52 @@ class _RunFiles:
 
     # The tables.
 
-    def listings(self, unwritten: Container[str]) -> Iterator[TableFile]:
+    def listings(self, unwritten: Container[str], earlier: EarlierFiles) -> Iterator[TableFile]:
         """Yield the files that list each tag's items: their fields, and what their kind adds."""
         for chosen in self._choices.values():
-            if len(chosen.items) and not len(chosen.rows):  # An earlier listing must not stay.
+            if len(chosen.items) and not len(
+                chosen.rows
+            ):  # An empty listing says that none passed.
                 last, _ = chosen.items.locate(-1)
                 self._expect_listings(last, _Contents.of(last))
         for tag, listed in self._listed.items():
-            yield from self._listings_of(tag, listed, unwritten)
+            yield from self._listings_of(tag, listed, unwritten, earlier)
 
     def _listings_of(
-        self, tag: str, listed: _ListedItems, unwritten: Container[str]
+        self, tag: str, listed: _ListedItems, unwritten: Container[str], earlier: EarlierFiles
     ) -> Iterator[TableFile]:
-        chosen = self._choices.get(tag)
+        """List the chosen items in their order, and then those of earlier extractions."""
+        folder, chosen = self._paths.tag_folders[tag], self._choices.get(tag)
         items = chosen.items if chosen else list_items(self._selected.narrow([tag]).arrays())
-        rows = chosen.rows if chosen else np.arange(len(items))
-        entries, positions = items.entries[items.numbers[rows]], items.positions[rows]
+        planned = _item_keys(items, chosen.rows if chosen else np.arange(len(items)))
+        old_rows = set()
+        if _TABLE in listed.first:
+            old_rows = set(earlier.columns(self._paths.tag_file(tag, _TABLE), _ROW_KEY))
+        has_earlier_files = earlier.has_items(self._selected.run, tag)
+        if old_rows or has_earlier_files:
+            items = list_items(Selection().rows(self._selected.index, [tag]).arrays())
+        rows = {key: row for row, key in enumerate(_item_keys(items, np.arange(len(items))))}
+
         file_names: dict[int, str] = {}
         without_files: list[int] = []
-        for row, entry, item in np.column_stack([rows, entries, positions]).tolist():
-            if (paths := listed.paths.get((entry, item))) is None:
-                continue
-            if not paths:
-                without_files.append(row)
+        for key in filter(listed.paths.__contains__, planned):
+            if not (paths := listed.paths[key]):
+                without_files.append(rows[key])
             elif written := [path for path in paths if path not in unwritten]:
-                file_names[row] = written[0].removeprefix(self._paths.tag_folders[tag])
+                file_names[rows[key]] = written[0].removeprefix(folder)
+        for row in range(len(items)) if has_earlier_files else ():
+            path = None if row in file_names else earlier.item_path(*items.locate(row))
+            if path is not None and path.startswith(folder):
+                file_names[row] = path.removeprefix(folder)
 
         for name, first in listed.first.items():
             if name == _TABLE:
+                columns = self._table_columns(items)
+                without_files += self._earlier_table_rows(
+                    tag, old_rows, rows, without_files, columns
+                )
                 kind, count = first.kind, len(without_files)
-                blocks = list(csv_text.fields(items.table(), without_files))
+                blocks = list(csv_text.fields(columns, without_files))
             elif name == _METADATA:
                 kind, count = _kind_of(_kinds.FIELDS), len(file_names)
                 blocks = list(csv_text.fields(items.fields, [*file_names], [*file_names.values()]))
@@ -484,38 +504,85 @@ class _RunFiles:
             line.update({"tag": tag, "count": count})
             yield TableFile(line=line, log_bytes=0, content=blocks.copy)
 
-    def curves(self) -> Iterator[TableFile]:
+    def _table_columns(self, items: Items) -> dict[str, np.ndarray]:
+        """Return the columns of table.csv. It has `at` only if it was written in a loop."""
+        own = {"name": np.array(items.names, object), "step": items.steps, "item": items.positions}
+        index = self._selected.index
+        ats = np.array(list(map(csv_text.spell_at, index.ats.values)), object)
+        if any(at := ats[index.column("at", items.entries[items.numbers])]):
+            own["at"] = at
+        # The writer refuses fields with the names of the other columns.
+        fields = items.fields.items()
+        return own | {_kinds.FIELDS + name if name in own else name: x for name, x in fields}
+
+    def _earlier_table_rows(
+        self,
+        tag: str,
+        old_rows: set[tuple[str, ...]],
+        rows: Mapping[tuple[int, int], int],
+        chosen: list[int],
+        columns: Mapping[str, np.ndarray],
+    ) -> list[int]:
+        """Return the rows that table.csv had and that are not chosen, by their `_ROW_KEY`.
+
+        `latest` and `current` apply to them as they do to the chosen ones.
+        """
+        if not old_rows:
+            return []
+        cells = [list(map(str, columns.get(name, [""] * len(rows)))) for name in _ROW_KEY]
+        keys = list(zip(*cells, strict=True))
+        missing = old_rows - {keys[row] for row in chosen}
+        allowed = list_items(self._competing.narrow([tag]))
+        candidates = map(rows.__getitem__, _item_keys(allowed, np.arange(len(allowed))))
+        return [row for row in candidates if keys[row] in missing]
+
+    def curve_tables(self, earlier: EarlierFiles) -> Iterator[TableFile]:
         """Yield scalars.csv and statistics.csv, if the selection has rows for them."""
-        run = self._selected.run
         try:
-            yield from self._scalars(self._selected)
+            yield from self._scalars(self._selected, earlier)
         except CorruptDataError as error:
             # A scalar too wide for the index has a record to read. A full check leaves it out.
             self._losses.update(filter(None, [error.loss]))
             self._reader.log.check(payloads=True)
-            yield from self._scalars(self._options.selection.rows(self._reader.log.runs[run]))
+            index = self._reader.log.runs[self._selected.run]
+            yield from self._scalars(self._options.selection.rows(index), earlier)
 
-        if tags := [info.tag for info in self.infos if info.kind == _kinds.STATISTICS]:
-            rows = self._selected.narrow(tags)
-            fingerprint, count = csv_text.statistics_fingerprint(rows)
-            source = rows.index.files[0].file.name
-            line = _line(
-                self._folder + names.STATISTICS, run, _kinds.STATISTICS, source, fingerprint
-            )
-            if count:
-                yield self._curves_file(line, count, functools.partial(csv_text.statistics, rows))
+        if any(info.kind == _kinds.STATISTICS for info in self.infos):
+            rows, source = self._selected, self._selected.index.files[0].file.name
+            line = _line(self._folder + names.STATISTICS, rows.run, _kinds.STATISTICS, source, "")
+            yield from self._curves_file(curves.STATISTICS, rows, line, earlier)
 
-    def _scalars(self, rows: SelectedRows) -> Iterator[TableFile]:
+    def _scalars(self, rows: SelectedRows, earlier: EarlierFiles) -> Iterator[TableFile]:
         if (first := first_scalar(rows)) is not None:
-            fingerprint, count = csv_text.scalars_fingerprint(rows)
-            path = self._folder + names.SCALARS
-            line = _line(path, rows.run, _kinds.SCALAR, first.source, fingerprint)
-            yield self._curves_file(line, count, functools.partial(csv_text.scalars, rows))
+            line = _line(self._folder + names.SCALARS, rows.run, _kinds.SCALAR, first.source, "")
+            yield from self._curves_file(curves.SCALARS, rows, line, earlier)
 
-    def _curves_file(self, line: Line, count: int, content: Content) -> TableFile:
-        line["count"] = count
+    def _curves_file(
+        self, format: curves.CurveFormat, rows: SelectedRows, line: Line, earlier: EarlierFiles
+    ) -> Iterator[TableFile]:
+        table = format.table(rows)
+        if not table.count:
+            return
+        path = line["path"]
+        listed = earlier.table(path, unless_id=_id(table.fingerprint))
+        if listed and (joined := format.joined(rows, functools.partial(earlier.read, path))):
+            table, line["source"] = joined, listed["source"]
+        line.update({"id": _id(table.fingerprint), "count": table.count})
         log_bytes = sum(info.size_bytes for info in self.infos if info.kind == line["kind"])
-        return TableFile(line=line, log_bytes=log_bytes, content=content)
+        yield TableFile(line=line, log_bytes=log_bytes, content=table.content)
+
+
+def _item_keys(items: Items, rows: np.ndarray) -> list[tuple[int, int]]:
+    """Return the entry of each of these items' summaries, and the item's position there."""
+    entries, positions = items.entries[items.numbers[rows]], items.positions[rows]
+    return list(zip(entries.tolist(), positions.tolist(), strict=True))
+
+
+def _item_filters(selection: Selection) -> str:
+    """Return a text that stands for the filters that leave out some of a tag's items, if any."""
+    filters = ("steps", "at_most", "names", "where", "sort", "descending", "top")
+    given = {name: value for name in filters if (value := getattr(selection, name))}
+    return _id(ascii(given)) if given else ""
 
 
 class _ExportedItems(Iterable[_kinds.ExportedItem]):

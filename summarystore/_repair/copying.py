@@ -12,17 +12,17 @@ import os
 import pickle
 import posixpath
 import tempfile
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import IO, TYPE_CHECKING
 
 import numpy as np
 
 from summarystore import _foreign
 from summarystore._errors import CorruptDataError, SummaryStoreError
-from summarystore._format import events, framing, records, tables, wire
+from summarystore._format import codecs, dtypes, events, framing, records, stats, tables, wire
 from summarystore._format.encoder import Encoder
 from summarystore._format.events import Record
-from summarystore._format.records import UNCOUNTED, Call, Chunk, Note, Scalars, StockCopy
+from summarystore._format.records import UNCOUNTED, Box, Call, Chunk, Note, Scalars, StockCopy
 from summarystore._format.statistics import Block
 from summarystore._repair.plan import FilePlan, RunPlan
 from summarystore._salvage.scan import Batch, scan_batches
@@ -190,7 +190,7 @@ class _Copier:
                     if values := [value for place, value in numbered if place in old.kept]:
                         yield record.replace(values=values)
                 case Chunk() as chunk if old.offset in old.kept:
-                    yield chunk
+                    yield from _without_items(chunk, file.replaced.get(old.offset, ()))
                 case Block() as block if len(rows := self._kept_rows(file, old.offset, block)):
                     yield rows
                 case StockCopy() as preview if self._keeps_preview(file, preview):
@@ -271,6 +271,36 @@ class _Copier:
             0 if call.count == UNCOUNTED else self._plan.left_out.get((call.id, call.step), 0)
         )
         return call.replace(count=call.count - left_out, job=self._job or call.job)
+
+
+def _without_items(chunk: Chunk, replaced: Collection[int]) -> Iterator[Chunk]:
+    """Yield a chunk of a batch in pieces, with padding in place of the `replaced` items.
+
+    Readers leave padding out, so the other chunks of the batch can stay as they are.
+    """
+    array, box = chunk.array, chunk.box
+    items = range(box.start[0], box.start[0] + box.size[0]) if replaced else range(0)
+    if box.codec == codecs.PADDING or not any(item in replaced for item in items):
+        yield chunk
+        return
+    data = None
+    for item in items:
+        start, size = (item, *box.start[1:]), (1, *box.size[1:])
+        if item in replaced:
+            padding = Box(start=start, size=size, codec=codecs.PADDING)
+            yield Chunk(array=array, box=padding, data=b"")
+            continue
+        if data is None:
+            data = codecs.decode(box.codec, chunk.data, box.size, dtypes.from_name(array.dtype))
+        own = slice(item - items.start, item - items.start + 1)
+        # The statistics of what a reduced array was made from cannot be split among its items.
+        measures = None
+        if box.stats is not None and array.source is None:
+            measures = stats.measures(data[own], ignores_inf=array.call.ignores_inf)
+        piece = box.replace(
+            start=start, size=size, names=box.names and box.names[own], stats=measures
+        )
+        yield Chunk(array=array, box=piece, data=codecs.encode(box.codec, data[own]))
 
 
 def _renamed_preview(preview: StockCopy, tag: str) -> bytes:

@@ -17,7 +17,7 @@ from typing import TypeVar
 import numpy as np
 
 from summarystore._errors import SummaryStoreError
-from summarystore._format import tables
+from summarystore._format import codecs, tables
 from summarystore._format.records import INCOMPLETE, TORN, UNCOUNTED, Call, Note
 from summarystore._read import (
     SelectedRows,
@@ -63,6 +63,8 @@ class FilePlan:
         name: The name of its copy.
         kept: The sorted places of its values that stay.
         moved: Those of them that must go to the end of the run, to be put in order of step.
+        replaced: For the offset of each chunk of a batch that stays only in part, the positions
+            in the stored array of the items that a restart replaced.
         statistics: Which rows of statistics are selected, by a file's name and a block's offset.
         notes: Notes that say which damage has been reported, so that the copy verifies.
     """
@@ -72,6 +74,7 @@ class FilePlan:
     name: str
     kept: np.ndarray
     moved: np.ndarray
+    replaced: Mapping[int, frozenset[int]]
     statistics: Mapping[tuple[str, int], np.ndarray]
     notes: Sequence[Note]
 
@@ -139,13 +142,21 @@ class RunPlan:
         ours = values["ours"]
         self._require_distinct(values[kept & ours])
         self.left_out = _left_out(values[ours], kept[ours])
-        arrays = values[kept & ours & values["chunk"]]
-        self._kept_arrays = set(arrays[["origin", "step", "preview"]].tolist())
+        replaced = _replaced_items(runs)
+        is_whole = kept & ours & values["chunk"]
+        parts = _parts(values["file"], len(files))
+        for number, part in zip(order, parts, strict=True):
+            is_whole[part] &= ~np.isin(
+                values["place"][part], [*replaced[files[number][1].file.name]]
+            )
+        self._kept_arrays = set(values[is_whole][["origin", "step", "preview"]].tolist())
+        if not selection.current:
+            self.abandoned += _count(values[kept & ours & values["chunk"] & ~is_whole])
 
         notes = _notes_of_damage(runs)
         statistics = {rows.run: statistics_positions(rows) for rows in runs}
         self.files = []
-        for number, part in zip(order, _parts(values["file"], len(files)), strict=True):
+        for number, part in zip(order, parts, strict=True):
             run, index = files[number]
             file = FilePlan(
                 run=run,
@@ -153,6 +164,7 @@ class RunPlan:
                 name=_name_of_copy(index),
                 kept=values["place"][part][kept[part]],
                 moved=values["place"][part][moved[part]],
+                replaced=replaced[index.file.name],
                 statistics=statistics[run],
                 notes=notes[index.file.name],
             )
@@ -162,7 +174,7 @@ class RunPlan:
         return self.renames.get(tag, tag)
 
     def keeps_array(self, run: str, tag: str, call: Call) -> bool:
-        """Tell whether the array that a preview was made of stays."""
+        """Tell whether the array that a preview was made of stays, with all of its items."""
         known_by = int(call.job, 16) if call.count == UNCOUNTED else call.id
         return (self._origins.get((run, tag)), call.step, known_by) in self._kept_arrays
 
@@ -313,6 +325,27 @@ def _left_out(values: np.ndarray, kept: np.ndarray) -> dict[tuple[int, int], int
     gone = values[~kept]
     of_kept_calls = gone[np.isin(gone["call"], values["call"][kept])]
     return collections.Counter(_summaries(of_kept_calls)[["call", "step"]].tolist())
+
+
+def _replaced_items(runs: Iterable[SelectedRows]) -> Mapping[str, dict[int, frozenset[int]]]:
+    """Return `FilePlan.replaced` for each old file."""
+    found: dict[str, dict[int, frozenset[int]]] = collections.defaultdict(dict)
+    for rows in runs:
+        for entry, items in rows.replaced_items.items():
+            stored = rows.index.chunks_of(np.array([entry]))
+            files = [rows.index.files[number] for number in stored.file.tolist()]
+            chunks = [
+                f.tables.entry(row) for f, row in zip(files, stored.row.tolist(), strict=True)
+            ]
+            # The reader counts items without the padding that a sharded batch is stored with.
+            is_item = np.ones(chunks[0].array().shape[0], bool)
+            for box in (chunk.box(chunk.array()) for chunk in chunks):
+                if box.codec == codecs.PADDING:
+                    is_item[box.start[0] : box.start[0] + box.size[0]] = False
+            positions = frozenset(np.flatnonzero(is_item)[list(items)].tolist())
+            for file, chunk in zip(files, chunks, strict=True):
+                found[file.file.name][chunk.offset] = positions
+    return found
 
 
 def _notes_of_damage(runs: Iterable[SelectedRows]) -> Mapping[str, list[Note]]:

@@ -9,13 +9,21 @@ import dataclasses
 import os
 import posixpath
 import re
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from summarystore import _kinds
 from summarystore._errors import SummaryStoreError
 from summarystore._format import records
-from summarystore._read import Loss, Selection, TagInfo, describe, open_log, require_matches
+from summarystore._read import (
+    Loss,
+    RunIndex,
+    Selection,
+    TagInfo,
+    describe,
+    open_log,
+    require_matches,
+)
 from summarystore._read.embeddings import ProjectorFile, copy_embeddings
 from summarystore._read.sidecars import copy_sidecars
 from summarystore._repair.copying import RepairedLog, copy_run
@@ -107,7 +115,9 @@ def repair(
     losses = selection.relevant(reader.verify())
     selected = reader.log.select(selection)
     infos = {run: describe(rows) for run, rows in selected.items()}
-    renames = _renames(edits.rename, {info.tag for of_run in infos.values() for info in of_run})
+    tags = {info.tag for of_run in infos.values() for info in of_run}
+    noted = (tag for rows in selected.values() for tag in _tags_in_notes(rows.index))
+    renames = _renames(edits.rename, tags.union(filter(selection.has_tag, noted)))
 
     old_runs = collections.defaultdict(list)
     for run in selected:
@@ -157,6 +167,14 @@ def _require_no_log(root: Location) -> None:
                 f"{root} already holds event files, such as {entry.relative}. TensorBoard would "
                 "show the repaired files together with them: name a new folder."
             )
+
+
+def _tags_in_notes(index: RunIndex) -> Iterator[str]:
+    """Yield the tags that the writers' notes name. A write that was never stored has only these."""
+    for fields in index.notes():
+        several = fields.get("tags")
+        named = [fields.get("tag"), *(several if isinstance(several, list) else ())]
+        yield from (tag for tag in named if isinstance(tag, str))
 
 
 def _renames(rules: Iterable[str], tags: Collection[str]) -> dict[str, str]:

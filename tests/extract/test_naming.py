@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import summarystore as ss
+from summarystore._extract import names as naming
 from support.extraction import manifest, names, photos, write
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*was written as:RuntimeWarning")
@@ -171,6 +172,19 @@ def as_any_file_system_sees(path):
     return unicodedata.normalize("NFC", path.replace("\u200d", "").upper().casefold())
 
 
+def assert_safe_and_distinct(files):
+    folders = {path[:end] for path in files for end, c in enumerate(path) if c == "/"}
+    seen = [as_any_file_system_sees(path) for path in [*files, *folders]]
+    assert len(set(seen)) == len(seen)
+    assert max(len(path.encode()) for path in files) <= 960
+    assert all(map(naming.is_inside, files))
+    for part in {part for path in files for part in path.split("/")}:
+        assert 0 < len(part.encode()) <= 255
+        assert not set(part) & set('<>:"\\|?*\0\n')
+        assert part[-1] not in ". "
+        assert part.split(".")[0].rstrip().upper() not in ("CON", "NUL")
+
+
 @pytest.mark.parametrize(
     "seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 8))]
 )
@@ -181,17 +195,8 @@ def test_any_names_give_safe_and_distinct_paths(log, out, seed):
 
     assert ss.extract(log, out).written == count
 
-    files = [*manifest(out), "manifest.jsonl"]
-    folders = {path[:end] for path in files for end, c in enumerate(path) if c == "/"}
-    seen = [as_any_file_system_sees(path) for path in [*files, *folders]]
-    assert len(set(seen)) == len(seen)
     assert len(names(out)) == count
-    assert max(len(path.encode()) for path in files) <= 960
-    for part in {part for path in files for part in path.split("/")}:
-        assert 0 < len(part.encode()) <= 255
-        assert not set(part) & set('<>:"\\|?*\0\n')
-        assert part[-1] not in ". "
-        assert part.split(".")[0].rstrip().upper() not in ("CON", "NUL")
+    assert_safe_and_distinct([*manifest(out), "manifest.jsonl"])
 
 
 @pytest.mark.parametrize("seed", range(2))
@@ -203,3 +208,56 @@ def test_paths_do_not_depend_on_which_other_tags_are_extracted(tmp_path, log, ou
         ss.extract(log, out, tags=tag)
 
     assert manifest(out) == manifest(tmp_path / "whole")
+
+
+# The same two properties, for far more names than could be written to a disk in time. These also
+# have the empty names, and the runs, that only another writer's log or a bucket can hold.
+
+
+def random_text(rng):
+    return "".join(rng.choices(NAME_PIECES, k=rng.randrange(4)))
+
+
+def random_items(rng):
+    tags = [random_text(rng) for _ in range(4)]
+    return [
+        naming.NamedItem(
+            tag=rng.choice(tags),
+            step=rng.randrange(3),
+            name=rng.choice([None, random_text(rng), random_text(rng)]),
+            position=rng.choice([None, 0]),
+            extensions=rng.choice([(".png",), (".npy",), (".png", ".npy"), ("",)]),
+        )
+        for _ in range(60)
+    ]
+
+
+def planned_paths(items, tags, folder="", taken=()):
+    run = naming.RunPaths(folder, taken)
+    for tag in naming.unchanged_first(tags):
+        run.add_tag(tag)
+    for item in items:
+        run.survey(item)
+    return {item: run.paths(item) for item in items}
+
+
+@pytest.mark.parametrize("seed", range(150))
+def test_any_plan_has_safe_and_distinct_paths(seed):
+    rng = random.Random(seed)
+    folders = naming.run_folders([".", *(random_text(rng) for _ in range(3))]).values()
+    files = ["manifest.jsonl", *(folder + "scalars.csv" for folder in folders)]
+    for folder in folders:
+        items = random_items(rng)
+        planned = planned_paths(items, {item.tag for item in items}, folder, folders)
+        files += [path for paths in planned.values() for path in paths]
+    assert_safe_and_distinct(files)
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_the_plan_of_one_tag_is_its_part_of_the_whole_plan(seed):
+    items = random_items(random.Random(seed))
+    tags = {item.tag for item in items}
+    alone = {}
+    for tag in tags:
+        alone |= planned_paths([item for item in items if item.tag == tag], tags)
+    assert alone == planned_paths(items, tags)

@@ -37,11 +37,11 @@ def test_a_grown_log_rewrites_only_the_last_shard(tmp_path, log, out):
     assert tree(out) == tree(tmp_path / "fresh")
 
 
-def test_a_narrower_selection_leaves_no_shard_to_be_read_twice(log, out):
+def test_a_shorter_series_leaves_no_shard_to_be_read_twice(log, out):
     write(log, *((step, {"x": KIB, "y": KIB}) for step in range(10)))
     shards(log, out)
 
-    shards(log, out, tags="x", steps=slice(7, None))
+    ss.extract(log, out, format="tfrecord", tags="x")
 
     assert names(out / "x") == ["00000.tfrecord"]
     assert len(names(out / "y")) == 3

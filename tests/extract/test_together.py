@@ -83,6 +83,7 @@ def test_of_two_that_want_one_file_the_later_says_so_and_can_run_again(log, out,
     grow(log, 0)
     if extracted_before:
         ss.extract(log, out)
+        grow(log, 1)
 
     def meanwhile(done, total):
         if done == 0:
