@@ -121,6 +121,8 @@ def _open(data: bytes) -> "ImageFile":
     try:
         with warnings.catch_warnings(action="ignore"):
             return Image.open(io.BytesIO(data), formats=[name])
+    except Image.DecompressionBombError:
+        raise _too_large("The image has more pixels than Pillow opens") from None
     except Exception as error:  # Pillow's parsers raise nearly anything on bad input.
         raise CorruptDataError(f"the {name} image does not open ({error})") from None
 
@@ -141,11 +143,18 @@ def check_size(images: Sequence[bytes], *, every_frame: bool) -> None:
         found = image_type(data) or ArrayType(shape=(0,), dtype="uint8")
         frame_bytes = math.prod(found.shape) * np.dtype(found.dtype).itemsize
         if frame_bytes > MAX_IMAGE_BYTES:
-            raise CorruptDataError(f"an image claims the shape {found.shape}, beyond the limit")
+            raise _too_large(f"The image has the shape {found.shape}")
         claimed += frame_bytes * repeats * (frame_count(data) if every_frame else 1)
         stored += len(data)
     if claimed > MAX_IMAGE_BYTES + _MAX_RATIO * stored:
-        raise CorruptDataError(f"images of {stored} bytes claim {claimed}, beyond the limit")
+        raise _too_large(f"Images of {stored:,} bytes would decode to {claimed:,}")
+
+
+def _too_large(what: str) -> SummaryStoreError:
+    """A refusal, which is not damage: the stored bytes are intact."""
+    return SummaryStoreError(
+        f"{what}, which is beyond the limit for decoding. encoded() gives the stored file."
+    )
 
 
 def decode_image(data: bytes) -> np.ndarray:

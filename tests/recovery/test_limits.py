@@ -65,7 +65,7 @@ def test_an_impossible_value_is_a_named_loss_and_spares_its_neighbours(tmp_path,
 
 
 @pytest.mark.parametrize("image_format", ["PNG", "GIF"])
-def test_an_image_that_claims_a_huge_size_is_kept_but_not_decoded(tmp_path, image_format):
+def test_an_image_that_is_too_large_to_decode_is_kept_and_is_not_damage(tmp_path, image_format):
     data = bytearray(logs.png(0, image_format=image_format))
     if image_format == "PNG":
         struct.pack_into(">II", data, 16, 60_000, 60_000)
@@ -73,11 +73,18 @@ def test_an_image_that_claims_a_huge_size_is_kept_but_not_decoded(tmp_path, imag
     else:
         struct.pack_into("<HH", data, 6, 60_000, 60_000)
     value = Summary.Value(tag="image", image={"encoded_image_string": bytes(data)})
-    summary = ss.Reader(logs.saved(tmp_path, damage.record(1, value))).get("image", 1)
+    log = logs.saved(tmp_path / "log", damage.record(1, value))
+    reader = ss.Reader(log)
+    summary = reader.get("image", 1)
 
     assert summary.encoded() == data
-    with pytest.raises(ss.CorruptDataError, match="limit"):
+    with pytest.raises(ss.SummaryStoreError, match="limit") as refusal:
         summary.read()
+    assert not isinstance(refusal.value, ss.CorruptDataError)
+    assert reader.verify() == [] and list(ss.diff(log, log)) == []
+    for form in "files", "tfrecord":
+        report = ss.extract(log, tmp_path / form, format=form)
+        assert report.written and not report.losses
 
 
 @pytest.mark.slow
