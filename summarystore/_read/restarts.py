@@ -8,7 +8,8 @@ a job is a restart, so it is inferred, first from the clocks and then from the s
   two hosts' clocks. Jobs that run side by side replace nothing of each other's.
 - A job restarts one that it follows if it goes back into the steps at which that one wrote the same
   tags. It abandons that job's work from this step on, in every tag. Settings that it writes again
-  at step 0 do not move the step.
+  at step 0 do not move the step. A tag whose steps count something else, such as epochs or tokens,
+  is replaced only from its own first step.
 - A job that shares only tags which the other seldom wrote is an evaluator. It replaces only those
   tags, and nothing at all if it wrote a single step.
 - A restart marker needs no inference. It abandons every tag of every job that its own follows, and
@@ -181,9 +182,15 @@ class _Coverage:
 
         self._most = _reduce_by(np.maximum, self._job, self._count, 0)[self._job]
         self._job_last = _reduce_by(np.maximum, self._job, self._last, -LAST_STEP)[self._job]
+        # By tag: whether its steps go far beyond those of another tag in some job.
+        ends = np.where(self._count > 1, self._last, LAST_STEP)
+        nearest = _reduce_by(np.minimum, self._job, ends, LAST_STEP)[self._job]
+        self._goes_far = np.bincount(self._tag, self._last // 2 > nearest) > 0
         # The last step that stays of each row, and of each job in all its tags.
         self._row_kept = np.full(len(self._keys), LAST_STEP)
         self._job_kept = np.full(self._job_count, LAST_STEP)
+        # How far each restarted job came, by the tag that it was judged by.
+        self._job_reach = np.full(self._job_count, -LAST_STEP)
 
     def _key(self, job: np.ndarray, tag: np.ndarray) -> np.ndarray:
         return tag.astype(np.int64) * self._job_count + job
@@ -221,6 +228,10 @@ class _Coverage:
                 by_others = totals[self._tag[shared]] - self._count[shared]
                 best = np.lexsort([self._begin[shared], -by_others, self._count[shared] == 0])[0]
                 self._abandon(shared[best], shared, follower <= rank[job])
+        # A tag whose steps go far beyond where its job came counts something else, such as tokens.
+        counts_steps = self._last // 2 <= self._job_reach[self._job]
+        of_job = np.where(counts_steps, self._job_kept[self._job], LAST_STEP)
+        self._row_kept = np.minimum(self._row_kept, of_job)
 
     def _abandon(self, lead: int, shared: np.ndarray, is_followed: np.ndarray) -> None:
         """Apply one job, given the rows that it shares with the jobs that it follows."""
@@ -240,12 +251,14 @@ class _Coverage:
         # A tag whose steps stay far below the lead's counts something else, such as epochs.
         stepped = shared[self._count[shared] > 0]
         step = self._begin[stepped[self._last[stepped] >= begin // 2]].min(initial=begin)
-        restarted = self._job[rows[is_affected & is_frequent]]
-        self._job_kept[restarted] = np.minimum(self._job_kept[restarted], _before(step))
+        restarted = rows[is_affected & is_frequent]
+        np.minimum.at(self._job_kept, self._job[restarted], _before(step))
+        reach = np.where(self._count[restarted] > 1, self._last[restarted], LAST_STEP)
+        np.maximum.at(self._job_reach, self._job[restarted], reach)
 
-        # Such a tag, and each tag of an evaluator, is replaced from its own first step.
+        # Such tags, and all those of an evaluator, are replaced from their own first step.
         if is_frequent[is_affected].all():
-            stepped = stepped[self._begin[stepped] < step]
+            stepped = stepped[(self._begin[stepped] < step) | self._goes_far[self._tag[stepped]]]
         tags = self._tag[stepped]
         counts = self._tag_bounds[tags + 1] - self._tag_bounds[tags]
         theirs = grouping.ranges(self._tag_bounds[tags], counts)
@@ -255,11 +268,11 @@ class _Coverage:
 
     def last_kept(self, job: np.ndarray, tag: np.ndarray) -> np.ndarray:
         """Return the highest step that no inferred restart abandoned, for each job and tag."""
-        kept, wanted = self._job_kept[job], self._key(job, tag)
         if not len(self._keys):
-            return kept
+            return np.full(len(job), LAST_STEP)
+        wanted = self._key(job, tag)
         row = self._keys.searchsorted(wanted).clip(max=len(self._keys) - 1)
-        return np.where(self._keys[row] == wanted, np.minimum(kept, self._row_kept[row]), kept)
+        return np.where(self._keys[row] == wanted, self._row_kept[row], LAST_STEP)
 
 
 def _spans(index: RunIndex) -> Columns:

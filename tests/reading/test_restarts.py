@@ -82,6 +82,18 @@ def test_a_tag_that_counts_epochs_is_replaced_from_its_own_step(tmp_path):
     assert (kept(tmp_path, "loss"), kept(tmp_path, "epoch_loss")) == ([*range(40)], [0, 1, 2, 3])
 
 
+@pytest.mark.parametrize("resumed", [30, 50])
+def test_a_tag_that_counts_tokens_is_replaced_from_its_own_step(tmp_path, resumed):
+    for steps in range(50), range(resumed, 60):
+        with ss.Writer(tmp_path) as writer:
+            for step in steps:
+                writer.write(step, {"loss": 1.0})
+                writer.write(step * 4096, {"loss_by_tokens": 1.0})
+    assert points(ss.Reader(tmp_path), "loss_by_tokens", current=True) == [
+        (step * 4096, 1) for step in range(60)
+    ]
+
+
 def test_a_restart_abandons_the_jobs_that_went_on_from_its_steps(tmp_path):
     for steps in range(10), range(10, 20), range(5, 7):
         job(tmp_path, np.ones(2), steps, every=None, stats_every=1)

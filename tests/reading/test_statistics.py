@@ -171,7 +171,7 @@ def random_jobs(folder, rng):
 
 def selected(writes, tags, steps, latest, current):
     def is_abandoned(w):
-        return any(o.job > w.job and o.tag == w.tag and o.step <= w.step for o in writes)
+        return any(o.job > w.job and o.step <= w.step for o in writes)
 
     found = [w for w in writes if w.tag in tags and w.step in steps]
     found = [w for w in found if not (current and is_abandoned(w))]
