@@ -129,7 +129,8 @@ def extract(
         dest: A folder or a URL. It is made if it is missing.
         runs: Take only the runs with this name or glob, or one of several. `*` also matches "/".
         tags: The same for tags.
-        kinds: The same for kinds, such as "image".
+        kinds: The same for kinds, such as "image". "scalar" takes every curve, also those of a
+            number that was written under `vmap` or on several devices.
         steps: Take only this step, range or slice, or several of them.
         latest: Of a step that was written more than once, take only the last write.
         current: Leave out what a restart abandoned.

@@ -226,9 +226,11 @@ class _RunFiles:
         taken: Collection[str],
         losses: set[Loss],
     ) -> None:
-        self._reader, self._selected, self._options = reader, selected, options
+        self._reader, self._options = reader, options
+        # An array that is selected only for its curves gets rows in scalars.csv, and no file.
+        self._curves, self._selected = selected, selected.of_named_kinds()
         self._folder, self._losses = folder, losses
-        self.infos = describe(selected)
+        self.infos = describe(self._selected)
         self._infos = {
             (info.tag, info.kind): info
             for info in self.infos
@@ -446,9 +448,8 @@ class _RunFiles:
     def listings(self, unwritten: Container[str], earlier: EarlierFiles) -> Iterator[TableFile]:
         """Yield the files that list each tag's items: their fields, and what their kind adds."""
         for chosen in self._choices.values():
-            if len(chosen.items) and not len(
-                chosen.rows
-            ):  # An empty listing says that none passed.
+            # An empty listing says that none passed.
+            if len(chosen.items) and not len(chosen.rows):
                 last, _ = chosen.items.locate(-1)
                 self._expect_listings(last, _Contents.of(last))
         for tag, listed in self._listed.items():
@@ -539,7 +540,7 @@ class _RunFiles:
     def curve_tables(self, earlier: EarlierFiles) -> Iterator[TableFile]:
         """Yield scalars.csv and statistics.csv, if the selection has rows for them."""
         try:
-            yield from self._scalars(self._selected, earlier)
+            yield from self._scalars(self._curves, earlier)
         except CorruptDataError as error:
             # A scalar too wide for the index has a record to read. A full check leaves it out.
             self._losses.update(filter(None, [error.loss]))

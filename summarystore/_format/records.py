@@ -25,7 +25,7 @@ UNCOUNTED = -1
 # The events that a note can be about.
 OPENED, RESTART = "opened", "restart"
 DROPPED, PASSED_OVER = "dropped", "passed_over"
-INCOMPLETE, TORN = "incomplete", "torn"
+INCOMPLETE, TORN, SETTLED = "incomplete", "torn", "settled"
 
 
 class Frozen(msgspec.Struct, frozen=True, gc=False):

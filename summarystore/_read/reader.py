@@ -183,7 +183,9 @@ class Reader:
         wanted = Selection(steps=steps, kinds=kind, at=at, job=job, latest=latest, current=current)
         _warn_of_unknown(tags, runs)
         of_runs = (
-            measures.list_summaries(wanted.rows(index, tags), statistics=kind is not None)
+            measures.list_summaries(
+                wanted.rows(index, tags).of_named_kinds(), statistics=kind is not None
+            )
             for index in runs
         )
         return Summaries([part for of_run in of_runs for part in of_run.parts])

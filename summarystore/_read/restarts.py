@@ -15,11 +15,15 @@ a job is a restart, so it is inferred, first from the clocks and then from the s
 - A restart marker needs no inference. It abandons every tag of every job that its own follows, and
   also what its own job wrote before it.
 - A named item is replaced only by an item of its own name at its own step.
+
+A part of a log would lead to other inferences than the whole. So where `repair` copies a part, it
+leaves a `settled` note for each job with what the whole showed, and that is not inferred again.
 """
 
 import collections
 import math
 import time
+from collections.abc import Mapping
 
 import numpy as np
 
@@ -63,14 +67,20 @@ class Restarts:
             (self._jobs.add(note.job), note)
             for indexed in index.files
             for note in indexed.tables.notes
-            if note.event in (records.OPENED, records.RESTART)
+            if note.event in (records.OPENED, records.RESTART, records.SETTLED)
         ]
         starts, ends = _lifetimes(index, notes, len(self._jobs))
         self.last_write = max(filter(math.isfinite, ends.tolist()), default=None)
         is_job = np.isfinite(starts)
+        settled = {job: note for job, note in notes if note.event == records.SETTLED}
+        self._settled_steps = {job: _settled_steps(index, note) for job, note in settled.items()}
         coverage = _Coverage(index, is_job) if is_job.sum() > 1 else None
         if coverage:
             coverage.correct_clocks(starts, ends)
+        for job, note in settled.items():
+            if type(secs := note.fields.get("secs")) is float and 0 <= secs < math.inf:
+                starts[job], ends[job] = note.wall_time, max(ends[job], note.wall_time + secs)
+        self._starts, self._ends = starts, ends
         order = np.argsort(starts, kind="stable")
         self.jobs = [self._jobs.values[job] for job in order[is_job[order]]]
         self._rank = np.argsort(order)
@@ -78,14 +88,16 @@ class Restarts:
         over = np.minimum(ends, np.maximum(ends - _CLOCK_SKEW_SECS, starts + _LAUNCH_SECS))
         self._follower = np.maximum(self._rank + 1, starts[order].searchsorted(over))
         self._markers = _markers(notes)
-        self.happened = bool(self._markers) or bool((self._follower < len(self.jobs)).any())
+        self.happened = bool(self._markers or any(n.fields.get("kept") for n in settled.values()))
+        self.happened |= bool((self._follower < len(self.jobs)).any())
 
         self.is_abandoned = np.zeros(len(index.entries["step"]), bool)
         self.replaced_items: dict[int, frozenset[int]] = {}
         self._coverage = coverage
         if self.happened:
             if coverage:
-                coverage.find_restarts(self._rank, self._follower)
+                is_settled = np.isin(np.arange(len(starts)), list(settled))
+                coverage.find_restarts(self._rank, self._follower, is_settled)
             self._abandon_steps(index)
             self._judge_named_items(index)
 
@@ -93,6 +105,22 @@ class Restarts:
         """Return whether another job started after this one last wrote."""
         number = self._jobs.numbers.get(job)
         return number is not None and bool(self._follower[number] < len(self.jobs))
+
+    def settled_note(self, job: str, tags: Mapping[str, list[int]]) -> Note:
+        """Return a note that keeps a job's lifetime, and what later jobs abandoned, for a copy.
+
+        Args:
+            tags: Each tag of the copy, and the numbers of the tags here that it is made of.
+        """
+        number = self._jobs.numbers[job]
+        old = np.array([tag for of_new in tags.values() for tag in of_new], np.int64)
+        steps = self.last_kept(np.full(len(old), number), old, np.full(len(old), np.inf))
+        of_old = dict(zip(old.tolist(), steps.tolist(), strict=True))
+        of_new = {new: max(map(of_old.__getitem__, each)) for new, each in tags.items()}
+        start, end = self._starts.item(number), self._ends.item(number)
+        kept = {tag: step for tag, step in of_new.items() if step < LAST_STEP}
+        fields = {"event": records.SETTLED, "secs": end - start, "kept": kept}
+        return Note(wall_time=start, job=job, fields=fields)
 
     def last_kept(self, job: np.ndarray, tag: np.ndarray, moment: np.ndarray) -> np.ndarray:
         """Return the highest step that stays of what each `job` wrote under each `tag`.
@@ -104,6 +132,9 @@ class Restarts:
             return kept
         if self._coverage:
             kept = self._coverage.last_kept(job, tag)
+        for number, own in grouping.groups(job) if self._settled_steps else ():
+            if number in self._settled_steps:
+                kept[own] = np.minimum(kept[own], self._settled_steps[number][tag[own]])
         # A marker abandons what its own job wrote before it...
         for number, own in grouping.groups(job) if self._markers else ():
             if markers := self._markers.get(number):
@@ -217,8 +248,8 @@ class _Coverage:
                 starts[job] = np.nextafter(end, np.inf)
                 ends[job] = max(ends[job], starts[job])
 
-    def find_restarts(self, rank: np.ndarray, follower: np.ndarray) -> None:
-        """Work out what each job abandoned. The arguments are those of `Restarts`, by job."""
+    def find_restarts(self, rank: np.ndarray, follower: np.ndarray, is_settled: np.ndarray) -> None:
+        """Work out what each job abandoned, but not among settled jobs. The arrays are by job."""
         first_follower = _reduce_by(np.minimum, self._tag, follower[self._job], LAST_STEP)
         totals = np.bincount(self._tag, self._count)
         for job, own in grouping.groups(self._job):
@@ -227,7 +258,8 @@ class _Coverage:
                 # The job is judged by the tag that the other jobs wrote most, such as the loss.
                 by_others = totals[self._tag[shared]] - self._count[shared]
                 best = np.lexsort([self._begin[shared], -by_others, self._count[shared] == 0])[0]
-                self._abandon(shared[best], shared, follower <= rank[job])
+                is_open = ~(is_settled & is_settled[job])
+                self._abandon(shared[best], shared, (follower <= rank[job]) & is_open)
         # A tag whose steps go far beyond where its job came counts something else, such as tokens.
         counts_steps = self._last // 2 <= self._job_reach[self._job]
         of_job = np.where(counts_steps, self._job_kept[self._job], LAST_STEP)
@@ -341,6 +373,15 @@ def _markers(notes: list[tuple[int, Note]]) -> dict[int, list[tuple[float, int]]
         if note.event == records.RESTART and step is not None and type(moment) in (int, float):
             found[job].append((moment, max(-LAST_STEP - 1, min(step - 1, LAST_STEP))))
     return {job: sorted(markers) for job, markers in found.items()}
+
+
+def _settled_steps(index: RunIndex, note: Note) -> np.ndarray:
+    """For each tag's number, the last step that a `settled` note keeps of its job."""
+    found, kept = np.full(len(index.tag_names), LAST_STEP), note.fields.get("kept")
+    for tag, step in kept.items() if type(kept) is dict else ():
+        if type(step) is int and tag in index.tag_names.numbers:
+            found[index.tag_names.numbers[tag]] = max(-LAST_STEP - 1, min(step, LAST_STEP))
+    return found
 
 
 def _least_from(steps: np.ndarray | list[int]) -> np.ndarray:

@@ -13,6 +13,7 @@ from collections.abc import Callable, Sequence
 from typing import Literal
 
 from summarystore._errors import SummaryStoreError
+from summarystore._kinds import SCALAR
 from summarystore._read import contents, discovery, file_index, losses
 from summarystore._read.file_index import FileIndex
 from summarystore._read.files import map_files
@@ -189,8 +190,11 @@ def check_selection(selection: Selection, indexes: Sequence[RunIndex]) -> None:
         return
     infos = [info for index in indexes for info in index.cached(contents.describe_run)]
     infos = [info for info in infos if selection.has_tag(info.tag)]
-    require_matches("kind", selection.kinds, {info.kind for info in infos})
-    infos = [info for info in infos if selection.has_kind(info.kind)]
+    curves = {each.tag for index in indexes for each in index.series.values if each.curve_count}
+    kinds = {info.kind for info in infos} | {SCALAR for info in infos if info.tag in curves}
+    require_matches("kind", selection.kinds, kinds)
+    curves = curves if selection.has_kind(SCALAR) else set()
+    infos = [info for info in infos if selection.has_kind(info.kind) or info.tag in curves]
     if not infos or selection.steps is None:
         return
     if not any(contents.describe(selection.rows(index)) for index in indexes):

@@ -46,7 +46,8 @@ class Selection:
     Args:
         runs: A pattern for the names of runs, or several.
         tags: The same for tags.
-        kinds: The same for kinds, such as "image".
+        kinds: The same for kinds, such as "image". "scalar" takes every curve, so also a number
+            that was written under `vmap` or on several devices, which is stored as a tensor.
         exclude: Patterns for tags to leave out.
         steps: A step, a range or a slice, or several. A slice with no start counts its stride
             from step 0, as `every` does.
@@ -154,8 +155,11 @@ class Selection:
             entries = index.entries_of(numbers)
             statistics_tags = grouping.among(numbers, statistics_tags)
         if self.kinds is not None:
-            has_kind = np.array(list(map(self.has_kind, index.kinds.values)), bool)
-            entries = entries[has_kind[index.column("kind", entries)]]
+            is_selected = [
+                self.has_kind(series.kind) or (series.curve_count and self.has_kind(_kinds.SCALAR))
+                for series in index.series.values
+            ]
+            entries = entries[np.array(is_selected, bool)[index.column("series", entries)]]
             if not self.has_kind(_kinds.STATISTICS):
                 statistics_tags = statistics_tags[:0]
         if self.steps is not None:
@@ -341,6 +345,13 @@ class SelectedRows:
         """Return the part that is neither scalars nor rows of statistics."""
         entries = self.entries[~self.column("is_scalar")]
         return dataclasses.replace(self, entries=entries, statistics_tags=self.statistics_tags[:0])
+
+    def of_named_kinds(self) -> SelectedRows:
+        """Return the part whose own kind is selected, without the arrays that "scalar" brought."""
+        if self.selection.kinds is None:
+            return self
+        has_kind = np.array(list(map(self.selection.has_kind, self.index.kinds.values)), bool)
+        return dataclasses.replace(self, entries=self.entries[has_kind[self.column("kind")]])
 
     def current(self) -> SelectedRows:
         """Return the part that no restart abandoned."""

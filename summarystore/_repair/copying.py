@@ -54,7 +54,7 @@ def copy_run(
             if _has_foreign(first):
                 output.write_foreign(run, first.name, copier.foreign_events(first))
             ours = itertools.chain.from_iterable(map(copier.our_records, [first, *others]))
-            output.write_ours(run, first.name, _unless_only_openings(ours))
+            output.write_ours(run, first.name, copier.with_settled(_unless_only_openings(ours)))
 
         stretches = itertools.groupby(sorted(sorter.keys), lambda key: key.is_foreign)
         for number, (is_foreign, keys) in enumerate(stretches):
@@ -62,7 +62,7 @@ def copy_run(
             if is_foreign:
                 output.write_foreign(run, name, itertools.chain([version], map(sorter.event, keys)))
             else:
-                output.write_ours(run, name, map(sorter.record, keys))
+                output.write_ours(run, name, copier.with_settled(map(sorter.record, keys)))
     if is_whole and output.files == files_before:  # A run with nothing in it is still a run.
         output.write_foreign(run, files[0].name, [version])
 
@@ -112,6 +112,7 @@ class _Copier:
         self._plan, self._sorter, self._advance = plan, sorter, advance
         self._is_whole = plan.selection.takes_whole_runs
         self._seen: set[object] = set()
+        self._unsettled = dict(plan.settled or {})
         # Merged runs become one job, or `current` would take one of them for a restart of another.
         self._job = os.urandom(8).hex() if plan.is_merged else None
 
@@ -179,6 +180,13 @@ class _Copier:
             else:
                 yield record
 
+    def with_settled(self, kept: Iterable[Record]) -> Iterator[Record]:
+        """Yield the records, and each job's `settled` note before the first of that job's."""
+        for record in kept:
+            if self._unsettled and (note := self._unsettled.pop(_job_of(record), None)):
+                yield note
+            yield record
+
     def _kept_records(self, file: FilePlan) -> Iterator[Record]:
         for old in self._events(file) if file.index.stretches else ():
             decoded = None
@@ -222,6 +230,8 @@ class _Copier:
         selection = self._plan.selection
         if note.event == records.RESTART:
             is_wanted = self._plan.keeps_restarts
+        elif note.event == records.SETTLED:
+            is_wanted = self._plan.settled is None  # Otherwise the plan has a new one.
         else:
             has_tag = note.tag is None or selection.has_tag(note.tag)
             is_wanted = has_tag and (note.step is None or selection.has_step(note.step))
@@ -271,6 +281,16 @@ class _Copier:
             0 if call.count == UNCOUNTED else self._plan.left_out.get((call.id, call.step), 0)
         )
         return call.replace(count=call.count - left_out, job=self._job or call.job)
+
+
+def _job_of(record: Record) -> str:
+    match record:
+        case Note() | Block():
+            return record.job
+        case Chunk():
+            return record.array.call.job
+        case _:
+            return record.call.job
 
 
 def _without_items(chunk: Chunk, replaced: Collection[int]) -> Iterator[Chunk]:

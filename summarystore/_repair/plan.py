@@ -20,6 +20,7 @@ from summarystore._errors import SummaryStoreError
 from summarystore._format import codecs, tables
 from summarystore._format.records import INCOMPLETE, TORN, UNCOUNTED, Call, Note
 from summarystore._read import (
+    RunIndex,
     SelectedRows,
     Selection,
     describe,
@@ -31,6 +32,7 @@ from summarystore._read import (
     torn_calls,
 )
 from summarystore._read.file_index import FileIndex
+from summarystore._read.restarts import Restarts
 
 _Key = TypeVar("_Key", bound=Hashable)
 
@@ -90,6 +92,8 @@ class RunPlan:
     Attributes:
         files: The old files, in the order in which TensorBoard will read their copies.
         keeps_restarts: Whether restart markers stay.
+        settled: For each of our jobs, a note of what the whole log shows about its restarts, which
+            a part of the log might not show. It is None for a plain copy, which needs no new notes.
         thinned_steps: With `at_most`, the steps that stay of each new tag.
         sorted_tags: The new tags whose values have to be put in order of step.
         left_out: For a call and its step, how many of its summaries are left out on purpose.
@@ -120,6 +124,10 @@ class RunPlan:
         runs = [candidates.rows(rows.index) for rows in runs]
         self.is_empty = not any(map(describe, runs))
         self.thinned_steps = self._thin(runs, selection.at_most) if selection.at_most else None
+
+        self.settled: dict[str, Note] | None = None
+        if renames or self.is_merged or not selection.takes_whole_runs:
+            self.settled = {} if self.is_merged else self._settle(runs[0].index)
 
         files = [(rows.run, index) for rows in runs for index in rows.index.files]
         order = sorted(range(len(files)), key=lambda number: _name_of_copy(files[number][1]))
@@ -177,6 +185,16 @@ class RunPlan:
         """Tell whether the array that a preview was made of stays, with all of its items."""
         known_by = int(call.job, 16) if call.count == UNCOUNTED else call.id
         return (self._origins.get((run, tag)), call.step, known_by) in self._kept_arrays
+
+    def _settle(self, index: RunIndex) -> dict[str, Note]:
+        restarts, tags = index.cached(Restarts), collections.defaultdict(list)
+        if len(restarts.jobs) < 2 and not restarts.happened:
+            return {}
+        # Without restarts the copy holds nothing abandoned, and so has nothing to mark.
+        for number, tag in enumerate(index.tag_names.values) if self.keeps_restarts else ():
+            if self.selection.has_tag(tag):
+                tags[self.rename(tag)].append(number)
+        return {job: restarts.settled_note(job, tags) for job in restarts.jobs}
 
     def _thin(self, runs: Sequence[SelectedRows], at_most: int) -> dict[str, np.ndarray]:
         steps = collections.defaultdict(list)
