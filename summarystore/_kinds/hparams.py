@@ -5,6 +5,7 @@ import dataclasses
 import enum
 import json
 import math
+import re
 import struct
 import sys
 import time
@@ -25,6 +26,7 @@ SESSION_TAG = "_hparams_/session_start_info"
 """The tag under which stock TensorBoard looks for a run's settings."""
 
 _MAX_DEPTH = 100
+_ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+(?=>)")
 
 # The dashboard's protocol buffers are written by hand, so that TensorBoard need not be imported.
 # These are field numbers, or for a field of fixed size its whole key.
@@ -43,10 +45,15 @@ class HParams(Text):
 
     Args:
         values: A mapping, dataclass, named tuple, argparse namespace, `ConfigDict` or Hydra's
-            `DictConfig`, nested or not, with no traced value in it. Other sequences, sets and
-            arrays become lists. Enum members, functions and classes become their names. NaN,
-            infinity and anything else that JSON cannot hold, such as a path, become strings.
+            `DictConfig`, nested or not, with no traced value in it. An object that has a `to_dict`
+            method is stored as what that returns. Other sequences, sets and arrays become lists.
+            Enum members, functions and classes become their names. NaN, infinity and anything else
+            that JSON cannot hold, such as a path, become strings, without any memory address.
             Hydra's interpolations are resolved, and a value that is still missing is "???".
+
+    Raises:
+        TypeError: From `write`, if `values` is of another type or holds a traced value.
+        ValueError: From `write`, if it contains itself or has keys that are equal as strings.
 
     Example:
         ```python
@@ -101,13 +108,15 @@ def _as_mapping(value: Any) -> Mapping[Any, Any] | None:
         return value
     if isinstance(value, type):
         return None
+    # An object's own method comes before its fields, because it may hide secrets. That of Hugging
+    # Face's `TrainingArguments` hides the access token.
+    for method in ("_asdict", "to_dict"):
+        if hasattr(type(value), method) and isinstance(found := getattr(value, method)(), Mapping):
+            return found
     if dataclasses.is_dataclass(value):
         return {member.name: getattr(value, member.name) for member in dataclasses.fields(value)}
     if isinstance(value, argparse.Namespace | types.SimpleNamespace):
         return vars(value)
-    for method in ("_asdict", "to_dict"):
-        if hasattr(type(value), method) and isinstance(found := getattr(value, method)(), Mapping):
-            return found
     return None
 
 
@@ -138,7 +147,8 @@ def _as_json(value: Any, tag: str, depth: int) -> object:
         return value.__qualname__
     if hasattr(value, "__array__"):
         return _as_json(_elements(value, tag), tag, depth + 1)
-    return str(value)
+    # An address differs in every process, so equal settings would seem to differ between runs.
+    return _ADDRESS.sub("", str(value))
 
 
 def _elements(array: ArrayLike, tag: str) -> object:

@@ -4,6 +4,7 @@ import argparse
 import collections
 import dataclasses
 import enum
+import functools
 import json
 import math
 import pathlib
@@ -66,3 +67,28 @@ def test_settings_that_contain_themselves_are_refused(tmp_path):
     values["again"] = values
     with pytest.raises(ValueError, match=r"'config'.*cycles"):
         stored(tmp_path, values)
+
+
+def test_a_secret_that_the_settings_hide_is_not_stored(tmp_path):
+    @dataclasses.dataclass
+    class TrainingArguments:  # As in Hugging Face's transformers.
+        hub_token: str = "secret"
+
+        def to_dict(self):
+            return {"hub_token": "<HUB_TOKEN>"}
+
+    assert stored(tmp_path, TrainingArguments()) == {"hub_token": "<HUB_TOKEN>"}
+
+
+def test_equal_objects_are_equal_settings_wherever_they_lie_in_memory(tmp_path):
+    values = {"a": object(), "f": functools.partial(stored, 1), "text": "<x at 0x1>"}
+    assert stored(tmp_path, values) == {
+        "a": "<object object>",
+        "f": "functools.partial(<function stored>, 1)",
+        "text": "<x at 0x1>",
+    }
+
+
+def test_a_sequence_of_a_config_library_is_a_list(tmp_path):
+    layers = collections.UserList([1, collections.UserDict(width=2)])  # As Hydra's ListConfig.
+    assert stored(tmp_path, {"layers": layers}) == {"layers": [1, {"width": 2}]}
