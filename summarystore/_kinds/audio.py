@@ -35,6 +35,10 @@ class Audio(Kind):
         ids: An integer for each clip, as for `Image`. -1 marks padding, which is not stored.
         fields: A mapping with a number or a string for each clip, as for `Image`.
 
+    Raises:
+        TypeError: From `write`, if the samples have another dtype.
+        ValueError: From `write`, if they have another shape, or `sample_rate` is not whole.
+
     Example:
         ```python
         writer.write(step, {"speech": ss.Audio(waveform, 16000)})

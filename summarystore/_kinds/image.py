@@ -80,6 +80,10 @@ class Image(Kind):
             are drawn clipped, with a warning if over a quarter are, and NaN is drawn black. It
             changes the stored data only for "jpeg".
 
+    Raises:
+        TypeError: From `write`, if the pixels are not real, or another argument has the wrong type.
+        ValueError: From `write`, if the pixels have another shape, or another argument is wrong.
+
     Example:
         ```python
         photos = ss.Image(batch, names=file_names, ids=indices, fields={"psnr": psnr})
@@ -235,6 +239,10 @@ class Video(Kind):
         fields: A mapping with a number or a string for each clip, as for `Image`.
         value_range: The values to draw as black and white, as for `Image`: 0 and 1 for floats
             unless it is given. It never changes the stored data.
+
+    Raises:
+        TypeError: From `write`, if the pixels are not real.
+        ValueError: From `write`, if the frames have another shape, or `fps` is out of range.
 
     Example:
         ```python

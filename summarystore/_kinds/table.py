@@ -33,6 +33,10 @@ class Table(Kind):
         names: What to call the rows, as for `Image`.
         ids: An integer for each row, as for `Image`. -1 marks padding, which is not stored.
 
+    Raises:
+        TypeError: From `write`, if a column is neither all real numbers nor all strings.
+        ValueError: From `write`, if there is no column, or the columns differ in length.
+
     Example:
         ```python
         writer.write(step, {"eval": ss.Table({"loss": losses, "label": labels}, ids=indices)})

@@ -27,6 +27,10 @@ class Tensor(Kind):
         ids: An integer for each item, as for `Image`. -1 marks padding, which is not stored.
         fields: A mapping with a number or a string for each item, as for `Image`.
 
+    Raises:
+        TypeError: From `write`, if `data` is not an array of numbers.
+        ValueError: From `write`, if `axes`, `names`, `ids` or `fields` do not fit its shape.
+
     Example:
         ```python
         writer.write(step, {"attention": ss.Tensor(weights, axes=["head", "query", "key"])})

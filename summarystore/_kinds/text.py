@@ -61,6 +61,10 @@ class File(Verbatim):
             the file's content and never its path.
         name: The file's name. A `/` in it makes folders.
 
+    Raises:
+        TypeError: From `write`, if `data` is of another type, such as a path.
+        ValueError: From `write`, if `name` is empty or not a str.
+
     Example:
         ```python
         writer.write(0, {"config": ss.File(path.read_bytes(), "config.yaml")})
