@@ -6,6 +6,8 @@ reader needs none of them.
 """
 
 import dataclasses
+import decimal
+import fractions
 import functools
 import json
 import math
@@ -38,6 +40,9 @@ def as_number(value: ArrayLike, tag: str) -> ArrayLike:
     """Return a number, or an array of one element, without axes."""
     if type(value) is float:  # The writer has a quick path for Python floats.
         return value
+    is_huge = type(value) is int and not -(1 << 63) <= value < 1 << 64  # A count of FLOPs, say.
+    if is_huge or type(value) in (fractions.Fraction, decimal.Decimal):
+        return float(value)  # No dtype holds these, and torch takes them.
     array = as_array(value, tag)
     if math.prod(array.shape) != 1:
         raise ValueError(

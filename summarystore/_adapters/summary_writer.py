@@ -1,20 +1,17 @@
 """The `SummaryWriter` of torch, tensorboardX and flax, with their arguments, tags and folders.
 
-Each method wraps its arguments in a kind and hands that to `_write`. The signatures are the
-originals', so that calls by position keep working. Where torch and tensorboardX have different
-arguments in one position, the argument's type tells which was meant.
+Each method wraps its arguments in a kind and hands that to a `RunFolder`, which holds the open
+writers. The signatures are the originals', so that calls by position keep working. Where torch and
+tensorboardX have different arguments in one position, the argument's type tells which was meant.
 """
 
 import contextlib
-import dataclasses
-import functools
 import json
 import os
-import re
 import socket
 import sys
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Self, TypeAlias
 
 import numpy as np
@@ -23,6 +20,7 @@ from summarystore import _arrays
 from summarystore._adapters import conventions, ready_made
 from summarystore._adapters.conventions import as_number, as_picture, as_text, drawn_range
 from summarystore._adapters.embeddings import write_embedding
+from summarystore._adapters.run_folder import MAIN, RunFolder
 from summarystore._errors import warn
 from summarystore._kinds import ArrayLike, Audio, HParams, Image
 from summarystore._kinds.arrays import as_array
@@ -35,19 +33,6 @@ from summarystore._write import Writer
 _Step: TypeAlias = int | ArrayLike | None
 
 _MAX_THRESHOLDS = 127  # The other writers have this limit on a PR curve.
-# A leading slash or a ".." in a tag would lead out of the run's folder.
-_LEADS_OUTWARDS = re.compile(r"^/+|(?<![^/])\.\.(?![^/])")
-# The scalars of one step that come within this time get the same wall time, and so share a record.
-_SAME_MOMENT_SECS = 0.05
-
-
-@dataclasses.dataclass(kw_only=True)
-class _KeyCurve:
-    """Where `add_scalars` stores one key's points, and how many came since the last export."""
-
-    run: str
-    tag: str
-    unexported: int = 0
 
 
 class SummaryWriter:
@@ -108,15 +93,13 @@ class SummaryWriter:
         self.purge_step, self.max_queue, self.flush_secs = purge_step, max_queue, flush_secs
         self.filename_suffix = filename_suffix
 
-        self._folder = Location(folder, options.get("storage_options"))
-        self._options = {**options, "flush_secs": flush_secs}
-        self._stores = write_to_disk
-        self._nests_scalars = logdir is not None
-        # The open writers, by their run's path below the folder. The run itself is "".
-        self._writers: dict[str, Writer] = {}
-        # The curves of `add_scalars`, by the run that the other writers give each.
-        self._key_curves: dict[str, _KeyCurve] = {}
-        self._moment: tuple[int | None, float] = None, 0.0  # The latest scalars' step and time.
+        # Only the `Location` keeps the credentials, so that it alone decides what a pickle holds.
+        self._runs = RunFolder(
+            Location(folder, options.pop("storage_options", None)),
+            {**options, "flush_secs": flush_secs},
+            stores=write_to_disk,
+            nests_keys=logdir is not None,
+        )
         self._default_step: _Step = 0
         self._default_walltime: float | None = None
         self._warned: set[str] = set()
@@ -132,7 +115,7 @@ class SummaryWriter:
     @property
     def writer(self) -> Writer | None:
         """The run's `Writer`, or None if nothing is stored."""
-        return self._writer_of("") if self._stores else None
+        return self._runs.writer() if self._runs.stores else None
 
     @property
     def file_writer(self) -> Self:
@@ -142,9 +125,9 @@ class SummaryWriter:
     @property
     def all_writers(self) -> dict[str, Writer]:
         """The open `Writer` of the run and of each key of `add_scalars`, by its folder."""
-        writers = self._writers.copy()
         return {
-            f"{self.log_dir}/{run}" if run else str(self.log_dir): writers[run] for run in writers
+            str(self.log_dir) if run == MAIN else f"{self.log_dir}/{run}": writer
+            for run, writer in self._runs.writers.copy().items()
         }
 
     def _get_file_writer(self) -> Self:
@@ -177,13 +160,20 @@ class SummaryWriter:
             self._default_step, self._default_walltime = outer
 
     def flush(self) -> None:
-        """Wait until all earlier writes are stored, those of `add_scalars` included."""
-        _call_each([writer.flush for writer in list(self._writers.values())])
+        """Wait until all earlier writes are stored, those of `add_scalars` included.
+
+        Raises:
+            SummaryStoreError: Something could not be stored, as for `Writer.flush`.
+        """
+        self._runs.flush()
 
     def close(self) -> None:
-        """Flush and close the files. As in torch, a later write opens a new one."""
-        writers, self._writers = self._writers, {}
-        _call_each([writer.close for writer in list(writers.values())])
+        """Flush and close the files. As in torch, a later write opens a new one.
+
+        Raises:
+            SummaryStoreError: Something could not be stored, as for `Writer.close`.
+        """
+        self._runs.close()
 
     def __enter__(self) -> Self:
         return self
@@ -209,7 +199,8 @@ class SummaryWriter:
 
         Args:
             tag: The curve's name.
-            scalar_value: A number, or an array of one element.
+            scalar_value: A number, or an array of one element. A `Fraction`, a `Decimal` or an int
+                beyond 64 bits is stored as the nearest float.
             global_step: The training step. By default it is 0.
             walltime: The time in seconds since 1970. By default it is the time of the call, to
                 within 50 ms: the scalars of one step share a time, which keeps the log small.
@@ -221,7 +212,7 @@ class SummaryWriter:
         Raises:
             ValueError: The value has more than one element.
         """
-        self._write_number(tag, as_number(scalar_value, tag), global_step, walltime)
+        self._write_number(tag, scalar_value, global_step, walltime)
         if display_name or summary_description:
             self._leave_out("display names and descriptions", "Write them with add_text.")
 
@@ -246,34 +237,12 @@ class SummaryWriter:
             tag_scalar_dict: For each curve's key, a number or an array of one element.
             global_step: The training step. By default it is 0.
             walltime: The time in seconds since 1970. By default it is the time of the call.
+
+        Raises:
+            ValueError: A value has more than one element. None of the call's values is stored.
         """
         numbers = {key: as_number(x, f"{main_tag}/{key}") for key, x in tag_scalar_dict.items()}
-        prefix = f"{main_tag}/" if self._nests_scalars else f"{main_tag.replace('/', '_')}_"
-        runs = {key: _LEADS_OUTWARDS.sub("_", f"{prefix}{key}") for key in numbers}
-        if new := {run: key for key, run in runs.items() if run not in self._key_curves}:
-            self._place_curves(main_tag, new)
-        for key, number in numbers.items():
-            curve = self._key_curves[runs[key]]
-            if curve.run:
-                self._write(main_tag, number, global_step, walltime, run=curve.run)
-            else:
-                self._write_number(curve.tag, number, global_step, walltime)
-            curve.unexported += 1
-
-    def _place_curves(self, main_tag: str, keys_by_run: Mapping[str, str]) -> None:
-        """Give each new key of `add_scalars` a run, or a tag if there are too few files for all."""
-        # Windows has no such call, and its C runtime has a fixed limit.
-        max_files = os.sysconf("SC_OPEN_MAX") if hasattr(os, "sysconf") else 8192
-        if len(self._writers) + len(keys_by_run) <= max_files // 2:
-            self._key_curves |= {run: _KeyCurve(run=run, tag=main_tag) for run in keys_by_run}
-            return
-        for run, key in keys_by_run.items():
-            self._key_curves[run] = _KeyCurve(run="", tag=f"{main_tag}/{key}")
-        self._warn_once(
-            f"add_scalars({main_tag!r}) has too many keys to give each a run, since each run "
-            f"keeps a file open and this process may open {max_files:,}. The new keys are stored "
-            f"in the main run, as '{main_tag}/<key>'. For one chart of them all, raise `ulimit -n`."
-        )
+        self._runs.write_keys(main_tag, numbers, self._step(global_step), self._time(walltime))
 
     def export_scalars_to_json(self, path: str | os.PathLike[str]) -> None:
         """Save what `add_scalars` has stored since the last export, as tensorboardX does.
@@ -281,24 +250,10 @@ class SummaryWriter:
         Args:
             path: The local file to write. It gets `{folder: [[time, step, value], ...]}`.
         """
-        from summarystore._read import Reader
-
-        # The points are read back from the log, so that a long job does not keep them in memory.
-        self.flush()
-        curves = {}
-        reader_of = functools.lru_cache(maxsize=1)(lambda run: Reader(self._folder / run))
-        for name, curve in self._key_curves.items():
-            if not (self._stores and curve.unexported):
-                continue
-            stored = reader_of(curve.run).summaries(tag=curve.tag, run=".")
-            points = sorted(stored, key=lambda point: point.wall_time)[-curve.unexported :]
-            curves[f"{self.log_dir}/{name}"] = [
-                [point.wall_time, point.step, float(point.read())] for point in points
-            ]
+        curves = self._runs.unexported_points()
         with open(path, "w", encoding="utf-8") as file:
-            json.dump(curves, file)
-        for curve in self._key_curves.values():
-            curve.unexported = 0
+            json.dump({f"{self.log_dir}/{run}": points for run, points in curves.items()}, file)
+        self._runs.mark_exported()
 
     def add_hparams(
         self,
@@ -317,20 +272,23 @@ class SummaryWriter:
             metric_dict: For each metric's tag, a number or an array of one element.
             hparam_domain_discrete: It has no effect, since the dashboard infers the domains. A str
                 in this position is tensorboardX's `name`.
-            run_name: The run's folder below `log_dir`. By default it is the current time. An int
-                in this position is tensorboardX's `global_step`.
+            run_name: The run's folder below `log_dir`. By default it is the current time, and
+                "." keeps the settings in the main run. An int in this position is tensorboardX's
+                `global_step`.
             global_step: The training step. By default it is 0.
             name: tensorboardX's name for `run_name`.
+
+        Raises:
+            TypeError: `hparam_dict` is not a form that `HParams` takes.
+            ValueError: A metric has more than one element.
         """
         if isinstance(hparam_domain_discrete, str):
             name = hparam_domain_discrete
         if isinstance(run_name, int):
             run_name, global_step = None, run_name
         metrics = {tag: as_number(value, tag) for tag, value in metric_dict.items()}
-        if self._stores:
-            with self._open(os.fspath(run_name or name or str(time.time()))) as writer:
-                writer.write(self._step(global_step), {"hparams": HParams(hparam_dict)})
-                writer.write(self._step(global_step), metrics)
+        run = os.fspath(run_name or name or str(time.time()))
+        self._runs.write_trial(run, HParams(hparam_dict), metrics, self._step(global_step))
 
     def add_tensor(
         self, tag: str, tensor: ArrayLike, global_step: _Step = None, walltime: float | None = None
@@ -710,9 +668,9 @@ class SummaryWriter:
         Raises:
             ValueError: `mat` is not a matrix, or the labels or thumbnails do not fit it.
         """
-        if self._stores:
+        if self._runs.stores:
             write_embedding(
-                self._folder,
+                self._runs.folder,
                 tag=tag,
                 step=int(self._step(global_step)),
                 vectors=mat,
@@ -820,7 +778,7 @@ class SummaryWriter:
             value: A number, or an array of one element.
             step: The training step.
         """
-        self._write_number(tag, as_number(value, tag), step)
+        self._write_number(tag, value, step)
 
     def image(
         self,
@@ -915,57 +873,23 @@ class SummaryWriter:
 
     # What all the methods share
 
-    def _write(
-        self, tag: str, value: object, step: _Step, walltime: float | None = None, *, run: str = ""
-    ) -> None:
-        if self._stores:
-            wall_time = self._default_walltime if walltime is None else walltime
-            self._writer_of(run).write(self._step(step), {tag: value}, wall_time=wall_time)
+    def _write(self, tag: str, value: object, step: _Step, walltime: float | None = None) -> None:
+        self._runs.write(tag, value, self._step(step), self._time(walltime))
 
     def _write_number(
-        self, tag: str, number: ArrayLike, step: _Step, walltime: float | None = None
+        self, tag: str, value: ArrayLike, step: _Step, walltime: float | None = None
     ) -> None:
-        """Write a scalar at the time of its step's others, so that the log can join their calls."""
-        step = self._step(step)
-        is_timed = walltime is not None or self._default_walltime is not None
-        # Under a trace, the present time would become a constant of the compiled program.
-        if type(step) is int and not is_timed and not _arrays.tracing():
-            now = time.time()
-            latest_step, walltime = self._moment
-            if step != latest_step or not 0 <= now - walltime < _SAME_MOMENT_SECS:
-                walltime = now
-                self._moment = step, now
-        self._write(tag, number, step, walltime)
+        self._runs.write_number(tag, as_number(value, tag), self._step(step), self._time(walltime))
+
+    def _time(self, given: float | None) -> float | None:
+        return self._default_walltime if given is None else given
 
     def _step(self, given: _Step) -> ArrayLike:
         """Return a step that `Writer` takes. The originals take anything that `int` does."""
         step: Any = self._default_step if given is None else given
         return step if type(step) is int or _arrays.is_array(step) else int(step)
 
-    def _writer_of(self, run: str) -> Writer:
-        """Return the writer of a run, which is opened on first use and again after `close`."""
-        writer = self._writers.get(run)
-        if writer is None:
-            opened = self._open(run)
-            writer = self._writers.setdefault(run, opened)
-            if writer is not opened:  # Another thread was quicker.
-                opened.close()
-        return writer
-
-    def _open(self, run: str) -> Writer:
-        return Writer(self._folder / run, **self._options)  # type: ignore[arg-type]
-
     def _leave_out(self, what: str, remedy: str) -> None:
-        self._warn_once(f"SummaryWriter leaves out {what}. {remedy}")
-
-    def _warn_once(self, message: str) -> None:
-        if message not in self._warned:
-            self._warned.add(message)
-            warn(message)
-
-
-def _call_each(functions: Iterable[Callable[[], None]]) -> None:
-    """Call them all even if one raises, so that one run's failure does not cost another's data."""
-    with contextlib.ExitStack() as stack:
-        for function in functions:
-            stack.callback(function)
+        if what not in self._warned:
+            self._warned.add(what)
+            warn(f"SummaryWriter leaves out {what}. {remedy}")

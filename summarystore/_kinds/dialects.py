@@ -33,6 +33,9 @@ KINDS: Mapping[Dashboard, type[Kind]] = {
     Dashboard.UNKNOWN: Raw,
 }
 
+TRAINER_TEXTS = {"args/text_summary": "", "model_config/text_summary": "model."}
+"""The texts in which Hugging Face's trainer writes its settings, with a prefix for their names."""
+
 _WITHOUT_SETTINGS = ("_hparams_/experiment", "_hparams_/session_end_info")
 
 
@@ -45,3 +48,12 @@ def settings(tag: str, text: str) -> dict[str, Any]:
         return {}
     stored = json.loads(text)
     return flattened(stored.get("hparams", {}) if tag == SESSION_TAG else stored)
+
+
+def trainer_settings(tag: str, text: str) -> dict[str, Any]:
+    """Return the settings in one of `TRAINER_TEXTS`, or none if it is not a JSON object."""
+    try:
+        stored = json.loads(text)
+    except (ValueError, RecursionError):
+        return {}
+    return flattened(stored, TRAINER_TEXTS[tag]) if isinstance(stored, dict) else {}

@@ -346,6 +346,9 @@ class Reader:
     def hparams(self, run: str | None = None) -> dict[str, Any]:
         """Return a run's settings, with nested names joined by dots. Later values win."""
         found: dict[str, Any] = {}
+        texts = Selection(tags=list(dialects.TRAINER_TEXTS), kinds=_kinds.Text.kind)
+        for each in measures.list_summaries(texts.rows(self._only(run))):
+            found |= dialects.trainer_settings(each.tag, each.read())
         for each in measures.list_summaries(Selection(kinds=_kinds.HPARAMS).rows(self._only(run))):
             found |= dialects.settings(each.tag, each.read())
         return found
