@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from summarystore._capture import tap
     from summarystore._extract import Report, extract
     from summarystore._format.stats import Stats
+    from summarystore._jax.explain import Explanation, explain
     from summarystore._jax.jit import collect, jit
     from summarystore._kinds import (
         Audio,
@@ -36,6 +37,7 @@ __all__ = [
     "Content",
     "CorruptDataError",
     "Difference",
+    "Explanation",
     "File",
     "Growth",
     "HParams",
@@ -61,6 +63,7 @@ __all__ = [
     "Writer",
     "collect",
     "diff",
+    "explain",
     "extract",
     "jit",
     "tap",
@@ -74,6 +77,7 @@ _MODULES = {
     "_format.stats": ("Stats",),
     "_arrays": ("Sharded",),
     "_capture": ("tap",),
+    "_jax.explain": ("Explanation", "explain"),
     "_jax.jit": ("collect", "jit"),
     "_kinds": ("Audio", "File", "HParams", "Histogram", "Image", "Table", "Tensor", "Video"),
     "_kinds.protocol": ("Content", "Kind", "Preview"),

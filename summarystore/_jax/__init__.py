@@ -13,5 +13,8 @@ The other modules serve those. `reduce` computes statistics on the device, `shar
 device holds what, `order` numbers the writes, `jaxprs` evaluates a jaxpr anew, and `compat` has all
 that relies on the inside of JAX.
 
+`explain` stands apart from the write path. It finds the operation that made a NaN, with `origins`
+to follow each NaN through a jaxpr and `sites` to name the user's line.
+
 Every module but `order` imports jax, so import them only once a JAX value or trace has turned up.
 """

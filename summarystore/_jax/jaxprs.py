@@ -86,6 +86,32 @@ def within(value: Any) -> Iterator[Any]:
             yield from within(member)
 
 
+def is_call(eqn: Any) -> bool:
+    """Return whether an equation runs a whole program, as a `shard_map` or a callback does."""
+    name = eqn.primitive.name
+    if name.startswith(("scatter", "reduce", "select_and_scatter")):
+        return False  # Their jaxpr only combines two numbers.
+    return bool(eqn.effects) or "callback" in name or any(True for _ in within(eqn.params))
+
+
+def without_writes(eqn: Any) -> Any:
+    """Return an equation without the writes in its jaxprs, or whatever else there has no result."""
+
+    def stripped(value: Any) -> Any:
+        if not any(True for _ in within(value)):
+            return value
+        if isinstance(value, tuple):
+            members = list(map(stripped, value))
+            return type(value)(*members) if hasattr(value, "_fields") else tuple(members)
+        body = opened(value)
+        body = body.replace(eqns=[without_writes(inner) for inner in body.eqns if inner.outvars])
+        return body if isinstance(value, Jaxpr) else ClosedJaxpr(body, value.consts)
+
+    if not eqn.effects:
+        return eqn
+    return eqn.replace(params={name: stripped(value) for name, value in eqn.params.items()})
+
+
 def function(jaxpr: Any, replace: Callable[[Any], Function | None]) -> Function:
     """Return `jaxpr` as a function. For each equation, `replace` may give one to run instead."""
     eqns = [

@@ -1,0 +1,246 @@
+"""`summarystore.explain`, which names the operation and the line that made a NaN or an Inf.
+
+This module traces the function and puts the answer into words. `origins` finds the answer.
+"""
+
+import dataclasses
+import inspect
+import linecache
+import os
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from summarystore._arrays import tracing
+from summarystore._jax import jaxprs
+from summarystore._jax.origins import Origin, find_origin
+from summarystore._jax.sites import Line
+
+_OPERATORS = {"add": "+", "add_any": "+", "sub": "-", "mul": "*", "div": "/", "pow": "**"}
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Explanation:
+    """The operation that made a function's result NaN or Inf. Print it to read the whole story.
+
+    Attributes:
+        op: The name of JAX's primitive, such as `"div"`. It is `"argument"` if an argument was
+            already not finite, and `"constant"` for a literal or a value that the function
+            closes over.
+        source: `"file:line"` in your code, never inside JAX or a model library. It is None for an
+            argument, and for a function that holds no line of yours.
+        at: The iteration of each `scan` or `while_loop` around the operation, outermost first.
+            For scanned layers, that is the layer.
+        backward: Whether the operation is part of computing the gradient.
+        index: Where the NaN or Inf is in the operation's result. Under `vmap`, the result has the
+            mapped axes too.
+        message: All of this in words, with the operands and the line's text. It is also the `str`.
+    """
+
+    op: str
+    source: str | None
+    at: tuple[int, ...]
+    backward: bool
+    index: tuple[int, ...]
+    message: str
+
+    def __str__(self) -> str:
+        return self.message
+
+
+def explain(f: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation | None:
+    """Find the operation that made the first NaN or Inf that reaches the result of `f`.
+
+    The function runs one operation at a time, also inside `jit`, `scan`, `while_loop`, `cond`,
+    remat, `vmap` and custom derivatives. Any other call, such as a `shard_map`, is named as a
+    whole. The -inf of a mask is not blamed, and neither is a NaN that `where` drops. If an overflow
+    led to a NaN, the overflow is named first. Writes inside `f` store nothing, and its arguments
+    are neither donated nor changed.
+
+    XLA rounds less often when it fuses operations, so a value at the very edge of its type's range
+    can overflow in a compiled step and not here, or the other way round.
+
+    Args:
+        f: Any function that `jax.jit` could trace. To search the backward pass too, pass
+            `jax.grad(loss)` or the whole training step.
+        *args: Its arguments. Arrays are traced, and all else is passed as it is.
+        **kwargs: Its keyword arguments, likewise.
+
+    Returns:
+        The explanation, or None if the whole result is finite.
+
+    Raises:
+        TypeError: If `f` is not a function, or `explain` is called inside a JAX transformation.
+
+    Example:
+        >>> explain(lambda x: x / jnp.linalg.norm(x), jnp.zeros(3)).op
+        'div'
+    """
+    if not callable(f):
+        raise TypeError(
+            f"explain takes a function and then its arguments, but got {type(f).__name__} first. "
+            "Write explain(loss, params, batch), and not explain(loss(params, batch))."
+        )
+    if tracing():
+        raise TypeError(
+            "explain needs real values, so it cannot run inside jit, grad or vmap. Call it from "
+            "outside, on the transformed function: explain(jax.grad(loss), params, batch)."
+        )
+    jaxpr, arguments = _traced(f, args, kwargs)
+    with jax.debug_nans(False), jax.debug_infs(False), np.errstate(all="ignore"):
+        found = find_origin(jaxpr, arguments)
+        return None if found is None else _in_words(*found)
+
+
+def _traced(f: Callable[..., Any], args: Any, kwargs: Any) -> tuple[Any, list[tuple[str, Any]]]:
+    """Return the jaxpr of the call, and the name and value of each of its array arguments."""
+    leaves, tree = jax.tree.flatten_with_path((args, kwargs))
+    is_array = [isinstance(leaf, jax.Array | np.ndarray | np.generic) for _, leaf in leaves]
+
+    def call(*arrays: Any) -> list[Any]:
+        remaining = iter(arrays)
+        pairs = zip(leaves, is_array, strict=True)
+        traced = [next(remaining) if ok else leaf for (_, leaf), ok in pairs]
+        # This makes nnx models anew, so `f` may change them and the caller's stay as they were.
+        args, kwargs = jax.tree.unflatten(tree, traced)
+        return [x for x in jax.tree.leaves(f(*args, **kwargs)) if isinstance(x, jax.Array)]
+
+    arguments = [
+        (_argument_name(f, path), jnp.asarray(leaf))
+        for (path, leaf), ok in zip(leaves, is_array, strict=True)
+        if ok
+    ]
+    return jax.make_jaxpr(call)(*(array for _, array in arguments)), arguments
+
+
+def _argument_name(f: Callable[..., Any], path: Any) -> str:
+    is_keyword, key, *inner = path
+    if is_keyword.idx:
+        return key.key + jax.tree_util.keystr(inner)
+    parameters = inspect.signature(f).parameters.values()
+    names = [p.name for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD]
+    name = names[key.idx] if key.idx < len(names) else f"args[{key.idx}]"
+    return name + jax.tree_util.keystr(inner)
+
+
+def _in_words(origin: Origin, element: int) -> Explanation:
+    first = origin.first
+    index = _index(first, element)
+    # JAX computes the factors of a derivative, such as 0.5 / sqrt(x), during the forward pass. Only
+    # the backward pass uses them, and that is where a user would look.
+    backward = first.site.is_backward or (first.next_use or first.site).is_backward
+    what = "NaN" if np.isnan(first.array[index]) else "Inf"
+    place = _place(first.site.at, index)
+    if first.eqn is not None:
+        op = first.eqn.primitive.name
+        lines = [f"{op} made the first {what}, {_pass(backward)}{place}: {_sum(first, index)}"]
+    elif first.argument is not None:
+        op, backward = "argument", False
+        lines = [f"The argument {first.argument} already held {first.array[index]}{place}"]
+    else:
+        op = "constant"
+        lines = [f"A constant, or a value that the function closes over, held {first.array[index]}"]
+        lines[0] += place
+    line = first.site.line
+    lines += _quoted(line)
+    if origin is not first and origin.eqn is not None:
+        then = _sum(origin, _index(origin, origin.elements[0]))
+        where = _pass(origin.site.is_backward)
+        lines.append(f"{origin.eqn.primitive.name} then made a NaN of it, {where}: {then}")
+        same_line = _quoted(origin.site.line) == _quoted(line)
+        lines += [] if same_line else _quoted(origin.site.line)
+    return Explanation(
+        op=op,
+        source=None if line is None else f"{line.file}:{line.number}",
+        at=first.site.at,
+        backward=backward,
+        index=index,
+        message="\n".join(lines + _advice(first, index, backward)),
+    )
+
+
+def _index(origin: Origin, element: int) -> tuple[int, ...]:
+    return tuple(map(int, np.unravel_index(element, origin.array.shape)))
+
+
+def _pass(backward: bool) -> str:
+    return "in the backward pass" if backward else "in the forward pass"
+
+
+def _place(at: tuple[int, ...], index: tuple[int, ...]) -> str:
+    parts = [f"layer {at[0]}"] if len(at) == 1 else [f"loop position {list(at)}"] if at else []
+    parts += [f"index {list(index)}"] if index else []
+    return ", at " + ", ".join(parts) if parts else ""
+
+
+def _quoted(line: Line | None) -> list[str]:
+    if line is None:
+        return []
+    file = line.file.removeprefix(os.getcwd() + os.sep)
+    text = linecache.getline(line.file, line.number).strip()
+    return [f"  {file}:{line.number} in {line.function}" + (f": {text}" if text else "")]
+
+
+def _elements(origin: Origin, index: tuple[int, ...]) -> list[Any] | None:
+    """Return the operands of one element of the result, if the operation works by element."""
+    assert origin.eqn is not None
+    mixes = {"axis", "dimension", "dimension_numbers", "window_dimensions"} & set(origin.eqn.params)
+    if mixes or jaxprs.is_call(origin.eqn) or origin.eqn.primitive.name == "cholesky":
+        return None
+    if any(np.ndim(x) not in (0, len(index)) for x in origin.operands):
+        return None
+    return [np.broadcast_to(x, origin.array.shape)[index] for x in origin.operands]
+
+
+def _sum(origin: Origin, index: tuple[int, ...]) -> str:
+    """Return the calculation with its numbers, such as `0.0 / 0.0`."""
+    assert origin.eqn is not None
+    name, dtype = origin.eqn.primitive.name, origin.array.dtype
+    if name == "gather":
+        return "an index is out of bounds"
+    elements = _elements(origin, index)
+    if elements is None:
+        floats = [np.asarray(x) for x in origin.operands if jnp.issubdtype(_dtype(x), jnp.inexact)]
+        sizes = [_number(np.abs(x).max(initial=0)) for x in floats]
+        said = (
+            f"its operands are as large as {' and '.join(sizes)}" if sizes else "it has no floats"
+        )
+    elif name in _OPERATORS:
+        said = f" {_OPERATORS[name]} ".join(map(_number, elements))
+    elif name == "integer_pow":
+        said = f"{_number(elements[0])} ** {origin.eqn.params['y']}"
+    else:
+        function = dtype.name if name == "convert_element_type" else name
+        said = f"{function}({', '.join(map(_number, elements))})"
+    if np.isinf(origin.array[index]) and 0 not in (elements or ()):
+        said += f", and {dtype.name} ends at {float(jnp.finfo(dtype).max):.5g}"
+    return said
+
+
+def _dtype(value: Any) -> Any:
+    return getattr(jax.typeof(value), "dtype", np.dtype(bool))
+
+
+def _number(value: Any) -> str:
+    value = np.asarray(value).item()
+    return repr(float(f"{value:.4g}")) if isinstance(value, float) else repr(value)
+
+
+def _advice(origin: Origin, index: tuple[int, ...], backward: bool) -> list[str]:
+    if origin.infinity is not None:
+        given = origin.infinity
+        source = f"the argument {given.argument}" if given.argument else "a constant"
+        return [
+            f"The infinity comes from {source}. If it is a mask and this is a softmax, every "
+            "entry of the row is masked.",
+            *_quoted(given.site.line),
+        ]
+    if origin.eqn is not None and backward and 0 in (_elements(origin, index) or ()):
+        return [
+            "The derivative of this line is not finite at zero. Keep its input away from zero: a "
+            "`where` around its result does not protect the gradient."
+        ]
+    return []
