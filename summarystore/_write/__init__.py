@@ -8,9 +8,9 @@ Read the modules in the order in which a write goes through them:
 - `encode` turns a write into records.
 - `log` appends the records to a series of event files.
 
-Beside that path, `failures` keeps what the user has to be told, and `shutdown` drains the queues
-when the process ends. A write that holds JAX arrays makes a detour through `summarystore._jax`
-between `model` and `queue`.
+Beside that path, `budget` decides which steps with a NaN are kept, `failures` keeps what the user
+has to be told, and `shutdown` drains the queues when the process ends. A write that holds JAX
+arrays makes a detour through `summarystore._jax` between `model` and `queue`.
 """
 
 from summarystore._write.writer import Writer

@@ -15,9 +15,7 @@ from collections.abc import Hashable, Iterable, Sequence
 from summarystore._errors import SummaryStoreError, warn
 from summarystore._format import records
 from summarystore._format.records import Note
-
-# This many are enough to know a step again in the later iterations of a loop, even under vmap.
-_REMEMBERED_STEPS = 4096
+from summarystore._write.budget import Budget
 
 _logger = logging.getLogger("summarystore")
 
@@ -67,8 +65,7 @@ class Failures:
         self.warned: set[Hashable] = set()
         self._max_nonfinite = max_nonfinite
         self._lock = threading.RLock()
-        self._kept_steps: dict[CallSite, set[int]] = {}
-        self._refused_steps: dict[CallSite, dict[int, None]] = {}
+        self._budgets: dict[CallSite, Budget] = {}
         self._last_steps: dict[str, int] = {}
         self._kinds: dict[str, str] = {}
         # Both are by a reason, and the tag or call site that it concerns.
@@ -102,20 +99,16 @@ class Failures:
     def admit_nonfinite(self, site: CallSite, step: int, *, counts: bool) -> bool:
         """Return whether a call site may keep a step that is due only for a NaN or Inf.
 
-        Every device, and every iteration of a loop, may ask about the same step, so the answer for
-        a step never changes. If the asker `counts`, a refused step is noted in the log, once.
+        The answer for a step never changes. If the asker `counts`, a refused step is noted in the
+        log, once.
         """
         with self._lock:
-            kept = self._kept_steps.setdefault(site, set())
-            refused = self._refused_steps.setdefault(site, {})
-            if len(kept) < self._max_nonfinite:
-                kept.add(step)
-            if counts and step not in kept and step not in refused:
-                refused[step] = None
-                if len(refused) > _REMEMBERED_STEPS:
-                    del refused[next(iter(refused))]
+            if (budget := self._budgets.get(site)) is None:
+                budget = self._budgets[site] = Budget(self._max_nonfinite)
+            is_kept = budget.admits(step)
+            if counts and not is_kept and budget.is_first_report(step):
                 self._count(records.PASSED_OVER, [site], step)
-            return step in kept
+            return is_kept
 
     def drop(self, tags: Sequence[str], step: int) -> None:
         """Record that a full queue has cost a write."""

@@ -6,8 +6,11 @@
 - With arrays that are still on a device, `_jax.pending` queues it without waiting for them.
 - With everything on the host, `_write_from_host` below copies it into the queue.
 
-All three end in a `Write` in the writer's `WriteQueue`, so `queue` is where the path goes on. The
-modules of `_jax` import jax, so they are imported only once a JAX value has turned up.
+All three end in a `Write` in the writer's `queue.WriteQueue`, and there the caller's part ends. The
+queue's thread has `encode.WriteAppender` turn the `Write` into records, `log.Log` frames those, and
+a sink from `_storage.sinks` appends the bytes to a file or uploads them.
+
+The modules of `_jax` import jax, so they are imported only once a JAX value has turned up.
 """
 
 import os
@@ -44,21 +47,30 @@ class Writer:
     `flush` or `close` has acknowledged survives the process. Any number of threads, writers and
     processes may share a folder.
 
+    A writer outlives an outage of its bucket, and a full disk. It keeps what it has accepted and
+    tries again until that is stored. Meanwhile `write` goes on while the queue has room. A call
+    that has to wait raises once storage has been failing for 300 s, or for 15 s if storage refuses
+    the data outright. The environment variable `SUMMARYSTORE_RETRY_SECS` replaces that deadline.
+    A process that ends with writes missing, and has not been told so by an error, exits with 120.
+
     A jitted function can close over a writer, or take it as an argument. As an argument, another
     writer can be passed without compiling again. A copy of a writer is the writer itself, and so is
-    a pickle in this process. In another process, a pickle opens the folder anew at its first write.
+    a pickle in this process. In another process, a pickle opens the folder anew at its first write,
+    with the credentials that it finds there: a pickle holds none.
 
     Args:
-        logdir: The run's folder, as a path or any fsspec URL.
+        logdir: The run's folder, as a path or any fsspec URL. It is created if it is missing.
         max_queue_bytes: How much data may wait for the background thread. A larger array goes
             through alone.
         on_full: What a write does when the queue is full. With "block" it waits. With "drop" it is
             left out, counted in `dropped` and noted in the log.
         flush_secs: Data this old is made durable without a call of `flush`.
-        max_nonfinite: How many extra steps `on_nonfinite` keeps for each call site, meaning a line
-            of code and its tags.
-        handle_signals: Whether SIGTERM drains the queue before it takes effect.
-        storage_options: Passed to fsspec.
+        max_nonfinite: How many steps `on_nonfinite` keeps of each unbroken stretch of bad steps,
+            for each call site, meaning a line of code and its tags. Where bad steps are frequent,
+            about one step in 100 is kept, and any stretch that outlasts the earlier ones.
+        handle_signals: Whether SIGTERM, by which a scheduler preempts a job, is held back for up
+            to 10 s while the writes so far are stored.
+        storage_options: What fsspec needs to reach a URL, such as an endpoint or a key.
 
     Raises:
         ValueError: An option is out of range.
@@ -136,13 +148,14 @@ class Writer:
             stats_every: Each array's statistics are stored at steps that are multiples of this.
             when: A bool, traced or not, without which nothing is due.
             on_nonfinite: Whether the arrays are stored at any other step too if one of them holds
-                a NaN or Inf, for up to `max_nonfinite` steps. "nan" ignores infinities.
+                a NaN or Inf, within the writer's `max_nonfinite`. "nan" ignores infinities.
             wall_time: The time to record, in seconds since 1970, if it is not the present.
 
         Raises:
             TypeError: The step, a tag, a leaf or an option has the wrong type.
             ValueError: A shape, a tag or an option is wrong.
-            SummaryStoreError: The writer is closed, or an earlier write failed in the background.
+            SummaryStoreError: The writer is closed, an earlier write failed in the background, or
+                the queue is full and storage has been failing for longer than the deadline.
 
         Example:
             ```python
@@ -151,18 +164,16 @@ class Writer:
             ```
         """
         is_traced = _arrays.tracing()
-        target = self._queue or (None if is_traced else self._resolved())
-        if target is not None and (target.is_closed or target.failures.unraised):
+        # A writer that is an argument of the function being traced has no queue, only a handle.
+        target = self._queue if is_traced else self._resolved()
+        if target is not None:
             _raise_if_unusable(target, values)
-        if (
-            target is not None
-            and type(step) is type(every) is int
-            and every == 1
-            and at is when is stats_every is wall_time is None
-            and on_nonfinite is is_traced is False
-            and _queue_floats(target, step, values)
-        ):
-            return
+            is_every_step = type(every) is int and every == 1
+            has_options = not (at is None and when is None and wall_time is None)
+            has_checks = stats_every is not None or on_nonfinite is not False
+            is_plain = is_every_step and not (is_traced or has_options or has_checks)
+            if is_plain and _queue_floats(target, step, values):
+                return
         spec, controls = model.check_call(
             target or self._handle,
             step,
@@ -197,18 +208,20 @@ class Writer:
         wall_time: float | None = None,
         grad: bool = False,
     ) -> _Tree:
-        """Record `x` as `write` would, and return it.
+        """Record `x` under `tag` as `write` would, and return it, so that it fits in an expression.
 
         Args:
-            step: As for `write`.
+            step: An integer, traced or not.
             tag: The name to store `x` under.
             x: An array, a wrapper such as `Image`, or a pytree of them.
-            at: As for `write`.
-            every: As for `write`.
-            stats_every: As for `write`.
-            when: As for `write`.
-            on_nonfinite: As for `write`. The gradient gets a check of its own.
-            wall_time: As for `write`.
+            at: A position within the step, such as a layer: an integer or a tuple, traced or not.
+            every: The arrays are stored at steps that are multiples of this, and at none if None.
+            stats_every: Each array's statistics are stored at steps that are multiples of this.
+            when: A bool, traced or not, without which nothing is due.
+            on_nonfinite: Whether `x` is stored at any other step too if it holds a NaN or Inf,
+                within the writer's `max_nonfinite`. "nan" ignores infinities. The gradient gets a
+                check of its own.
+            wall_time: The time to record, in seconds since 1970, if it is not the present.
             grad: Whether the gradient that flows back through the result is recorded too, as
                 `<tag>/grad`. There is one only if the result is used in place of `x`.
 
@@ -216,9 +229,9 @@ class Writer:
             `x`, without any `Sharded` around it.
 
         Raises:
-            TypeError: As for `write`.
-            ValueError: As for `write`.
-            SummaryStoreError: As for `write`.
+            TypeError: The step, the tag, a leaf or an option has the wrong type.
+            ValueError: A shape, the tag or an option is wrong.
+            SummaryStoreError: The writer is closed or has failed, as for `write`.
 
         Example:
             ```python
@@ -252,7 +265,7 @@ class Writer:
         """Return a stand-in for `model` that taps each submodule's output as `<prefix>/<path>`.
 
         Args:
-            step: As for `write`.
+            step: An integer, traced or not.
             model: A flax linen, nnx or Equinox module, or a function that calls `summarystore.tap`.
                 It needs no editing, and is not changed.
             prefix: What the tags start with.
@@ -292,9 +305,12 @@ class Writer:
 
         Raises:
             TypeError: The step is not an integer.
+            SummaryStoreError: The writer is closed or has failed, as for `write`.
         """
         fields = {"event": records.RESTART, "step": int(model.check_controls((), step)["step"])}
-        self._resolved().put(lambda: Note(wall_time=time.time(), fields=fields), 0)
+        target = self._resolved()
+        _raise_if_unusable(target, {"the restart": step})
+        target.put(lambda: Note(wall_time=time.time(), fields=fields), 0)
 
     def flush(self) -> None:
         """Return once everything written so far is fsynced, or committed to the bucket.
@@ -302,16 +318,21 @@ class Writer:
         That includes the writes of compiled steps which have been dispatched and are still running.
 
         Raises:
-            SummaryStoreError: Storage has failed, or a write could not be stored. The message says
-                what is safe.
+            SummaryStoreError: Storage has been failing for longer than the deadline, or a write
+                could not be stored. The message says what is safe. After an outage the writer
+                still holds the rest and goes on trying, so a later `flush` can succeed.
         """
         self._resolved().finish(close=False)
 
     def close(self) -> None:
-        """Flush, and end the last file with its index. Closing again does nothing more.
+        """Flush, and end the last file with its index. A `with` block calls this at its end.
+
+        Closing again is harmless.
 
         Raises:
-            SummaryStoreError: As for `flush`. The writer is closed all the same.
+            SummaryStoreError: Something is not stored, as for `flush`. The writer takes no more
+                writes all the same. After an outage it goes on trying to store those that it has,
+                and another `close` waits for that.
         """
         self._resolved().finish(close=True)
 
@@ -395,13 +416,13 @@ class Writer:
 _arrays.register(Writer, Writer._flatten, Writer._unflatten)
 
 
-def _queue_floats(target: WriteQueue, step: int, values: object) -> bool:
-    """Queue a call of plain floats, and return False for any other call or a full queue.
+def _queue_floats(target: WriteQueue, step: object, values: object) -> bool:
+    """Queue a call of plain floats, and return whether it did. Any other takes the general way.
 
     This is the write path's only shortcut. Logging a loss is the commonest call by far, and the
     general checks cost ten times as much as queueing it.
     """
-    if not (type(values) is dict and values and 0 <= step < 1 << 63):
+    if not (type(values) is dict and values and type(step) is int and 0 <= step < 1 << 63):
         return False
     floats = []
     for tag, x in values.items():
