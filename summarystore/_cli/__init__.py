@@ -83,7 +83,8 @@ def _message(error: Exception) -> str:
     )
 
 
-def _parse(argv: Sequence[str]) -> argparse.Namespace:
+def make_parser() -> argparse.ArgumentParser:
+    """Return the parser of all commands, from which the manual's page on them is made too."""
     parser = argparse.ArgumentParser(
         prog="summarystore",
         description="Get files out of TensorBoard logs, whoever wrote them.",
@@ -96,6 +97,11 @@ def _parse(argv: Sequence[str]) -> argparse.Namespace:
     commands = parser.add_subparsers(dest="command", metavar="COMMAND", title="commands")
     for add_command in _COMMANDS:
         add_command(commands)
+    return parser
+
+
+def _parse(argv: Sequence[str]) -> argparse.Namespace:
+    parser = make_parser()
     options = parser.parse_args(arguments.join_negative_steps(argv))
     if options.command is None:
         parser.exit(Exit.USAGE, parser.format_help())

@@ -73,11 +73,13 @@ def explain(f: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation 
         The explanation, or None if the whole result is finite.
 
     Raises:
-        TypeError: If `f` is not a function, or `explain` is called inside a JAX transformation.
+        TypeError: `f` is not a function, or `explain` is called inside a JAX transformation.
 
     Example:
-        >>> explain(lambda x: x / jnp.linalg.norm(x), jnp.zeros(3)).op
-        'div'
+        ```python
+        inputs = ss.Reader("runs/a").tree("inputs", 8214, like=(params, batch))
+        print(ss.explain(jax.grad(loss_of), *inputs))
+        ```
     """
     if not callable(f):
         raise TypeError(
