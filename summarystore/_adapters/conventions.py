@@ -38,7 +38,7 @@ from summarystore._kinds.image import draw
 
 def as_number(value: ArrayLike, tag: str) -> ArrayLike:
     """Return a number, or an array of one element, without axes."""
-    if type(value) is float:  # The writer has a quick path for Python floats.
+    if type(value) in (float, np.float32, np.float64):  # The writer has a quick path for these.
         return value
     is_huge = type(value) is int and not -(1 << 63) <= value < 1 << 64  # A count of FLOPs, say.
     if is_huge or type(value) in (fractions.Fraction, decimal.Decimal):

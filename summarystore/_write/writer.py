@@ -13,6 +13,7 @@ a sink from `_storage.sinks` appends the bytes to a file or uploads them.
 The modules of `_jax` import jax, so they are imported only once a JAX value has turned up.
 """
 
+import math
 import os
 import struct
 import time
@@ -169,10 +170,10 @@ class Writer:
         if target is not None:
             _raise_if_unusable(target, values)
             is_every_step = type(every) is int and every == 1
-            has_options = not (at is None and when is None and wall_time is None)
+            has_options = not (at is None and when is None)
             has_checks = stats_every is not None or on_nonfinite is not False
             is_plain = is_every_step and not (is_traced or has_options or has_checks)
-            if is_plain and _queue_floats(target, step, values):
+            if is_plain and _queue_floats(target, step, values, wall_time):
                 return
         spec, controls = model.check_call(
             target or self._handle,
@@ -416,13 +417,17 @@ class Writer:
 _arrays.register(Writer, Writer._flatten, Writer._unflatten)
 
 
-def _queue_floats(target: WriteQueue, step: object, values: object) -> bool:
+def _queue_floats(
+    target: WriteQueue, step: object, values: object, wall_time: float | None
+) -> bool:
     """Queue a call of plain floats, and return whether it did. Any other takes the general way.
 
     This is the write path's only shortcut. Logging a loss is the commonest call by far, and the
     general checks cost ten times as much as queueing it.
     """
     if not (type(values) is dict and values and type(step) is int and 0 <= step < 1 << 63):
+        return False
+    if wall_time is not None and not (type(wall_time) is float and math.isfinite(wall_time)):
         return False
     floats = []
     for tag, x in values.items():
@@ -440,7 +445,7 @@ def _queue_floats(target: WriteQueue, step: object, values: object) -> bool:
         id=order.call_id(number),
         count=len(floats),
         step=step,
-        wall_time=now,
+        wall_time=now if wall_time is None else wall_time,
         clock=now,
         order=(number,),
     )
