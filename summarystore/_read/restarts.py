@@ -11,7 +11,8 @@ a job is a restart, so it is inferred, first from the clocks and then from the s
   at step 0 do not move the step. A tag whose steps count something else, such as epochs or tokens,
   is replaced only from its own first step.
 - A job that shares only tags which the other seldom wrote is an evaluator. It replaces only those
-  tags, and nothing at all if it wrote a single step.
+  tags, and nothing at all if it wrote a single step. A test or evaluation of one step may also
+  share a frequent tag, as those of Lightning and Hugging Face share `epoch`.
 - A restart marker needs no inference. It abandons every tag of every job that its own follows, and
   also what its own job wrote before it.
 - A named item is replaced only by an item of its own name at its own step.
@@ -43,7 +44,7 @@ _CLOCK_SKEW_SECS = 90
 # Jobs that start so close together were launched together, and their clocks are believed.
 _LAUNCH_SECS = 10
 # A tag is seldom written if its job wrote another at this many times as many steps.
-_SELDOM = 10
+_SELDOM = 2
 
 
 class Restarts:
@@ -211,7 +212,9 @@ class _Coverage:
         goes_on = (self._count == 0) | (first <= pace) | (first == lowest[self._tag])
         self._begin = np.where(has_zero & goes_on, np.minimum(first, 0), first)
 
-        self._most = _reduce_by(np.maximum, self._job, self._count, 0)[self._job]
+        most = _reduce_by(np.maximum, self._job, self._count, 0)[self._job]
+        self._is_frequent = (self._count * _SELDOM > most) | (most == 0)
+        self._frequent_tags = np.bincount(self._job, self._is_frequent)
         self._job_last = _reduce_by(np.maximum, self._job, self._last, -LAST_STEP)[self._job]
         # By tag: whether its steps go far beyond those of another tag in some job.
         ends = np.where(self._count > 1, self._last, LAST_STEP)
@@ -225,6 +228,12 @@ class _Coverage:
 
     def _key(self, job: np.ndarray, tag: np.ndarray) -> np.ndarray:
         return tag.astype(np.int64) * self._job_count + job
+
+    def _find(self, job: np.ndarray, tag: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The row of each job and tag, and whether there is one."""
+        wanted = self._key(job, tag)
+        row = self._keys.searchsorted(wanted).clip(max=len(self._keys) - 1)
+        return row, self._keys[row] == wanted
 
     def _rows_of(self, tag: int) -> np.ndarray:
         return np.arange(self._tag_bounds[tag], self._tag_bounds[tag + 1])
@@ -259,18 +268,22 @@ class _Coverage:
                 by_others = totals[self._tag[shared]] - self._count[shared]
                 best = np.lexsort([self._begin[shared], -by_others, self._count[shared] == 0])[0]
                 is_open = ~(is_settled & is_settled[job])
-                self._abandon(shared[best], shared, (follower <= rank[job]) & is_open)
+                self._abandon(shared[best], own, shared, (follower <= rank[job]) & is_open)
         # A tag whose steps go far beyond where its job came counts something else, such as tokens.
         counts_steps = self._last // 2 <= self._job_reach[self._job]
         of_job = np.where(counts_steps, self._job_kept[self._job], LAST_STEP)
         self._row_kept = np.minimum(self._row_kept, of_job)
 
-    def _abandon(self, lead: int, shared: np.ndarray, is_followed: np.ndarray) -> None:
-        """Apply one job, given the rows that it shares with the jobs that it follows."""
+    def _abandon(
+        self, lead: int, own: np.ndarray, shared: np.ndarray, is_followed: np.ndarray
+    ) -> None:
+        """Apply one job, given its rows and those of them that it shares with the jobs that it follows."""
         begin, last = self._begin[lead], self._last[lead]
         rows = self._rows_of(self._tag[lead])
         rows = rows[is_followed[self._job[rows]]]
-        is_frequent = (self._count[rows] * _SELDOM > self._most[rows]) | (self._most[rows] == 0)
+        is_frequent = self._is_frequent[rows]
+        if begin == last:
+            is_frequent &= ~self._evaluates(own, begin, rows)
         is_entered = (self._begin[rows] <= last) & (begin <= self._job_last[rows])
         is_affected = is_frequent | (self._count[lead] > 1)
         # Going back into a stretch of steps also undoes the jobs that went on from it. Going back
@@ -298,13 +311,24 @@ class _Coverage:
         kept = np.repeat(_before(self._begin[stepped]), counts)
         np.minimum.at(self._row_kept, theirs[is_hit], kept[is_hit])
 
+    def _evaluates(self, own: np.ndarray, step: int, rows: np.ndarray) -> np.ndarray:
+        """Whether a job of one step evaluates the job of each of `rows`, and does not resume it.
+
+        It does if it lacks some of that job's usual tags, and either has other results or comes at
+        that job's last step.
+        """
+        theirs, is_shared = self._find(self._job[rows, None], self._tag[own])
+        is_usual = is_shared & self._is_frequent[theirs]
+        is_setting = is_shared & (self._count[theirs] == 0)
+        lacks_some = is_usual.sum(axis=1) < self._frequent_tags[self._job[rows]]
+        return lacks_some & (~(is_usual | is_setting).all(axis=1) | (step >= self._last[rows]))
+
     def last_kept(self, job: np.ndarray, tag: np.ndarray) -> np.ndarray:
         """Return the highest step that no inferred restart abandoned, for each job and tag."""
         if not len(self._keys):
             return np.full(len(job), LAST_STEP)
-        wanted = self._key(job, tag)
-        row = self._keys.searchsorted(wanted).clip(max=len(self._keys) - 1)
-        return np.where(self._keys[row] == wanted, self._row_kept[row], LAST_STEP)
+        row, is_there = self._find(job, tag)
+        return np.where(is_there, self._row_kept[row], LAST_STEP)
 
 
 def _spans(index: RunIndex) -> Columns:

@@ -128,6 +128,26 @@ def test_an_evaluator_replaces_only_its_own_tags(tmp_path):
     assert points(ss.Reader(tmp_path), "accuracy", current=True)[1:] == [(20, 1), (40, 2), (60, 2)]
 
 
+@pytest.mark.parametrize(
+    ("step", "tags"),
+    [(0, ["epoch", "test_loss"]), (8, ["epoch", "val_loss"]), (4, ["val_loss"])],
+    ids=["Lightning's test", "Hugging Face's evaluate", "a checkpoint"],
+)
+def test_an_evaluation_that_shares_tags_with_training_abandons_nothing(tmp_path, step, tags):
+    with ss.Writer(tmp_path) as writer:
+        for trained in range(9):
+            writer.write(trained, {"loss": 1.0, "epoch": 1.0})
+            writer.write(trained, {"val_loss": 1.0}, every=1 if step == 8 else 2)
+    job(tmp_path, 2.0, [step], tags)
+    assert ss.Reader(tmp_path).status().abandoned == 0
+
+
+def test_a_restart_is_one_from_its_first_write(tmp_path):
+    job(tmp_path, 1, range(8), ["loss", "other"])
+    job(tmp_path, 2, [5])
+    assert kept(tmp_path, "other") == list(range(5))
+
+
 def timed_job(monkeypatch, folder, value, steps, *, start, pace):
     """Write a step every `pace` seconds, by a clock that reads `start` as the writer opens."""
     now = 1e9 + start
