@@ -163,6 +163,20 @@ def at_columns(at: np.ndarray) -> Columns:
     return {f"at{loop}": positions for loop, positions in enumerate(at.T)}
 
 
+def repeated(name: str, count: int) -> np.ndarray:
+    """Return a read-only column that has one name in each row, and takes no memory."""
+    return np.broadcast_to(np.array(name, object), count)
+
+
+def same_width(parts: list[Columns], name: str, fill: int) -> list[Columns]:
+    """Pad one matrix of each part to the widest that there is, and return the parts."""
+    width = max(part[name].shape[1] for part in parts)
+    for part in parts:
+        if more := width - part[name].shape[1]:
+            part[name] = np.pad(part[name], [(0, 0), (0, more)], constant_values=fill)
+    return parts
+
+
 def padded(rows: Sequence[Sequence[int]], fill: int) -> np.ndarray:
     """Return rows of any lengths as one matrix."""
     width = max(map(len, rows), default=0)

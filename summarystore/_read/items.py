@@ -20,7 +20,7 @@ from summarystore._format import codecs, dtypes
 from summarystore._format.tables import FOREIGN, Tables
 from summarystore._read import grouping
 from summarystore._read.chunks import StoredChunk
-from summarystore._read.grouping import NO_POSITION, Columns
+from summarystore._read.grouping import Columns
 from summarystore._read.run_index import RunIndex, TableRows
 from summarystore._read.summary import Summaries, Summary, body_of, checked_index, summary_at
 
@@ -59,8 +59,8 @@ class Items(Sequence[Any]):
         self.summaries: Sequence[Summary] = Summaries.of(rows.index, rows.entries)
         self._columns = ItemColumns(rows.index, rows.entries)
         self._steps, self._intact = rows.column("step"), rows.index.are_intact(rows.entries)
-        used, self._at_numbers = grouping.distinct(rows.column("at"))
-        self._ats = grouping.padded([rows.index.ats.values[n] for n in used.tolist()], NO_POSITION)
+        self._ats = rows.index.at_matrix(rows.column("at"))
+        self._tags = np.array(rows.index.tag_names.values, object)[rows.column("tag")]
         self._counts = self._columns.counts
         self._starts = np.append(0, np.cumsum(self._counts))
         self._recent: tuple[int, Summary] | None = None
@@ -111,6 +111,11 @@ class Items(Sequence[Any]):
         return {name: self._only_kept(values) for name, values in self._columns.fields().items()}
 
     @cached_property
+    def tags(self) -> np.ndarray:
+        """Each item's tag."""
+        return self._tags[self.numbers]
+
+    @cached_property
     def steps(self) -> np.ndarray:
         """Each item's step."""
         return self._only_kept(np.repeat(self._steps, self._counts))
@@ -118,7 +123,7 @@ class Items(Sequence[Any]):
     @cached_property
     def at(self) -> np.ndarray:
         """A row for each item with its positions in the loops around its write, padded with -1."""
-        return self._ats[self._at_numbers[self.numbers]]
+        return self._ats[self.numbers]
 
     @cached_property
     def numbers(self) -> np.ndarray:

@@ -7,7 +7,7 @@ of writing, a bounded number of steps at a time, for `Reader.statistics`, `diff`
 
 import contextlib
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
@@ -18,7 +18,7 @@ from summarystore._format.tables import FOREIGN, Tables
 from summarystore._read import grouping, scalars
 from summarystore._read.grouping import NO_POSITION, Columns
 from summarystore._read.run_index import RunIndex
-from summarystore._read.selection import SelectedRows
+from summarystore._read.selection import SelectedRows, Selection
 from summarystore._read.statistics import IDENTITY, StatisticsReader
 from summarystore._read.summary import Summaries, Summary, body_of, summary_at
 
@@ -42,10 +42,14 @@ def statistics_blocks(rows: SelectedRows) -> Iterator[Columns]:
     return (merged.columns() for merged in _merged(rows) if len(merged.order))
 
 
-def statistics_columns(rows: SelectedRows, names: Iterable[str]) -> Columns:
-    """Return these columns of all the `statistics_blocks`."""
-    parts = map(_Merged.columns, _merged(rows))
-    return concatenate([{name: part[name] for name in names} for part in parts])
+def statistics_columns(selected: Sequence[SelectedRows], labels: Sequence[str]) -> Columns:
+    """Return the `labels` and the `PUBLIC` columns of these runs' `statistics_blocks`."""
+    parts = []
+    for rows in selected or [Selection().rows(RunIndex("").extend([], hide_incomplete=False))]:
+        for part in map(_Merged.columns, _merged(rows)):
+            part["run"] = grouping.repeated(rows.run, len(part["step"]))
+            parts.append({name: part[name] for name in (*labels, *PUBLIC)})
+    return concatenate(parts)
 
 
 def list_summaries(rows: SelectedRows, *, statistics: bool = False) -> Summaries:
@@ -59,10 +63,7 @@ def concatenate(parts: list[Columns]) -> Columns:
     """As `grouping.concatenate`, after padding "at" and "order" to the widest that there is."""
     for name, fill in ("at", NO_POSITION), ("order", NO_ORDER):
         if name in parts[0]:
-            width = max(part[name].shape[1] for part in parts)
-            for part in parts:
-                if more := width - part[name].shape[1]:
-                    part[name] = np.pad(part[name], [(0, 0), (0, more)], constant_values=fill)
+            grouping.same_width(parts, name, fill)
     return grouping.concatenate(parts)
 
 

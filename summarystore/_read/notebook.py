@@ -1,4 +1,4 @@
-"""What a reader gives a notebook: a data frame of curves, and a table of itself in HTML."""
+"""What a reader gives a notebook: a data frame, and a table of itself in HTML."""
 
 from __future__ import annotations
 
@@ -7,13 +7,9 @@ import itertools
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING
 
-import numpy as np
-
-from summarystore._read import scalars
 from summarystore._read.contents import TagInfo
+from summarystore._read.grouping import Columns, at_columns
 from summarystore._read.losses import Loss
-from summarystore._read.run_index import RunIndex
-from summarystore._read.selection import Selection
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -23,30 +19,19 @@ _MAX_ROWS = 60
 _MAX_LOSSES = 5
 
 
-def frame(runs: Sequence[RunIndex], selection: Selection) -> pd.DataFrame:
-    """Return the curves whose own name, or whose tag, the selection has."""
+def frame(columns: Columns) -> pd.DataFrame:
+    """Return the columns as a frame, with a matrix of `at` as a column for each loop."""
     try:
         import pandas as pd
     except ImportError as error:
         raise ImportError(
-            "Reader.frame needs pandas: pip install 'summarystore[pandas]'. Reader.scalars gives "
-            "the same numbers without it."
+            "Reader.frame needs pandas: pip install 'summarystore[pandas]'. Reader.scalars and "
+            "Reader.statistics give the same numbers without it."
         ) from error
-    blocks, of_runs = [], [np.zeros(0, object)]
-    for index in runs:
-        curves = index.cached(scalars.Curves)
-        names = set(filter(selection.has_tag, curves.tags_of))
-        names.update(*(curves.of_tag[tag] for tag in filter(selection.has_tag, curves.of_tag)))
-        tags = {tag for name in names for tag in curves.tags_of[name]}
-        has_others = any(name not in names for tag in tags for name in curves.of_tag[tag])
-        for block in scalars.scalar_blocks(Selection(current=selection.current).rows(index, tags)):
-            if has_others:
-                block = block.take(np.array([tag in names for tag in block.tags], bool))
-            blocks.append(block)
-            of_runs.append(np.full(len(block.tags), index.name, object))
-    names_column = np.concatenate([of_runs[0], *(block.tags for block in blocks)])
-    columns = {"run": np.concatenate(of_runs), "tag": names_column}
-    return pd.DataFrame({**columns, **scalars.as_columns(blocks)})
+    flat: Columns = {}
+    for name, column in columns.items():
+        flat |= at_columns(column) if name == "at" else {name: column}
+    return pd.DataFrame(flat, copy=False)
 
 
 def table(title: str, infos: Iterable[TagInfo], losses: Sequence[Loss]) -> str:

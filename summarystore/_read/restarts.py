@@ -277,7 +277,7 @@ class _Coverage:
     def _abandon(
         self, lead: int, own: np.ndarray, shared: np.ndarray, is_followed: np.ndarray
     ) -> None:
-        """Apply one job, given its rows and those of them that it shares with the jobs that it follows."""
+        """Apply one job, given its rows, and those of tags that the jobs before it have too."""
         begin, last = self._begin[lead], self._last[lead]
         rows = self._rows_of(self._tag[lead])
         rows = rows[is_followed[self._job[rows]]]

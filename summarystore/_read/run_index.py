@@ -291,6 +291,12 @@ class RunIndex:
             column[is_array] = 0 if name == "bits" else chunks[name]
         return columns
 
+    def at_matrix(self, numbers: np.ndarray) -> np.ndarray:
+        """Return a row for each of these numbers of `ats`, padded to the longest among them."""
+        used, position = grouping.distinct(numbers)
+        ats = [self.ats.values[number] for number in used.tolist()]
+        return grouping.padded(ats, grouping.NO_POSITION)[position]
+
     def chunks_of(self, entries: np.ndarray) -> TableRows:
         """Return the chunks of these entries, one entry's after another's."""
         chosen = grouping.ranges(

@@ -7,7 +7,7 @@ The index holds the bits of a scalar and a copy of up to 64 lanes, so few curves
 
 import collections
 import dataclasses
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 
 import numpy as np
 
@@ -16,11 +16,12 @@ from summarystore._errors import CorruptDataError
 from summarystore._format import dtypes
 from summarystore._format.headers import Series
 from summarystore._read import grouping
-from summarystore._read.grouping import Columns, Numbering
+from summarystore._read.grouping import NO_POSITION, Columns, Numbering
 from summarystore._read.run_index import RunIndex
 from summarystore._read.selection import SelectedRows
 from summarystore._read.summary import Summary, summary_at
 
+_POINT = {"run": "O", "tag": "O", "step": "i8", "wall_time": "f8"}
 _POINTS_AT_ONCE = 1 << 16
 # A header can claim any number of lanes, and each gets a name. Even compressed, they take bytes.
 _MAX_LANES_PER_BYTE = 64
@@ -32,12 +33,14 @@ class ScalarBlock:
 
     Attributes:
         tags: The name of each point's curve.
+        ats: Each point's number in `RunIndex.ats`.
         values: For each dtype, the positions of the points that have it, and their values. No one
             dtype could hold all the others exactly.
     """
 
     tags: np.ndarray
     steps: np.ndarray
+    ats: np.ndarray
     wall_times: np.ndarray
     values: list[tuple[np.ndarray, np.ndarray]]
 
@@ -50,6 +53,7 @@ class ScalarBlock:
         return ScalarBlock(
             tags=self.tags[mask],
             steps=self.steps[mask],
+            ats=self.ats[mask],
             wall_times=self.wall_times[mask],
             values=[(at, column) for at, column in values if len(at)],
         )
@@ -61,6 +65,7 @@ class Curves:
     Attributes:
         of_tag: The names of each tag's curves, as the keys of a dict to keep their order.
         tags_of: The tags behind each name. A scalar `x/0` and lane 0 of `x` make one curve.
+        askable: The names of the curves and of all tags.
         lanes: How many curves each series has.
         names: The names of all series' curves. Those of a series start at its `first_name`.
         dtype: The number of each series' dtype among the sorted `dtype_names`.
@@ -81,8 +86,24 @@ class Curves:
                 self.lanes[number] += 1
                 names.append(name)
         self.names, self.first_name = np.array(names, object), np.cumsum(self.lanes) - self.lanes
+        self.askable = index.tags.union(self.tags_of)
         self.dtype_names = sorted({series.dtype for series in index.series.values})
         self.dtype = Numbering(self.dtype_names).column(s.dtype for s in index.series.values)
+
+    def among(self, names: Collection[str]) -> list[str]:
+        """Return the curves that have one of these names, or are lanes of such a tag."""
+        found = [name for name in names if name in self.tags_of]
+        return found + [lane for name in names for lane in self.of_tag.get(name, ())]
+
+    def tags_behind(self, names: Collection[str]) -> set[str]:
+        """Return these names of curves and tags, with the tags that hold their curves."""
+        return set(names).union(*(self.tags_of[name] for name in self.among(names)))
+
+
+def curve_names(rows: SelectedRows) -> list[str]:
+    """Return the names of the selected curves. A name may be there several times."""
+    curves, series = rows.index.cached(Curves), grouping.distinct(rows.column("series"))[0]
+    return curves.names[grouping.ranges(curves.first_name[series], curves.lanes[series])].tolist()
 
 
 def _curve_names(series: Series) -> list[str]:
@@ -143,6 +164,7 @@ def points(index: RunIndex, entries: np.ndarray) -> ScalarBlock:
     block = ScalarBlock(
         tags=curves.names[grouping.ranges(curves.first_name[series], lanes)],
         steps=np.repeat(index.column("step", entries), lanes),
+        ats=np.repeat(index.column("at", entries), lanes),
         wall_times=np.repeat(wall_times, lanes),
         values=values,
     )
@@ -191,16 +213,30 @@ def _not_a_scalar(tag: str) -> CorruptDataError:
     return CorruptDataError(f"{tag!r} is called a scalar, and is not one.")
 
 
-def as_columns(blocks: Sequence[ScalarBlock]) -> Columns:
-    """Return "step", "wall_time" and "value", the last in a dtype that plots and frames take."""
-    steps = np.concatenate([np.zeros(0, np.int64), *(block.steps for block in blocks)])
-    wall_times = np.concatenate([np.zeros(0), *(block.wall_times for block in blocks)])
-    parts, first = [], 0
-    for block in blocks:
-        parts += [(first + at, dtypes.widen(column)) for at, column in block.values]
-        first += len(block.steps)
-    value = np.zeros(len(steps), np.result_type(*{part.dtype for _, part in parts} or [float]))
+def curve_columns(
+    selected: Sequence[SelectedRows], names: Collection[str] | None, labels: Sequence[str]
+) -> Columns:
+    """Return the columns of `Reader.scalars` for these curves, or for all.
+
+    If "tag" is among the `labels`, a tag in `names` stands for all its lanes.
+    """
+    parts, values, count = [grouping.no_rows(_POINT) | {"at": np.zeros((0, 0), np.int64)}], [], 0
+    for rows in selected:
+        curves = rows.index.cached(Curves)
+        wanted = set(curves.among(names) if names and "tag" in labels else names or ())
+        has_others = names is not None and not wanted.issuperset(curve_names(rows))
+        for block in scalar_blocks(rows):
+            if has_others:
+                block = block.take(np.fromiter(map(wanted.__contains__, block.tags), bool))
+            part = {"tag": block.tags, "step": block.steps, "wall_time": block.wall_times}
+            part["run"] = grouping.repeated(rows.run, len(block.steps))
+            parts.append(part | {"at": rows.index.at_matrix(block.ats)})
+            values += [(count + at, dtypes.widen(column)) for at, column in block.values]
+            count += len(block.steps)
+    found = grouping.concatenate(grouping.same_width(parts, "at", NO_POSITION))
+    value = np.zeros(count, np.result_type(*{column.dtype for _, column in values} or [float]))
     with np.errstate(all="ignore"):
-        for positions, column in parts:
+        for positions, column in values:
             value[positions] = column
-    return {"step": steps, "wall_time": wall_times, "value": value}
+    columns = {name: found[name] for name in (*labels, "step")} | grouping.at_columns(found["at"])
+    return columns | {"wall_time": found["wall_time"], "value": value}

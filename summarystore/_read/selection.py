@@ -359,6 +359,13 @@ class SelectedRows:
         selection = dataclasses.replace(self.selection, current=True)
         return dataclasses.replace(self, selection=selection, entries=entries)
 
+    def current_if_any(self) -> SelectedRows:
+        """Return `current()`, unless that leaves nothing.
+
+        Of two writes at one step, the restart's is the later, even if its clock says otherwise.
+        """
+        return rows if len(self.entries) > 1 and len((rows := self.current()).entries) else self
+
     @property
     def replaced_items(self) -> Mapping[int, frozenset[int]]:
         """By entry, the positions of the items that `current` leaves out of a batch that stays."""

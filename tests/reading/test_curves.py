@@ -79,7 +79,7 @@ def test_a_frame_has_a_row_for_each_matching_point(sweep):
         ["theirs", "val/loss", 3, 1004.0, 0.5],
     ]
     assert (len(sweep.frame()), len(sweep.frame("x[0]"))) == (9, 4)
-    with pytest.warns(RuntimeWarning, match=r"Nothing matches 'val/los'.*'val/loss'"):
+    with pytest.warns(RuntimeWarning, match=r"There is no tag 'val/los'.*'val/loss'"):
         assert sweep.frame("val/los").shape == (0, 5)
 
 

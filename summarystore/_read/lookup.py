@@ -1,0 +1,209 @@
+"""Finds the runs and tags that a caller of `Reader` named, and says what there is if one is absent.
+
+Each of the reader's methods makes a `Lookup` of its arguments, so they all select in the same way.
+"""
+
+import dataclasses
+import difflib
+import sys
+import warnings
+from collections.abc import Collection, Iterable, Mapping, Sequence
+
+from summarystore._read import contents, measures
+from summarystore._read.restarts import Restarts
+from summarystore._read.run_index import RunIndex
+from summarystore._read.scalars import Curves
+from summarystore._read.selection import Patterns, SelectedRows, Selection, matcher, patterns
+
+_NAMES_SHOWN = 5
+
+
+class Lookup:
+    """What one call of a `Reader` method selects.
+
+    Args:
+        runs: All runs of the log.
+        run: The caller's name or glob of runs, or several.
+        tag: The same for tags.
+        selection: The caller's other filters.
+        required: A name that matches nothing is a `KeyError`. Otherwise it is a warning.
+        of_curves: `tag` may also name the curves of lanes.
+
+    Attributes:
+        names: The exact tags or curves that `tag` stands for, or None for all.
+        rows: What is selected of each run that has one of them.
+        labels: Which of the columns "run" and "tag" a result needs, because the caller asked for
+            several. It goes by the form of the arguments, so it does not change as a log grows.
+    """
+
+    def __init__(
+        self,
+        runs: Mapping[str, RunIndex],
+        run: Patterns,
+        tag: Patterns,
+        selection: Selection,
+        *,
+        required: bool = False,
+        of_curves: bool = False,
+    ) -> None:
+        chosen = find_runs(runs, run)
+        _check_job(chosen, selection.job)
+        known = [index.cached(Curves).askable if of_curves else index.tags for index in chosen]
+        self.names, unknown = _resolve(patterns("tag", tag), known)
+        if unknown and (required or any(known)):
+            more = f", nor {len(unknown) - 1} other(s) that were asked for" if unknown[1:] else ""
+            hint = _hint(unknown[0], set[str]().union(*known), "tags")
+            message = f"There is no tag {unknown[0]!r}{more}. {hint}"
+            if required:
+                raise KeyError(message)
+            warn(message)
+
+        self.rows: list[SelectedRows] = []
+        for index, has in zip(chosen, known, strict=True):
+            tags = None if self.names is None else self.names & has
+            if tags and of_curves:
+                tags = index.cached(Curves).tags_behind(tags)
+            if tags or not self.names:
+                self.rows.append(selection.rows(index, tags))
+        is_one = {
+            "run": run is None or (isinstance(run, str) and run in runs),
+            "tag": isinstance(tag, str) and self.names == {tag},
+        }
+        self.labels = [name for name in is_one if not is_one[name]]
+
+    def only(self) -> SelectedRows:
+        """Return the rows of the one run that would do, or raise ValueError."""
+        if len(self.rows) == 1:
+            return self.rows[0]
+        if not (self.names and self.rows):
+            raise ValueError(f"The log has {len(self.rows)} runs. Name one of runs() with run=.")
+        raise ValueError(
+            f"{len(self.rows)} runs have the tag {listed(sorted(self.names))}: "
+            f"{listed(rows.run for rows in self.rows)}. Name one with run=."
+        )
+
+    def labelled(self) -> list[SelectedRows]:
+        """Return the rows for a result with `labels`. Several runs must have been asked for."""
+        return self.rows if "run" in self.labels and self.rows else [self.only()]
+
+    def curves(self) -> list[str]:
+        """Return the curves that `names` has, with the lanes of its tags."""
+        of_runs = (rows.index.cached(Curves).among(self.names or ()) for rows in self.rows)
+        return [name for names in of_runs for name in names]
+
+    def require_curves(self) -> None:
+        """Raise KeyError if there is no such curve. If one was named, keep only its runs."""
+        curves, asked = self.curves(), listed(sorted(self.names or ()))
+        if self.names and not curves:
+            raise KeyError(f"{asked} holds no scalars. Use get(), summaries() or statistics().")
+        if self.names and "tag" not in self.labels:
+            names = self.names
+            self.rows = [r for r in self.rows if r.index.cached(Curves).tags_of.keys() & names]
+            if not self.rows:
+                raise KeyError(
+                    f"{asked} has a curve for each lane: ask for {curves[0]!r} to {curves[-1]!r}, "
+                    f"or for all of them with [{asked}]."
+                )
+
+
+def find_runs(runs: Mapping[str, RunIndex], run: Patterns) -> list[RunIndex]:
+    """Return the runs that the caller named, sorted, or raise KeyError."""
+    names, unknown = _resolve(patterns("run", run), [runs])
+    for name in unknown:
+        message = f"There is no run {name!r}. {_hint(name, runs, 'runs')}"
+        if "*" not in name:
+            raise KeyError(message)
+        if runs:  # A glob may be waiting for the runs of a live log to appear.
+            warn(message)
+    return [runs[name] for name in (runs if names is None else sorted(names))]
+
+
+def tags_of(runs: Iterable[RunIndex]) -> set[str]:
+    """Return the tags that any of the runs has."""
+    return set().union(*(index.tags for index in runs))
+
+
+def _resolve(
+    given: Sequence[str] | None, known: Sequence[Collection[str]]
+) -> tuple[set[str] | None, list[str]]:
+    """The names that the patterns stand for, and the patterns that match nothing.
+
+    A name that exists stands only for itself, since a real one such as "x[0]" is also a glob.
+    """
+    if given is None:
+        return None, []
+    found = {name for name in given if any(name in names for names in known)}
+    unknown = []
+    if globs := sorted(set(given) - found):
+        existing = set[str]().union(*known)
+        for glob in globs:
+            found.update(matching := list(filter(matcher((glob,)), existing)))
+            if not matching:
+                unknown.append(glob)
+    return found, unknown
+
+
+def _check_job(runs: Sequence[RunIndex], job: str | None) -> None:
+    if job is None or any(job in index.jobs.numbers for index in runs):
+        return
+    jobs = [name for index in runs for name in index.cached(Restarts).jobs]
+    if job not in jobs:
+        raise KeyError(f"There is no job {job!r}. status(run).jobs lists them: {listed(jobs)}.")
+
+
+def why_absent(rows: SelectedRows, tag: str, tags: Collection[str], step: int) -> str:
+    """Say what there is under `tags`, when the `rows` of one step have no array of them."""
+    wanted = rows.selection
+    of_tags = dataclasses.replace(wanted, steps=None, at=None).rows(rows.index, tags)
+    there = measures.list_summaries(of_tags.narrow(steps=step), statistics=True)
+    ats = {summary.at for summary in there}
+    if ats and wanted.at is not None and wanted.at not in ats:
+        span = f"`at` runs from {min(ats)} to {max(ats)}"
+        asked = wanted.at[0] if len(wanted.at) == 1 else wanted.at
+        return f"{tag!r} has nothing at {asked} in step {step}, where {span}."
+    kept = _some_steps(sorted(set(of_tags.column("step").tolist())), step)
+    if there:
+        return (
+            f"Only statistics of {tag!r} were kept at step {step}, which statistics() gives. "
+            + (f"Its arrays were kept at {kept}." if kept else "Write it with every=N to keep it.")
+        )
+    if len(Selection(steps=step, at=wanted.at).rows(rows.index, tags).entries):
+        return f"Only another job wrote {tag!r} at step {step}. Leave out current= and job=."
+    if not kept and len(contents.distinct_steps(of_tags)):
+        return f"{tag!r} has nothing at step {step}, and only statistics at other steps."
+    return f"{tag!r} has nothing at step {step}. It was kept at {kept or 'no step'}."
+
+
+def _some_steps(steps: list[int], near: int) -> str:
+    if len(steps) <= _NAMES_SHOWN:
+        return f"step{'s' * (len(steps) > 1)} {listed(steps)}" if steps else ""
+    closest = min(steps, key=lambda step: abs(step - near))
+    return f"{len(steps):,} steps from {steps[0]} to {steps[-1]}, of which {closest} is the nearest"
+
+
+def warn(message: str) -> None:
+    """Warn at the line that called the reader."""
+    frame, level = sys._getframe(), 1
+    while frame.f_back and frame.f_globals.get("__package__") == __package__:
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, RuntimeWarning, stacklevel=level)
+
+
+def listed(names: Iterable[object]) -> str:
+    """Return the first few of some names, and how many more there are."""
+    names = list(names)
+    more = f" and {len(names) - _NAMES_SHOWN:,} more" if names[_NAMES_SHOWN:] else ""
+    return ", ".join(map(repr, names[:_NAMES_SHOWN])) + more
+
+
+def nearest(name: str, known: Collection[str], cutoff: float = 0.6) -> list[str]:
+    """Return the known names that lie below `name`, or else those that resemble it."""
+    below = sorted(each for each in known if each.startswith(f"{name}/"))[:_NAMES_SHOWN]
+    return below or difflib.get_close_matches(name, known, _NAMES_SHOWN, cutoff)
+
+
+def _hint(name: str, known: Collection[str], what: str) -> str:
+    if not known:
+        return f"The log has no {what}."
+    close = nearest(name, known) or sorted(known)[:_NAMES_SHOWN]
+    return f"The {what} include {listed(close)}; {what}() lists them all."
