@@ -458,11 +458,11 @@ def test_statistics_give_a_lower_bound_that_can_show_a_jump(pair):
 
 def test_text_and_choices_that_rounding_flipped_are_no_jump(pair):
     def log(note, x):
-        values = {"note": note, "x": x, "bins": ss.Histogram(x), "best": x.reshape(-1, 5).argmax(1)}
+        values = {"note": note, "x": x, "bins": ss.Histogram(x), "best": x.reshape(-1, 2).argmax(1)}
         return [(0, {tag: value}) for tag, value in values.items()]
 
-    rounded = (X + 0.01 * NOISE).astype(ml_dtypes.bfloat16)
-    found = ss.diff(*pair(log("old", rounded), log("new", X.astype(np.float32))))
+    tied = np.append([1, 1.001] * 2, X).astype(np.float32)  # bfloat16 cannot tell these apart.
+    found = ss.diff(*pair(log("old", tied.astype(ml_dtypes.bfloat16)), log("new", tied)))
     assert ([d.tag for d in found], found.jump) == (["note", "x", "bins", "best"], None)
     assert found[3].relative > 10 * found[1].relative
 
