@@ -16,6 +16,7 @@ import collections
 import dataclasses
 import functools
 import math
+import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -30,10 +31,11 @@ from jax.sharding import NamedSharding, PartitionSpec
 from summarystore._arrays import is_tracer
 from summarystore._errors import warn
 from summarystore._format.boxes import Shape
-from summarystore._jax import compat, order, reduce, sharding, unbatch
+from summarystore._jax import compat, jaxprs, order, reduce, sharding, unbatch
 from summarystore._jax.sharding import Partition, Tile
 from summarystore._jax.unbatch import LaneGroup, Shard
 from summarystore._write import queue
+from summarystore._write.failures import describe
 from summarystore._write.model import DeviceValue, Flag, StatisticsRows, WriteSpec, both, by_value
 
 _LARGE_GATHER_BYTES = 64 << 20
@@ -50,6 +52,8 @@ the `words` of statistics, the `device` within a shard_map, and the call's `iden
 _NO_IDENTITY = np.zeros(4, np.uint32)
 """An identity is two uint64, the order and the call's id, in a type that survives with x64 off."""
 
+_checked_shard_maps: weakref.WeakSet[Any] = weakref.WeakSet()
+
 
 def lower(ctx: Any, *operands: Any, spec: WriteSpec) -> list[Any]:
     """Lower the write primitive."""
@@ -58,11 +62,55 @@ def lower(ctx: Any, *operands: Any, spec: WriteSpec) -> list[Any]:
         # In a nested shard_map, jax before 0.10 lists the innermost manual axes alone.
         manual = frozenset(jax.sharding.get_abstract_mesh().manual_axes)
         axes = mlir.SPMDAxisContext(axes.mesh, manual)
+        outermost = compat.shard_map_being_lowered()
+        if outermost and outermost.params["jaxpr"] not in _checked_shard_maps:
+            _check_all_devices_write(outermost, ctx.primitive)
+            _checked_shard_maps.add(outermost.params["jaxpr"])
     stager = _CallbackStager(spec, ctx.module_context)
     inner = ctx.replace(module_context=ctx.module_context.replace(axis_context=axes))
     mlir.lower_fun(stager.stage)(inner, *operands)
     ctx.set_tokens_out(inner.tokens_out)
     return []
+
+
+def _check_all_devices_write(
+    eqn: Any, write: Primitive, *, has_types: bool = True, doubtful: str | None = None
+) -> None:
+    """Refuse a write that only some devices of a shard_map may reach.
+
+    The devices write one summary between them, so those that get there would wait for the others.
+
+    Args:
+        eqn: The shard_map, or an equation inside it.
+        write: The write primitive.
+        has_types: Whether JAX's types say which values differ by device.
+        doubtful: The `cond` or `while_loop` around `eqn` whose predicate may differ, if any.
+    """
+    name = eqn.primitive.name
+    if eqn.primitive is write and doubtful:
+        spec = eqn.params["spec"]
+        differs = "differs" if has_types else "may, under pmap or check_vma=False, differ"
+        remedy = (
+            "Write outside the cond, with the predicate as `when`, or compile with "
+            "summarystore.jit or summarystore.collect."
+            if doubtful == "cond"
+            else "Use a scan with `when`, or a shard_map in which all devices share the predicate."
+        )
+        raise ValueError(
+            f"The write of {describe(spec.tags)} at {spec.call_site.file}:{spec.call_site.line} is "
+            f"inside a {doubtful} whose predicate {differs} by device. The devices that reach it "
+            f"would wait for the others for ever. {remedy}"
+        )
+    if name == "shard_map":
+        has_types = has_types and eqn.params["check_vma"]
+    elif name == "while" or (name == "cond" and not eqn.params.get("branches_platforms")):
+        tested = eqn.invars if name == "cond" else jaxprs.opened(eqn.params["cond_jaxpr"]).outvars
+        if not has_types or compat.varying_axes(tested[0].aval):
+            doubtful = "cond" if name == "cond" else "while_loop"
+    for jaxpr in jaxprs.within(eqn.params):
+        for inner in jaxprs.opened(jaxpr).eqns:
+            if inner.effects:
+                _check_all_devices_write(inner, write, has_types=has_types, doubtful=doubtful)
 
 
 class _CallbackStager:
@@ -84,7 +132,7 @@ class _CallbackStager:
             self._device_count, self._devices = axes.num_devices, axes.device_assignment or ()
         self._is_parallel = self._device_count > 1 or bool(self._manual_axes)
         self._is_partly_manual = bool(self._manual_axes and _free_axes(self._mesh))
-        self._is_tpu = "tpu" in context.platforms
+        self._platforms, self._is_tpu = context.platforms, "tpu" in context.platforms
 
     def stage(self, *operands: Any) -> list[Any]:
         spec = self._spec
@@ -136,6 +184,9 @@ class _CallbackStager:
                 measured,
                 lambda: self._share(reduce.words(spec, lanes, mains), signals.get("device")),
             )
+        for value, arrays in zip(spec.device_values, values, strict=True):
+            if due is not False and value.reduce is None:
+                compat.check_public_route(value.tag, arrays, self._platforms)
         if due is not False and self._is_parallel:
             for number, arrays in bare.items():
                 _warn_of_gather(spec.device_values[number], jax.typeof(arrays[0]))
@@ -161,8 +212,9 @@ class _CallbackStager:
         """
         names = ("step", "when", "suspect", *(self._spec.at or ()))
         traced = [name for name in names if is_tracer(controls[name])]
-        is_alike = traced == ["step"] and not compat.varying_axes(jax.typeof(controls["step"]))
-        if is_alike or not (traced and self._manual_axes):
+        if not (traced and self._manual_axes):
+            return ()
+        if traced == ["step"] and sharding.is_alike_on_devices(controls["step"], self._mesh):
             return ()
         controls.update({name: self._share(controls[name], device) for name in traced})
         return controls[traced[0]].shape[:1]
@@ -194,7 +246,8 @@ class _CallbackStager:
         self, signals: _Signals, values: Mapping[int, Sequence[jax.Array]], *, wants_identity: bool
     ) -> Any:
         layouts = [self._spec.device_values[number] for number in values]
-        arrays = [x for sent in map(reduce.to_send, layouts, values.values()) for x in sent]
+        reduced = map(reduce.to_send, layouts, values.values())
+        arrays = [reduce.in_device_memory(x) for together in reduced for x in together]
         sent, unpack = _pack(arrays, self._packed_groups(arrays))
         host = self._host
 
@@ -207,8 +260,10 @@ class _CallbackStager:
 
     def _packed_groups(self, arrays: Sequence[jax.Array]) -> list[list[int]]:
         """Return the numbers of the small arrays to join, grouped by the size of their elements."""
+        if self._is_parallel or compat.internals is None:
+            return []
         by_width: dict[int, list[int]] = {}
-        for number, array in enumerate(() if self._is_parallel else arrays):
+        for number, array in enumerate(arrays):
             if _is_packable(array):
                 by_width.setdefault(array.dtype.itemsize, []).append(number)
         return [group for group in by_width.values() if len(group) >= _MIN_PACKED]
@@ -233,6 +288,7 @@ class _CallbackStager:
 
     def _send_shards(self, signals: _Signals, values: Mapping[int, Sequence[jax.Array]]) -> None:
         """Have each device hand its own shards to its own host."""
+        values = {i: list(map(reduce.in_device_memory, arrays)) for i, arrays in values.items()}
         whole_lanes = any(self._spec.mapped)
         # A TPU cannot call the host on shards that the compiler chose.
         can_follow_compiler = (

@@ -4,8 +4,8 @@ What the rest of the package gets from here is a way for compiled code to call t
 order and without holding up dispatch. JAX's public callbacks offer neither.
 
 This is the only module that imports from `jax._src`. On a jax where any of that has moved,
-`internals` is None. Callbacks then take the public route, which stores the same data, but is slower
-and cannot tell the order of the writes within a step.
+`internals` is None. Callbacks then take the public route, which stores the same data, but is
+slower, cannot tell the order of the writes within a step, and refuses large arrays on a CPU.
 """
 
 import contextlib
@@ -22,12 +22,15 @@ import jax
 import jax.experimental
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import Primitive
+from jax.extend.core import JaxprEqn, Primitive
 from jax.extend.mlir.dialects import sdy, stablehlo
 from jax.interpreters import mlir
 
+from summarystore._errors import SummaryStoreError
 from summarystore._jax import order
 from summarystore._write import shutdown
+
+_INLINE_COPY_BYTES = 64 << 10  # JAX copies this much to a CPU device without another thread.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -55,6 +58,7 @@ def _load() -> Internals:
     from jax._src import distributed, effects
     from jax._src.callback import _callback_op_sharding
     from jax._src.dispatch import RuntimeTokenSet, prim_requires_devices_during_lowering
+    from jax._src.interpreters import mlir as lowering
 
     class WriteEffect(effects.Effect):
         def __str__(self) -> str:
@@ -83,6 +87,7 @@ def _load() -> Internals:
     _ = RuntimeTokenSet.get_token_input, RuntimeTokenSet.set_token_result
     state = distributed.global_state
     effect = WriteEffect()
+    _allow_offloading(lowering, effect)
     return Internals(
         ordered_effect=effect,
         unchain=functools.cache(functools.partial(_unchain, RuntimeTokenSet, effect)),
@@ -90,6 +95,24 @@ def _load() -> Internals:
         require_devices=prim_requires_devices_during_lowering.add,
         coordinator=lambda: state.client,
     )
+
+
+def _allow_offloading(lowering: Any, ours: Any) -> None:
+    """Patch JAX so that a program with our effect can have arrays in the host's memory.
+
+    JAX lists the memory of such a program's results, forgets the tokens of its ordered effects, and
+    then fails on the length of the list. No step with an offloaded optimiser state could write.
+    """
+    lower = lowering.lower_jaxpr_to_fun
+
+    def lower_jaxpr_to_fun(*args: Any, **options: Any) -> Any:
+        kinds = options.get("propagated_out_mem_kinds")
+        effects = args[3] if kinds is not None and len(args) > 3 else ()
+        if ours in effects:
+            options["propagated_out_mem_kinds"] = (*[None] * len(effects), *(kinds or ()))
+        return lower(*args, **options)
+
+    lowering.lower_jaxpr_to_fun = lower_jaxpr_to_fun
 
 
 def _unchain(token_set: Any, ours: Any) -> Callable[[], None]:
@@ -161,6 +184,21 @@ def can_order_callback() -> bool:
     return shard_maps == 1
 
 
+def shard_map_being_lowered() -> JaxprEqn | None:
+    """Return the outermost shard_map, or pmap, around the equation that is being lowered.
+
+    A lowering rule is told nothing of the equations around its own, so only the Python stack tells.
+    """
+    found = None
+    frame: FrameType | None = sys._getframe()
+    while frame is not None:
+        eqn = frame.f_locals.get("eqn") if "eqn" in frame.f_code.co_varnames else None
+        if isinstance(eqn, JaxprEqn) and eqn.primitive.name == "shard_map":
+            found = eqn
+        frame = frame.f_back
+    return found
+
+
 def varying_axes(aval: Any) -> list[str]:
     """Return the manual mesh axes along which a value's type says that it differs."""
     return sorted(aval.mat.varying if hasattr(aval, "mat") else aval.vma)
@@ -228,6 +266,23 @@ def call_host(
         partitioned=partitioned,
     )
     return results[0] if results else None
+
+
+def check_public_route(tag: str, arrays: Sequence[jax.Array], platforms: Sequence[str]) -> None:
+    """Refuse arrays on which `io_callback` can deadlock, if calls have to go through that.
+
+    It leaves the copying of a large array to the CPU's thread pool, and the devices that wait for
+    the callback may hold all of those threads.
+    """
+    if internals is not None or "cpu" not in platforms:
+        return
+    size_bytes = max(array.size * array.dtype.itemsize for array in arrays)
+    if size_bytes > _INLINE_COPY_BYTES:
+        raise SummaryStoreError(
+            f"{tag!r} has {size_bytes:,} bytes. With jax {jax.__version__}, summarystore has only "
+            f"io_callback, which can deadlock on a CPU with more than {_INLINE_COPY_BYTES:,}. "
+            "Compile the step with summarystore.jit, or upgrade summarystore."
+        )
 
 
 def _widened(array: Any) -> Any:

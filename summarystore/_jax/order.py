@@ -16,6 +16,7 @@ from collections.abc import Callable
 import numpy as np
 
 from summarystore import _arrays
+from summarystore._errors import SummaryStoreError
 
 _LAUNCH_KEY = "summarystore/job"
 _LAUNCH_TIMEOUT_MS = 60_000
@@ -132,6 +133,13 @@ def _launch() -> str:
 
     mine = os.urandom(8).hex()
     if not jax.distributed.is_initialized():
+        if jax.process_count() > 1:  # The hosts of a TPU pod find each other by themselves.
+            raise SummaryStoreError(
+                f"This job has {jax.process_count()} processes, and without a coordinator they "
+                "cannot agree on which of their shards belong together. Call "
+                "jax.distributed.initialize() in each, before any other JAX call and before you "
+                "open the Writer."
+            )
         return mine
     client = internals.coordinator() if internals else None
     if client is not None:

@@ -30,7 +30,7 @@ from summarystore._jax.unbatch import LaneGroup, Shard
 from summarystore._kinds import Value
 from summarystore._write import queue
 from summarystore._write.failures import describe
-from summarystore._write.model import Controls, Flag, Write, WriteSpec, both
+from summarystore._write.model import Controls, DeviceValue, Flag, Write, WriteSpec, both
 from summarystore._write.queue import ENTRY_BYTES, WriteQueue
 
 
@@ -122,6 +122,12 @@ class Pending:
         axes = self.axes_in_order()
         return [tuple(i for _, i in sorted(zip(axes, at + each, strict=True))) for each in places]
 
+    def may_cut(self, value: DeviceValue) -> list[bool]:
+        """Return for each leading axis of a value's arrays whether they may be stored in parts."""
+        stacked = [axis.mesh_axis is not None for axis in self.axes]
+        mapped = [not any(self.spec.mapped)] * sum(value.mapped)
+        return stacked + mapped + [True] * value.split_ndim
+
     def under(self, axes: tuple[StackAxis, ...]) -> "Pending":
         """Return a copy for arrays that have been stacked along further axes."""
 
@@ -197,7 +203,7 @@ def _is_ready_here(array: Any, label: str) -> bool:
             f"{label} has been deleted, as a donated array is. Write it before the call that "
             "donates it."
         )
-    return not jax.distributed.is_initialized() and array.is_ready()
+    return jax.process_count() == 1 and array.is_ready()
 
 
 def submit_eagerly(spec: WriteSpec, operands: Sequence[jax.Array]) -> None:
@@ -297,9 +303,7 @@ class OutputPlan:
                 recut([each], [])
             spec = pending.spec
             for value, together in zip(spec.device_values, pending.values or (), strict=False):
-                may_cut = [axis.mesh_axis is not None for axis in pending.axes]
-                may_cut += [not any(spec.mapped)] * sum(value.mapped) + [True] * value.split_ndim
-                recut(together, may_cut)
+                recut(together, pending.may_cut(value))
 
 
 def _has_run(array: Any) -> bool:
@@ -354,7 +358,7 @@ class _Fetch:
     def __post_init__(self) -> None:
         self._clock, self._is_dropped = time.time(), False
         self._wholes: dict[int, np.ndarray] = {}
-        self._parts: dict[int, list[tuple[Shape, np.ndarray]]] = {}
+        self._parts: dict[tuple[int, bool], list[tuple[Shape, np.ndarray]]] = {}
         # For each spec, its values with their names frozen, or the error that prevented that.
         self._values: dict[WriteSpec, Sequence[Value] | BaseException] = {}
 
@@ -540,8 +544,10 @@ class _Fetch:
         for value, together in zip(spec.device_values, pending.values or (), strict=False):
             if self._is_local(together[0]) != is_own:
                 continue
-            shape = self.arrays[together[0].number].shape[stacked_ndim:]
-            all_parts = list(zip(*map(self._fetch_parts, together), strict=True))
+            arrays = [self.arrays[each.number] for each in together]
+            shape = arrays[0].shape[stacked_ndim:]
+            in_shards = is_own and sharding.can_stay_in_shards(arrays, pending.may_cut(value))
+            all_parts = list(zip(*[self._fetch_parts(x, in_shards) for x in together], strict=True))
             for (device, index), parts in itertools.product(enumerate(indices), all_parts):
                 start, first = parts[0]
                 inside: list[Any] = [i - s for i, s in zip(index, start, strict=False)]
@@ -579,10 +585,13 @@ class _Fetch:
             self._wholes[each.number] = sharding.whole(self.arrays[each.number])
         return self._wholes[each.number]
 
-    def _fetch_parts(self, each: Outgoing) -> list[tuple[Shape, np.ndarray]]:
-        if each.number not in self._parts:
-            self._parts[each.number] = sharding.local_parts(self.arrays[each.number])
-        return self._parts[each.number]
+    def _fetch_parts(
+        self, each: Outgoing, in_shards: bool = False
+    ) -> list[tuple[Shape, np.ndarray]]:
+        key = each.number, in_shards
+        if key not in self._parts:
+            self._parts[key] = sharding.local_parts(self.arrays[each.number], in_shards)
+        return self._parts[key]
 
 
 def _any(flag: Flag) -> bool:

@@ -28,6 +28,8 @@ from summarystore._write.model import DeviceValue, Flag, WriteSpec
 
 WORDS = 7
 
+_INTEGER_SCALE = 2.0**-32  # With this factor, float32 holds the square of any 64-bit integer.
+
 
 def branch(condition: Flag, then: Callable[[], Any], otherwise: Callable[[], Any]) -> Any:
     """Run `then` if the condition holds in any lane. Stage a `cond` only if it is traced."""
@@ -50,6 +52,23 @@ def zeros_of(aval: Any) -> jax.Array:
     return ad.instantiate_zeros(ad.Zero(aval))
 
 
+def in_device_memory(array: jax.Array) -> jax.Array:
+    """Fetch a traced array that is offloaded to the host, where no operation can take it."""
+    if jax.typeof(array).memory_space == jax.memory.Space.Host:
+        return jax.device_put(array, jax.memory.Space.Device)
+    return array
+
+
+def _as_stored(array: jax.Array) -> jax.Array:
+    """Return an array that is about to be reduced, with the values that storing it would give."""
+    array = in_device_memory(array)
+    if jnp.issubdtype(array.dtype, jnp.floating) and array.dtype.itemsize < 4:
+        # XLA computes narrow floats in float32, and skips the rounding if it fuses the reduction
+        # with that computation. A value that overflows only when it is rounded would seem finite.
+        return lax.optimization_barrier(array)
+    return array
+
+
 def to_send(value: DeviceValue, arrays: Sequence[jax.Array]) -> Sequence[jax.Array]:
     """Return what goes to the host for a value's arrays: themselves, unless its kind reduces."""
     if value.reduce is None:
@@ -62,7 +81,7 @@ def _reduce_each(reduce: Callable[[Any], Any], mapped_ndim: int, data: jax.Array
     """Reduce each array behind the first `mapped_ndim` axes, which vmap has added."""
     for _ in range(mapped_ndim):
         reduce = jax.vmap(reduce)
-    vectors = reduce(data)
+    vectors = reduce(_as_stored(data))
     if vectors.ndim != mapped_ndim + 1:
         shape = vectors.shape[mapped_ndim:]
         raise ValueError(f"A kind's reduce returned shape {shape}. Return a vector.")
@@ -134,6 +153,7 @@ def _by_lane(
     lanes: tuple[int, ...],
 ) -> Any:
     """Return `function` of each lane's part of `data`, also along the lanes that `data` lacks."""
+    data = _as_stored(data)
     if not lanes:
         return function(data)
     axes = _control_axes(controls, mapped)
@@ -145,17 +165,43 @@ def _by_lane(
     return jnp.broadcast_to(result, lanes + result.shape[len(lanes) :])
 
 
+def _real(dtype: np.dtype) -> np.dtype:
+    """Return the float to sum in. A TPU has no float64, so only arrays of that type get it."""
+    return np.dtype(np.float64 if dtype in (np.float64, np.complex128) else np.float32)
+
+
 def _scale(peak: Any, real: np.dtype, xp: Any) -> Any:
     """Return a power of two that keeps the squares of values up to `peak` in range."""
-    limit = real.type(2.0 ** (np.finfo(real).maxexp // 4))
-    factor, one = real.type(2.0 ** (np.finfo(real).maxexp * 5 // 8)), real.type(1)
-    return xp.where(peak > limit, one / factor, xp.where(peak < one / limit, factor, one))
+
+    def power(share: float) -> Any:
+        return real.type(2.0 ** (np.finfo(real).maxexp * share))
+
+    scale = xp.where(peak > power(1 / 4), power(-5 / 8), power(0))
+    scale = xp.where(peak < power(-1 / 4), power(5 / 8), scale)
+    return xp.where(peak < power(-3 / 4), _largest_scale(real), scale)
+
+
+def _largest_scale(real: np.dtype) -> Any:
+    return real.type(2.0 ** (np.finfo(real).maxexp * 15 // 16))
+
+
+def _bits(array: Any) -> Any:
+    return lax.bitcast_convert_type(array, np.dtype(f"u{array.dtype.itemsize}"))
+
+
+def _is_zero(bits: Any) -> Any:
+    """Return 1 for the bits of either zero, and 0 for those of any other float.
+
+    Only a magnitude of zero borrows from the top bit. A comparison would be plainer, but LLVM turns
+    it back into one of floats, which takes subnormal numbers for zero.
+    """
+    return ((bits << 1 >> 1) - 1) >> (8 * bits.dtype.itemsize - 1)
 
 
 @functools.partial(jax.jit, static_argnums=0)
 def _words(width: int, data: Any) -> Any:
     """Return the seven words of one array, each of `width` bytes."""
-    real, word = np.dtype(f"f{width}"), np.dtype(f"u{width}")
+    real, word = _real(data.dtype), np.dtype(f"u{width}")
     kind = dtypes.widened(np.dtype(data.dtype)).kind
     if not data.size:
         return jnp.zeros(WORDS, word)
@@ -164,25 +210,49 @@ def _words(width: int, data: Any) -> Any:
         if data.size <= np.iinfo(word).max:
             return jnp.sum(marked, dtype=word)
         # The count might overflow a word, so it travels as the bits of a float.
-        return lax.bitcast_convert_type(jnp.sum(marked, dtype=real), word)
+        return _bits(jnp.sum(marked, dtype=real))
 
     if kind in "biu":
         exact = data.astype(f"{'i' if kind == 'i' else 'u'}{width}")
-        low, high, values = jnp.min(exact), jnp.max(exact), exact.astype(real)
+        low, high = (lax.bitcast_convert_type(pick(exact), word) for pick in (jnp.min, jnp.max))
+        scaled = exact.astype(real) * _INTEGER_SCALE
         counts = [count(exact == 0), word.type(0), word.type(0)]
     else:
         # Half of a complex number has a magnitude that fits.
-        values = jnp.abs(data * 0.5).astype(real) if kind == "c" else data.astype(real)
+        values = jnp.abs(data * 0.5) if kind == "c" else data.astype(real)
         checked = data if kind == "c" else values
         finite, is_nan = jnp.isfinite(checked), jnp.isnan(checked)
-        # Zeros are known by their bits, since a device may take a subnormal number for zero.
-        is_zero = lax.bitcast_convert_type(values, word) << 1 == 0
-        counts = [count(is_zero), count(is_nan), count(~(finite | is_nan))]
-        low = jnp.min(jnp.where(finite, values, np.inf))
-        high = jnp.max(jnp.where(finite, values, -np.inf))
-        values = jnp.where(finite, values, 0) * _scale(jnp.maximum(-low, high), real, jnp)
-    numbers = low, high, jnp.sum(values), jnp.sum(values * values)
-    return jnp.stack([*[lax.bitcast_convert_type(number, word) for number in numbers], *counts])
+        bits = _bits(data.real) | _bits(data.imag) if kind == "c" else _bits(values)
+        counts = [count(_is_zero(bits)), count(is_nan), count(~(finite | is_nan))]
+        low, high, scaled = _bounds_and_scaled(values, finite)
+    sums = _bits(jnp.sum(scaled)), _bits(jnp.sum(scaled * scaled))
+    return jnp.stack([each.astype(word) for each in (low, high, *sums, *counts)])
+
+
+def _bounds_and_scaled(values: Any, finite: Any) -> tuple[Any, Any, Any]:
+    """Return the bits of the least and the greatest finite value, and those values times `_scale`.
+
+    A device takes subnormal floats for zero when it compares or multiplies them. So this works on
+    *keys*, which are signed integers that sort as the floats do.
+    """
+    real, signed = np.dtype(values.dtype), np.dtype(f"i{values.dtype.itemsize}")
+    floats, integers = np.finfo(real), np.iinfo(signed)
+
+    def mirrored(bits: Any) -> Any:
+        """Turn sign and magnitude into two's complement, or back."""
+        return jnp.where(bits < 0, integers.min - bits, bits)
+
+    keys = mirrored(lax.bitcast_convert_type(values, signed))
+    lowest = jnp.min(jnp.where(finite, keys, integers.max))
+    highest = jnp.max(jnp.where(finite, keys, -integers.max))
+    scale = _scale(lax.bitcast_convert_type(jnp.maximum(-lowest, highest), real), real, jnp)
+
+    # A subnormal's key says how many times it holds the least of them. Under any scale but the
+    # largest, subnormals are too small beside the peak to change a sum.
+    least = real.type(math.ldexp(_largest_scale(real), floats.minexp - floats.nmant))
+    subnormal = keys.astype(real) * jnp.where(scale == _largest_scale(real), least, 0)
+    scaled = jnp.where(abs(keys) < 1 << floats.nmant, subnormal, values * scale)
+    return _bits(mirrored(lowest)), _bits(mirrored(highest)), jnp.where(finite, scaled, 0)
 
 
 class WordDecoder:
@@ -195,7 +265,9 @@ class WordDecoder:
 
     def __init__(self, rows: tuple[Row, ...], order: np.ndarray | None = None) -> None:
         self.rows, self._order = rows, order
-        kinds = np.array([dtypes.widened(dtypes.from_name(row.dtype)).kind for row in rows])
+        types = [dtypes.from_name(row.dtype) for row in rows]
+        kinds = np.array([dtypes.widened(dtype).kind for dtype in types])
+        self._doubles = np.array([_real(dtype) == np.float64 for dtype in types], bool)
         self._signed, self._floats = kinds == "i", np.isin(kinds, ["f", "c"])
         self._factors = np.where(kinds == "c", 2.0, 1.0)[:, None]
         self.sizes = np.array([math.prod(row.shape) for row in rows], np.float64)
@@ -213,10 +285,11 @@ class WordDecoder:
 
     def decode(self, words: np.ndarray) -> np.ndarray:
         """Return float64 numbers in the shape of the words."""
-        real = np.dtype(f"f{words.itemsize}")
         words = words if self._order is None else words[..., self._order, :]
         with np.errstate(all="ignore"):
-            lines = words.view(real).astype(np.float64)
+            lines = _from_float32_bits(words.astype(np.uint32))
+            if self._doubles.any():
+                lines = np.where(self._doubles[:, None], words.view(np.float64), lines)
             if not self._floats.all():
                 signed = words.view(f"i{words.itemsize}")[..., :2]
                 integers = np.where(self._signed[:, None], signed, words[..., :2].astype(float))
@@ -225,14 +298,23 @@ class WordDecoder:
             lines[..., 4:] = np.where(is_counted, words[..., 4:], lines[..., 4:])
             low, high, total, squares, _, nans, infs = np.moveaxis(lines, -1, 0)
             finite, peak = self.sizes - nans - infs, np.maximum(-low, high)
-            scale = np.where(self._floats, _scale(peak, real, np), 1)
+            single, double = (_scale(peak, np.dtype(name), np) for name in ("f4", "f8"))
+            scale = np.where(self._floats, np.where(self._doubles, double, single), _INTEGER_SCALE)
+            means = np.stack([total / finite, np.sqrt(squares / finite)]) / scale
             # They are rounded as the device would, which also halves what they take in the log.
-            mean = (total / finite / scale).astype(real).clip(low, high)
-            rms = np.minimum((np.sqrt(squares / finite) / scale).astype(real), peak)
-            lines[..., 2], lines[..., 3] = mean, rms
+            stays = self._doubles | (abs(means) < float(np.finfo(np.float32).tiny))
+            mean, rms = np.where(stays, means, means.astype(np.float32))
+            lines[..., 2], lines[..., 3] = mean.clip(low, high), np.minimum(rms, peak)
             lines[..., :4] = np.minimum(lines[..., :4] * self._factors, np.finfo(float).max)
             lines[finite <= 0, :4] = np.nan
         return lines
+
+
+def _from_float32_bits(bits: np.ndarray) -> np.ndarray:
+    """Widen to float64. On a callback's thread, a plain cast takes subnormal numbers for zero."""
+    magnitude = bits & 0x7FFFFFFF
+    subnormal = magnitude * np.where(bits == magnitude, 2.0**-149, -(2.0**-149))
+    return np.where(magnitude < 1 << 23, subnormal, bits.view(np.float32))
 
 
 def merge(lines: np.ndarray, size: float) -> np.ndarray:

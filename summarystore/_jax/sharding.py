@@ -23,6 +23,8 @@ from summarystore._write.model import DeviceValue
 Partition = tuple[tuple[str, ...], ...]
 """For each axis of an array, the names of the mesh axes that cut it."""
 
+_MIN_SHARD_BYTES = 1 << 20  # Smaller shards of one host are joined, which makes fewer records.
+
 
 # At trace time.
 
@@ -54,16 +56,19 @@ def locate(value: DeviceValue, array: jax.Array) -> DeviceValue:
             "global array cannot be inferred. Pass the spec that you would give in out_specs, "
             f"as in Sharded(x, P({mesh.manual_axes[0]!r}))."
         )
-    replicas = bool(mesh.manual_axes) and not varying_axes(aval) and _tracks_variance(mesh)
+    replicas = bool(mesh.manual_axes) and is_alike_on_devices(array, mesh)
     return dataclasses.replace(
         value, is_sharded=sharded, partition=spec, mesh=mesh, is_replicated=replicas
     )
 
 
-def _tracks_variance(mesh: Any) -> bool:
-    """Return whether types say what differs by device. Under pmap or check_vma=False, none do."""
+def is_alike_on_devices(array: jax.Array, mesh: Any) -> bool:
+    """Return whether an array's type says that all devices of a shard_map hold the same.
+
+    Under pmap or check_vma=False no type says that anything differs, not even a device's index.
+    """
     (index,) = jax.make_jaxpr(lambda: jax.lax.axis_index(mesh.manual_axes[0]))().out_avals
-    return bool(varying_axes(index))
+    return bool(varying_axes(index)) and not varying_axes(jax.typeof(array))
 
 
 def _checked(value: DeviceValue, given: Any, mesh: Any, aval: Any) -> Partition | None:
@@ -217,20 +222,46 @@ def whole(array: Any) -> np.ndarray:
         return np.asarray(array if is_local(array) else array.addressable_data(0))
 
 
-def _own_parts(array: jax.Array) -> list[tuple[Shape, jax.Array]]:
+def can_stay_in_shards(arrays: Sequence[jax.Array], may_cut: Sequence[bool]) -> bool:
+    """Return whether a value that is all on this host is better stored from its devices' shards.
+
+    Joining large shards would take as much memory again. They can stay apart if the value's arrays
+    are cut alike, and only along the leading axes that may be.
+    """
+    size_bytes = max(array.nbytes for array in arrays)
+    if size_bytes < 2 * _MIN_SHARD_BYTES:
+        return False
+    cuts = set()
+    for array in arrays:
+        indices = [enumerate(shard.index) for shard in _first_replicas(array)]
+        cuts.add(tuple(tuple((axis, i.start) for axis, i in each if i.start) for each in indices))
+    starts, *others = cuts
+    axes = {axis for start in starts for axis, _ in start}
+    is_allowed = all(axis < len(may_cut) and may_cut[axis] for axis in axes)
+    is_large = size_bytes >= len(starts) * _MIN_SHARD_BYTES
+    return bool(axes) and is_allowed and is_large and not others
+
+
+def _first_replicas(array: jax.Array) -> list[Any]:
+    return [shard for shard in array.addressable_shards if shard.replica_id == 0]
+
+
+def _own_parts(array: jax.Array, in_shards: bool = False) -> list[tuple[Shape, jax.Array]]:
     """Return where each part that this process stores starts, and its data.
 
     Of a shard that several devices hold, only the first replica is stored.
     """
-    if is_local(array):
+    if is_local(array) and not in_shards:
         return [((0,) * array.ndim, array)]
-    first_replicas = [shard for shard in array.addressable_shards if shard.replica_id == 0]
-    return [(tuple(i.start or 0 for i in shard.index), shard.data) for shard in first_replicas]
+    return [(tuple(i.start or 0 for i in x.index), x.data) for x in _first_replicas(array)]
 
 
-def local_parts(array: jax.Array) -> list[tuple[Shape, np.ndarray]]:
-    """Fetch the parts that this process stores, and return each with where it starts."""
-    return [(start, np.asarray(data)) for start, data in _own_parts(array)]
+def local_parts(array: jax.Array, in_shards: bool) -> list[tuple[Shape, np.ndarray]]:
+    """Fetch the parts that this process stores, and return each with where it starts.
+
+    An array that is all on this host is one part, unless it is to stay `in_shards`.
+    """
+    return [(start, np.asarray(data)) for start, data in _own_parts(array, in_shards)]
 
 
 def local_bytes(array: Any) -> int:

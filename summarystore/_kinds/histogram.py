@@ -128,6 +128,11 @@ class Buckets:
         kind = dtypes.widened(self.dtype).kind
         return self._wide_of("u" if kind == "b" else kind)
 
+    @property
+    def _real(self) -> np.dtype:
+        """The dtype of the mean. A TPU has no float64, so integers do without it."""
+        return self._wide if self._wide.kind == "f" else np.dtype(np.float32)
+
     def _wide_of(self, kind: str) -> np.dtype:
         return np.dtype(f"{kind}{8 if self.dtype.itemsize > 4 else 4}")
 
@@ -167,7 +172,7 @@ class Buckets:
             end = ordered.searchsorted(edges[-1], "right")  # Inf and NaN sort after it.
             counts[:-1] += end - ordered.searchsorted(edges[:-1])
         counts[-1] = found.nan_count
-        mean = np.array([found.mean or 0], self._wide_of("f"))
+        mean = np.array([found.mean or 0], self._real)
         return self._pack(edges, counts, mean, found.first_nonfinite or ())
 
     def _blocks(self, data: np.ndarray) -> Iterator[tuple[np.ndarray, boxes.Shape]]:
@@ -181,7 +186,7 @@ class Buckets:
 
     def _on_device(self, data: ArrayLike) -> ArrayLike:
         """Count without flattening the array, which would gather its shards."""
-        xp, real = data.__array_namespace__(), self._wide_of("f")
+        xp, real = data.__array_namespace__(), self._real
         values = xp.atleast_1d(data.astype(self._wide))
         if self._wide.kind != "f":
             edges = self._edges(*_bounds(values, values))
@@ -221,7 +226,7 @@ class Buckets:
             edges.view(unsigned),
             (counts & ((1 << _DIGIT_BITS) - 1)).sum(axes),
             (counts >> _DIGIT_BITS).sum(axes),
-            mean.view(unsigned),
+            mean.view(f"u{self._real.itemsize}"),
             *(first or [xp.zeros(len(self.shape), unsigned)]),
         ]
         return xp.concatenate([xp.asarray(part).reshape(-1).astype(unsigned) for part in parts])
@@ -234,7 +239,7 @@ class Buckets:
             edges=edges.view(self._wide).tolist(),
             at_least=at_least,
             nan_count=nan_count,
-            mean=mean.view(self._wide_of("f")).item(),
+            mean=mean.astype(f"u{self._real.itemsize}").view(self._real).item(),
             first_nonfinite=tuple(first.tolist()),
         )
 

@@ -102,6 +102,12 @@ def test_the_public_route_stores_the_same_data(tmp_path):
             jax.make_jaxpr(lambda x: writer.write(0, {"x": x}))(1.0)
         # summarystore has looked for it by now, and jax itself needs it to compile.
         jax._src.callback._callback_op_sharding = internal
+        with ss.Writer(logdir + "-large") as writer:
+            write = lambda x: writer.write(0, {"x": x})
+            with pytest.raises(ss.SummaryStoreError, match="'x' has 262,144 bytes.*can deadlock"):
+                jax.jit(write)(np.ones(1 << 16, np.float32))
+            ss.jit(write)(np.ones(1 << 16, np.float32))
+        assert ss.Reader(logdir + "-large").get("x", 0).read().sum() == 1 << 16
         sys.exit(pytest.main(["-q", "-x", "-p", "no:cacheprovider", "--basetemp", *sys.argv[1:]]))
     """
     here = Path(__file__).parent
@@ -114,7 +120,8 @@ def test_the_public_route_stores_the_same_data(tmp_path):
         here / "test_transformations.py::TestVmap",
         here / "test_transformations.py::test_a_write_is_stored_once_for_each_call",
         here / "test_schedule.py::test_a_nonfinite_leaf_makes_the_whole_write_due",
-        here / "test_shards.py::test_an_array_reads_back_whole_and_is_stored_once",
+        here / "test_shards.py::test_one_function_follows_each_sharding_it_is_called_with",
+        here / "test_shards.py::test_shards_are_written_under_set_mesh",
         here / "test_shards.py::test_pmap_stacks_by_device",
         *[here / "test_order.py::test_writes_tie_where_their_order_cannot_be_known"] * nests,
     )

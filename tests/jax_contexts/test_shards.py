@@ -1,5 +1,7 @@
 """Sharded, replicated and per-device values, on eight virtual devices."""
 
+import tracemalloc
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -11,7 +13,7 @@ from jax.sharding import PartitionSpec as P
 
 import summarystore as ss
 from support import ways
-from support.ways import jit
+from support.ways import as_outputs, jit
 
 X = np.arange(8 * 6, dtype=np.float32).reshape(8, 6)
 PIXELS = np.random.default_rng(0).integers(0, 256, (8, 4, 6, 3), np.uint8)
@@ -268,14 +270,92 @@ class TestShardMap:
             run(lambda x: writer.write(0, {"x": ss.Sharded(x)}), X)
 
 
-def test_a_step_that_differs_by_device_gives_a_summary_for_each(writer, stored, mesh):
+@pytest.mark.parametrize("check_vma", [True, False])
+def test_a_step_that_differs_by_device_gives_a_summary_for_each(writer, stored, mesh, check_vma):
     def body(step, x):
         writer.write(step[0], {"x": x[0]}, every=4)
 
-    spec = P(("data", "model"))
-    jit(jax.shard_map(body, mesh=mesh, in_specs=spec, out_specs=None))(jnp.arange(8), X)
+    specs = {"in_specs": P(("data", "model")), "out_specs": None, "check_vma": check_vma}
+    jit(jax.shard_map(body, mesh=mesh, **specs))(jnp.arange(8), X)
 
     assert stored("x") == [(0, X[0].tolist()), (4, X[4].tolist())]
+
+
+@ways.once
+def test_devices_of_a_pmap_may_each_have_a_step(writer, stored):
+    jax.pmap(lambda step, x: writer.write(step, {"x": x}))(jnp.array([3, 4]), jnp.array([30, 40]))
+
+    assert stored("x") == [(3, 30), (4, 40)]
+
+
+@pytest.mark.parametrize("check_vma", [True, False])
+def test_a_cond_that_some_devices_take_is_stored_or_refused(writer, stored, mesh, check_vma):
+    write = jax.jit(lambda x: writer.write(0, {"x": x[0, 0]}, stats_every=1))
+
+    def body(x):
+        lax.cond(x[0, 0] > 20, write, lambda _: None, x)
+
+    f = jit(jax.shard_map(body, mesh=mesh, in_specs=P("data"), out_specs=None, check_vma=check_vma))
+    if as_outputs():
+        f(X)
+        assert stored("x") == [(0, [24, 24, 36, 36])]
+    else:
+        with pytest.raises(ValueError, match=r"'x'.*test_shards.py.*inside a cond.*`when`"):
+            f(X)
+
+
+def test_a_loop_whose_length_differs_by_device_is_refused(writer, mesh):
+    def body(x):
+        lax.while_loop(lambda x: x < 30, lambda x: writer.tap(0, "x", x + 1), x[0, 0])
+
+    with pytest.raises(ValueError, match=r"'x'.*inside a while_loop whose predicate differs"):
+        jit(jax.shard_map(body, mesh=mesh, in_specs=P("data"), out_specs=None))(X)
+
+
+def test_a_cond_and_a_loop_that_all_devices_share_are_stored(writer, stored, mesh):
+    def body(steps, x):
+        def once(step, _):
+            write = lambda: writer.write(step, {"x": x[0, 0]}, stats_every=1)  # noqa: E731
+            lax.cond(step % 2 == 0, write, lambda: None)
+
+        lax.fori_loop(0, steps, once, None)
+
+    jit(jax.shard_map(body, mesh=mesh, in_specs=(P(), P("data")), out_specs=None))(3, X)
+
+    assert stored("x") == [(step, X[::2, 0].repeat(2).tolist()) for step in (0, 2)]
+
+
+@ways.once
+def test_large_shards_of_one_host_are_stored_without_being_joined(writer, read, mesh):
+    data = np.arange(8 << 20, dtype=np.float32).reshape(2048, -1)
+    x = place(data, mesh, P("data", "model"))
+    f = ss.jit(lambda step, x: writer.write(step, {"x": x + 1}))
+    f(0, x)
+    writer.flush()
+
+    tracemalloc.start()  # It sees numpy's memory, and not the devices'.
+    try:
+        f(1, x)
+        writer.flush()
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+
+    assert peak < data.nbytes / 2
+    np.testing.assert_array_equal(read().get("x", 1).read(), data + 1)
+
+
+@pytest.mark.parametrize("pixel_spec", [P("data"), P(None, "data")], ids=["batch", "rows"])
+@pytest.mark.parametrize("id_spec", [P("data"), P()], ids=["ids-cut", "ids-whole"])
+@ways.once
+def test_large_sharded_images_stay_whole_and_named(writer, read, mesh, pixel_spec, id_spec):
+    pixels = np.broadcast_to(np.arange(8, dtype=np.uint8)[:, None, None, None], (8, 512, 512, 3))
+    x, ids = place(pixels, mesh, pixel_spec), place(IDS, mesh, id_spec)
+    writer.write(0, {"x": ss.Image(x, names=NAMES, ids=ids)})
+
+    summary = read().get("x", 0)
+    assert summary.names == tuple(NAMES[i] for i in IDS if i >= 0)
+    np.testing.assert_array_equal(summary.read(), pixels[IDS >= 0])
 
 
 @pytest.mark.parametrize(

@@ -161,3 +161,82 @@ def test_a_masks_infinities_do_not_use_up_on_nonfinite(writer, read, outer):
     assert reader.statistics("x")["inf_count"].tolist() == [1] * 6
     (first,) = reader.first_nonfinite()
     assert (first.step, first.stats.first_nonfinite) == (5, (1,))
+
+
+@pytest.mark.parametrize(("name", "addend"), [("bfloat16", 1.5 * 2.0**119), ("float16", 24)])
+def test_a_value_that_overflows_only_when_rounded_is_seen_as_infinite(writer, read, name, addend):
+    def f(a, b):
+        writer.write(1, {"watched": a + b}, on_nonfinite=True, **ALONE)
+        writer.write(1, {"buckets": ss.Histogram(a + b)})
+
+    jit(f)(jnp.full(8, jnp.finfo(name).max, name), jnp.full(8, addend, name))
+
+    reader = read()
+    assert reader.statistics("watched")["inf_count"].tolist() == [8]
+    assert reader.get("watched", 1).read().tolist() == [np.inf] * 8
+    assert reader.get("buckets", 1).stats.inf_count == 8
+
+
+def test_subnormal_numbers_are_measured_as_what_they_are(writer, read):
+    counts = np.array([-3, 0, 1, 100])
+    arrays = {
+        name: (counts * float(jnp.finfo(name).smallest_subnormal)).astype(jnp.dtype(name))
+        for name in ("bfloat16", "float16")
+    }
+    arrays["float32"] = np.array([-3e-40, 0, 1e-40, 2e-38], np.float32)
+    arrays["many"] = np.tile(arrays["float32"], 1000)
+    # The other tests leave out LLVM's optimisations, which make floats of some integers.
+    optimised = {"xla_backend_optimization_level": 3, "xla_llvm_disable_expensive_passes": False}
+    jit(lambda arrays: writer.write(0, arrays, **ALONE), compiler_options=optimised)(arrays)
+
+    for name, array in arrays.items():
+        assert_rows(read(), name, [array])
+
+
+@ways.once
+def test_64_bit_integers_are_measured_without_float64_which_a_tpu_lacks(writer, read):
+    with jax.enable_x64():
+        state = {"w": jnp.ones(4, jnp.float32), "count": jnp.array([-(2**62), 3, 2**63 - 1])}
+
+        @ss.jit
+        def f(state):
+            writer.write(0, state, **ALONE)
+            writer.write(0, {"buckets": ss.Histogram(state["count"])})
+
+        text = f.trace(state).lower(lowering_platforms=("tpu",)).as_text()
+        f(state)
+
+    assert not [line for line in text.splitlines() if "f64" in line and "xf64" in line]
+    assert not [line for line in text.splitlines() if "f64" in line and "bitcast" in line]
+    assert_rows(read(), "count", [state["count"]])
+    assert read().get("buckets", 0).stats.mean == pytest.approx(2**62 / 3)
+
+
+@ways.compiled_and_eager
+def test_an_array_that_is_offloaded_to_the_host_is_stored_and_measured(writer, read, outer):
+    def f(step, x):
+        values = {"x": x, "marked": ss.Sharded(x), "buckets": ss.Histogram(x, buckets=2)}
+        writer.write(step, values, every=2, stats_every=1, on_nonfinite=True)
+
+    two = jax.sharding.Mesh(jax.devices()[:2], "d")
+    x = jax.device_put(np.arange(8.0), NamedSharding(two, P("d"), memory_kind="pinned_host"))
+    f = outer(f)
+    for step in (1, 2):
+        f(jnp.int32(step), x)
+
+    reader = read()
+    for tag in ("x", "marked"):
+        assert reader.get(tag, 2).read().tolist() == list(range(8))
+        assert_rows(reader, tag, [x, x])
+    assert reader.get("buckets", 2).read()[:, 2].tolist() == [4, 4]
+
+
+def test_a_step_that_keeps_its_state_on_the_host_can_write_anything_else(writer, stored):
+    host = jax.sharding.SingleDeviceSharding(jax.devices()[0], memory_kind="pinned_host")
+
+    def f(moment, x):
+        moment = jax.device_put(moment, jax.memory.Space.Device)
+        return writer.tap(0, "loss", (moment * x).sum())
+
+    assert jit(f)(jax.device_put(np.arange(4.0), host), 2.0) == 12
+    assert stored("loss") == [(0, 12)]
