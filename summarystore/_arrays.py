@@ -8,8 +8,9 @@ it. The kinds and the writer use this module. Everything that needs jax itself i
 import functools
 import importlib.abc
 import importlib.machinery
+import operator
 import sys
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from types import ModuleType
 from typing import Any
 
@@ -60,6 +61,41 @@ def key_data(value: Any) -> tuple[Any, str] | None:
 def is_distributed() -> bool:
     """Return whether this process is one of several. Asking starts no backend."""
     return bool(sys.modules.get("jax")) and sys.modules["jax"].distributed.is_initialized()
+
+
+def is_traced_among_hosts() -> bool:
+    """Return whether this thread is tracing a program, in a job of several processes."""
+    return tracing() and sys.modules["jax"].process_count() > 1
+
+
+def for_this_host_alone(tag: str, node: Any) -> Any:
+    """Return a pytree with this host's copy in place of each array that several hosts hold.
+
+    Work on such an array is a program that every host must launch, and another host may be the one
+    to store it. A copy needs no other host.
+
+    Raises:
+        ValueError: An array is sharded over the hosts, so this one has only a part of it.
+    """
+    jax = sys.modules.get("jax")
+    if jax is None or type(node) is float or is_tracer(node):
+        return node
+    if is_array(node):
+        if node.is_fully_addressable:
+            return node
+        if node.is_fully_replicated:
+            return node.addressable_data(0)
+        raise ValueError(
+            f"{tag!r} is sharded over several hosts, and this writer acts for one host alone. "
+            "Write it with a summarystore.Writer on every host, or first gather it on every host "
+            "with jax.experimental.multihost_utils.process_allgather."
+        )
+    if isinstance(node, Mapping):  # JAX would sort the keys, which may be of several types.
+        own = {key: for_this_host_alone(f"{tag}/{key}", child) for key, child in node.items()}
+        return node if all(own[key] is node[key] for key in own) else own
+    found, structure = jax.tree.flatten(node, is_leaf=lambda child: child is not node)
+    copies = [child if child is node else for_this_host_alone(tag, child) for child in found]
+    return node if all(map(operator.is_, found, copies)) else structure.unflatten(copies)
 
 
 def guards_transfers() -> bool:

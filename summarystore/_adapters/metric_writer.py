@@ -27,6 +27,10 @@ class MetricWriter:
     CLU's, it also logs scalars, texts and hyperparameters, to the logger "summarystore" at the
     level INFO. As a context manager, it closes on exit.
 
+    In a job of several hosts it acts for its own host alone, as CLU's does, since the others may
+    be `just_logging`. So there it takes local and replicated arrays, outside jit. For arrays that
+    are sharded over the hosts, and for writes under jit, use a `Writer` on every host.
+
     Args:
         logdir: The run's folder or URL, or a `Writer` to share. With None, nothing is stored.
         just_logging: Whether to store nothing, as is usual on all hosts but the first.
@@ -84,9 +88,9 @@ class MetricWriter:
             scalars: For each tag, a number or an array of one element.
 
         Raises:
-            ValueError: A value has more than one element.
+            ValueError: A value has more than one element, or is sharded over several hosts.
         """
-        numbers = {tag: as_number(value, tag) for tag, value in scalars.items()}
+        numbers = {tag: as_number(value, tag) for tag, value in _own(scalars).items()}
         self._write(step, numbers)
         if _logger.isEnabledFor(logging.INFO) and not _arrays.tracing():
             cells = [f"{tag}={_formatted(numbers[tag])}" for tag in sorted(numbers)]
@@ -190,8 +194,20 @@ class MetricWriter:
         self.close()
 
     def _write(self, step: int, values: Mapping[str, Any]) -> None:
+        # The hosts that store nothing check too, so that all of them raise or none does.
+        if _arrays.is_traced_among_hosts():
+            raise ValueError(
+                f"MetricWriter cannot write {list(values)} under jit in a job of several hosts: "
+                "those that store nothing would run another program, and the job would hang. "
+                "Write outside the jitted function, or use a summarystore.Writer on every host."
+            )
+        values = _own(values)
         if self.writer is not None:
             self.writer.write(step, values)
+
+
+def _own(values: Mapping[str, Any]) -> Mapping[str, Any]:
+    return {tag: _arrays.for_this_host_alone(tag, value) for tag, value in values.items()}
 
 
 def _formatted(number: ArrayLike) -> str:

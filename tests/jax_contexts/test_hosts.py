@@ -99,6 +99,25 @@ _ATTEMPT = """
             writer.write(0, {"eager": x + attempt})
 """
 
+_LEAD_HOST_ONLY = """
+    backwards = jax.NamedSharding(jax.sharding.Mesh(jax.devices()[::-1], "d"), P())
+    row = jax.make_array_from_callback((8,), backwards, X[0, :8].__getitem__)
+    with ss.MetricWriter(f"{logdir}/lead", just_logging=rank != 0) as writer:
+        writer.write_scalars(0, {"loss": row.mean(), "last": row[-1:]})
+        writer.write_histograms(0, {"buckets": row}, {"buckets": 2})
+        writer.write_summaries(0, {"tree": {"row": row, "list": [ss.Sharded(row)]}})
+        for name, refused in {
+            "sharded": lambda: writer.write_histograms(0, {"weights": x}),
+            "jit": lambda: jit(lambda x: writer.write_scalars(0, {"sum": x.sum()}))(x),
+        }.items():
+            try:
+                refused()
+            except ValueError as error:
+                with open(f"{logdir}/{name}{rank}.txt", "w") as file:
+                    file.write(str(error))
+        assert float(x.max()) == X.max()  # The hosts' collectives still pair up.
+"""
+
 X = np.arange(512 * 512, dtype=np.float32).reshape(512, 512)
 
 
@@ -118,7 +137,7 @@ def run_in_both_ways(script, logdir):
 
 @pytest.fixture(scope="module")
 def first_jobs(tmp_path_factory):
-    return run_in_both_ways(_JOB + _ATTEMPT, tmp_path_factory.mktemp("hosts"))
+    return run_in_both_ways(_JOB + _ATTEMPT + _LEAD_HOST_ONLY, tmp_path_factory.mktemp("hosts"))
 
 
 @pytest.fixture(scope="module")
@@ -216,3 +235,44 @@ def test_sharded_layers_and_their_statistics_are_stored_once(job):
     assert reader.statistics("x")["min"].tolist() == [1, 2, 1, 2]
     assert reader.get("pmap", 0).read().tolist() == [0, 1, 2, 3]
     assert reader.losses == []
+
+
+def test_a_metric_writer_on_the_lead_host_alone_stores_replicated_values_whole(job):
+    reader = ss.Reader(job / "lead")
+    found = {summary.tag: summary.read().tolist() for summary in reader.summaries()}
+
+    assert len(reader.summaries()) == 5
+    assert found == {
+        "loss": 3.5,
+        "last": 7,
+        "buckets": [[0, 3.5, 4], [3.5, 7, 4]],
+        "tree/row": list(range(8)),
+        "tree/list/0": list(range(8)),
+    }
+
+
+def test_a_metric_writer_refuses_on_every_host_what_needs_them_all(job):
+    for rank in (0, 1):
+        assert "'weights' is sharded over several hosts" in (job / f"sharded{rank}.txt").read_text()
+        assert "Writer on every host" in (job / f"jit{rank}.txt").read_text()
+
+
+@ways.once
+def test_hosts_without_a_coordinator_are_told_to_initialize_one(tmp_path):
+    script = """
+        import pytest
+        # As on a TPU pod, the backend knows the other host and Python has no client.
+        state = jax._src.distributed.global_state
+        client, state.client = state.client, None
+        with ss.Writer(logdir) as writer:
+            writer.write(0, {"local": jnp.ones(2)})
+            marked = lambda x: writer.write(0, {"x": ss.Sharded(x)})
+            for write in (marked, ss.jit(marked), jax.jit(marked)):
+                with pytest.raises(ss.SummaryStoreError, match=r"distributed.initialize\\(\\)"):
+                    write(x)
+        state.client = client
+    """
+    run_job(script, tmp_path)
+
+    reader = ss.Reader(tmp_path)
+    assert (reader.tags(), reader.losses) == (["local"], [])
