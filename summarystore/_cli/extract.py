@@ -46,7 +46,12 @@ def add_extract(commands: arguments.Commands) -> None:
     )
     add("--sort", metavar="FIELD", help="order each tag's items by this field, smallest first")
     add("--descending", action="store_true", help="with --sort, largest first")
-    add("--top", type=arguments.positive, metavar="N", help="only the first N items of each tag")
+    add(
+        "--top",
+        type=arguments.positive,
+        metavar="N",
+        help="only the first N items of each tag, after --sort",
+    )
     add(
         "--one-per-name",
         action="store_true",

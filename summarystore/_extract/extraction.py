@@ -45,7 +45,7 @@ _File = TypeVar("_File", bound=PlannedFile)
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Report:
-    """What `extract` did. DEST/manifest.jsonl lists the files, and is not counted here.
+    """Says what `extract` did. DEST/manifest.jsonl lists the files, and is not counted here.
 
     Attributes:
         written: How many files were written.
@@ -77,7 +77,12 @@ class Report:
 
 
 class BlockedError(SummaryStoreError):
-    """The extraction finished, except for the files whose `paths` hold something else."""
+    """The extraction finished, except for the files whose paths hold something else.
+
+    Attributes:
+        report: What it did with the other files.
+        paths: The paths below DEST that got no file.
+    """
 
     def __init__(self, message: str, report: Report, paths: list[str]) -> None:
         super().__init__(message)
@@ -140,7 +145,7 @@ def extract(
         where: Take only the items whose fields pass, as in "psnr < 20 and label == 'cat'".
         sort: Order each tag's items by this field, smallest first. NaN goes last.
         descending: With `sort`, put the largest first.
-        top: Take only the first so many items of each tag.
+        top: Take only the first so many items of each run's tag, in the order of `sort`.
         one_per_name: Take only the newest intact item of each name, under its plain name. An item
             that was written in each layer of a loop keeps all its layers. If a damaged item was
             written again later, no damage is reported; but see `Report.unconfirmed`.
@@ -150,7 +155,8 @@ def extract(
             `tf.train.Example` for each tag.
         tensor_format: "npy" widens bfloat16 and float8 exactly, and "safetensors" keeps them.
         shard_bytes: About how large a TFRecord shard gets.
-        jobs: How many threads to use. By default there is one for each core.
+        jobs: How many threads to use. By default there is one for each core, up to 16, and at
+            least 8 if a bucket is involved.
         executor: Runs the work instead of those threads, and is left open. Its workers must be
             able to reach `source` and `dest`.
         storage_options: Passed to fsspec, for whichever of `source` and `dest` is a URL.
@@ -162,7 +168,8 @@ def extract(
     Raises:
         SummaryStoreError: There is no log, a filter matches nothing, or storage failed. It is also
             raised, once all the rest is written, if a file would have overwritten one that is not
-            from this log or that has been changed.
+            from this log or that has been changed; and if a tag's TFRecord shards in `dest` were
+            made with other filters.
         TypeError: An argument has the wrong type.
         ValueError: An argument is out of range, or `where` cannot be understood.
 
@@ -283,6 +290,7 @@ class _Extraction:
         self._destination = Destination(workers.root)
         self._manifest = Manifest(self._destination)
         self._is_resumed = bool(self._manifest.texts)
+        self._is_new_folder = workers.root.local_path is not None and workers.root.stat() is None
         self._done_bytes, self._total_bytes = 0.0, self._plan.log_bytes()
 
         self._planned_ids: dict[str, str] = {}  # By path.
@@ -371,6 +379,8 @@ class _Extraction:
 
     def _is_there(self, file: PlannedFile) -> bool:
         """Tell whether the manifest vouches for the file. If not, note what is at its path."""
+        if self._is_new_folder:  # If a file appears meanwhile, `Destination.put` leaves it alone.
+            return False
         line, path = file.line, file.line["path"]
         found = self._destination.find(path)
         if found is None:

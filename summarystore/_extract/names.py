@@ -9,13 +9,14 @@ gets `~2`, `~3` and so on.
 """
 
 import collections
-import dataclasses
 import hashlib
 import posixpath
 import re
 import unicodedata
 from collections.abc import Container, Iterable, Sequence
 from typing import Literal
+
+import msgspec
 
 MANIFEST = "manifest.jsonl"
 JOURNAL = ".summarystore-journal"
@@ -62,9 +63,11 @@ def unchanged_first(texts: Iterable[str]) -> list[str]:
     return sorted(texts, key=lambda text: (needs_change(text), text))
 
 
-@dataclasses.dataclass(kw_only=True, slots=True, eq=False)
-class NamedItem:
+class NamedItem(msgspec.Struct, kw_only=True, eq=False, gc=False):
     """What decides the paths of one item. Two that look alike are still two items.
+
+    A plan holds one for every item at once, so they are kept from the garbage collector, whose
+    passes over them would make a large extraction slower for each file than a small one.
 
     Attributes:
         name: The name that the user gave it, if any.

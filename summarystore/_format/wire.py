@@ -40,11 +40,13 @@ def submessage(message: Buffer, *numbers: int) -> memoryview | None:
     view = memoryview(message)
     position, end = 0, len(view)
     for number in numbers:
-        key = None
-        while key != number << 3 | _LENGTH_DELIMITED:
+        key, wanted = None, number << 3 | _LENGTH_DELIMITED
+        while key != wanted:
             if position == end:
                 return None
-            key, start = _read_varint(view, position)
+            key, start = view[position], position + 1
+            if key >= 0x80:
+                key, start = _read_varint(view, position)
             if key & 7 == _LENGTH_DELIMITED:
                 length, start = _read_varint(view, start)
                 position = start + length

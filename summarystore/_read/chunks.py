@@ -451,11 +451,13 @@ class StoredChunk:
         box: The part of the array that it holds. `ChunkMap` sets this before it gives a chunk out.
     """
 
+    __slots__ = ("_entry", "_row", "_tables", "box", "file", "header_key", "position")
     box: Box
 
     def __init__(self, indexed: FileIndex, row: int, position: int, header_key: Hashable) -> None:
         self.file, self._tables, self._row = indexed.file, indexed.tables, row
         self.position, self.header_key = position, header_key
+        self._entry: ChunkEntry | None = None
 
     @classmethod
     def at(cls, indexed: FileIndex, rows: list[int]) -> list[StoredChunk]:
@@ -464,9 +466,11 @@ class StoredChunk:
         columns = zip(rows, found["position"].tolist(), found["box"].tolist(), strict=True)
         return [cls(indexed, row, position, (lines, box)) for row, position, box in columns]
 
-    @cached_property
+    @property
     def entry(self) -> ChunkEntry:
-        return self._tables.entry(self._row)
+        if self._entry is None:
+            self._entry = self._tables.entry(self._row)
+        return self._entry
 
     @staticmethod
     def names_of(chunks: Sequence[StoredChunk]) -> Iterator[list[str] | None]:
@@ -488,9 +492,10 @@ class StoredChunk:
         data = entry.inline()
         return entry.data(self.file.payload(entry.offset, entry.size)) if data is None else data
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> tuple[None, dict[str, Any]]:
         """A pickled summary takes its own rows along, and leaves the rest of the tables behind."""
-        return {"entry": self.entry, **vars(self), "_tables": None}
+        slots = {name: getattr(self, name) for name in self.__slots__ if hasattr(self, name)}
+        return None, {**slots, "_entry": self.entry, "_tables": None}
 
 
 def _is_contiguous(size: Shape, shape: Shape) -> bool:

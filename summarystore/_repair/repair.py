@@ -60,7 +60,7 @@ class Edits:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class RepairReport:
-    """What `repair` wrote, and what the source had lost.
+    """Says what `repair` wrote, and what damage the source has.
 
     Attributes:
         files, records, size_bytes: The event files that were written, and what they hold.
@@ -103,6 +103,9 @@ def repair(
         live: The log is still being written, so an unfinished end is no damage.
         copy_beside: Also copy what other tools keep beside the event files, such as profiles.
         progress: Called now and then with the bytes of the log that are done, and the total.
+
+    Returns:
+        The counts of what was written and left out, and the damage in `source`.
 
     Raises:
         SummaryStoreError: `dest` already holds event files, there is nothing to repair, or an edit
