@@ -58,6 +58,23 @@ def key_data(value: Any) -> tuple[Any, str] | None:
     return jax.random.key_data(value), str(jax.random.key_impl(value))
 
 
+def as_keys(bits: Any, generator: str) -> Any:
+    """Undo `key_data`. This imports jax, since only it can hold a typed key."""
+    import jax
+
+    return jax.random.wrap_key_data(bits, impl=generator)
+
+
+def placed_like(value: Any, like: Any) -> Any:
+    """Return an array on the devices of `like`, if that is a JAX array and no bit would change."""
+    if not (is_array(like) and hasattr(value, "dtype")) or is_tracer(like):
+        return value
+    jax = sys.modules["jax"]
+    if not is_array(value) and jax.dtypes.canonicalize_dtype(value.dtype) != value.dtype:
+        return value
+    return jax.device_put(value, like.sharding if like.committed else None)
+
+
 def is_distributed() -> bool:
     """Return whether this process is one of several. Asking starts no backend."""
     return bool(sys.modules.get("jax")) and sys.modules["jax"].distributed.is_initialized()
@@ -119,6 +136,12 @@ def children(node: object) -> list[tuple[Any, Any]] | None:
     if is_flax and len(found) == 1 and found[0][0] in ("value", "raw_value"):
         return [(None, found[0][1])]
     return found
+
+
+def with_children(node: object, new: Sequence[Any]) -> Any:
+    """Return a copy of a registered pytree node, with other children in the order of `children`."""
+    structure = sys.modules["jax"].tree.structure(node, is_leaf=lambda child: child is not node)
+    return structure.unflatten(new)
 
 
 def _key(entry: object) -> object:

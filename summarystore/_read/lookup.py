@@ -7,7 +7,7 @@ import dataclasses
 import difflib
 import sys
 import warnings
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 
 from summarystore._read import contents, measures
 from summarystore._read.restarts import Restarts
@@ -51,9 +51,7 @@ class Lookup:
         known = [index.cached(Curves).askable if of_curves else index.tags for index in chosen]
         self.names, unknown = _resolve(patterns("tag", tag), known)
         if unknown and (required or any(known)):
-            more = f", nor {len(unknown) - 1} other(s) that were asked for" if unknown[1:] else ""
-            hint = _hint(unknown[0], set[str]().union(*known), "tags")
-            message = f"There is no tag {unknown[0]!r}{more}. {hint}"
+            message = no_such("tag", unknown[0], set[str]().union(*known), len(unknown) - 1)
             if required:
                 raise KeyError(message)
             warn(message)
@@ -110,7 +108,7 @@ def find_runs(runs: Mapping[str, RunIndex], run: Patterns) -> list[RunIndex]:
     """Return the runs that the caller named, sorted, or raise KeyError."""
     names, unknown = _resolve(patterns("run", run), [runs])
     for name in unknown:
-        message = f"There is no run {name!r}. {_hint(name, runs, 'runs')}"
+        message = no_such("run", name, runs)
         if "*" not in name:
             raise KeyError(message)
         if runs:  # A glob may be waiting for the runs of a live log to appear.
@@ -189,11 +187,11 @@ def warn(message: str) -> None:
     warnings.warn(message, RuntimeWarning, stacklevel=level)
 
 
-def listed(names: Iterable[object]) -> str:
+def listed(names: Iterable[object], spell: Callable[[object], str] = repr) -> str:
     """Return the first few of some names, and how many more there are."""
     names = list(names)
     more = f" and {len(names) - _NAMES_SHOWN:,} more" if names[_NAMES_SHOWN:] else ""
-    return ", ".join(map(repr, names[:_NAMES_SHOWN])) + more
+    return ", ".join(map(spell, names[:_NAMES_SHOWN])) + more
 
 
 def nearest(name: str, known: Collection[str], cutoff: float = 0.6) -> list[str]:
@@ -202,8 +200,11 @@ def nearest(name: str, known: Collection[str], cutoff: float = 0.6) -> list[str]
     return below or difflib.get_close_matches(name, known, _NAMES_SHOWN, cutoff)
 
 
-def _hint(name: str, known: Collection[str], what: str) -> str:
+def no_such(noun: str, name: str, known: Collection[str], others: int = 0) -> str:
+    """Say that there is no such run or tag, nor so many others, and what there is."""
+    more = f", nor {others} other(s) that were asked for" if others else ""
+    absent = f"There is no {noun} {name!r}{more}."
     if not known:
-        return f"The log has no {what}."
+        return f"{absent} The log has no {noun}s."
     close = nearest(name, known) or sorted(known)[:_NAMES_SHOWN]
-    return f"The {what} include {listed(close)}; {what}() lists them all."
+    return f"{absent} The {noun}s include {listed(close)}; {noun}s() lists them all."

@@ -12,7 +12,7 @@ Each method then selects, and turns what it selected into its result:
    picks their entries.
 4. `summary_at` (summary.py) makes a `Summary` of an entry, and `Summary.read` fetches and decodes
    the chunks that it needs (chunks.py). Curves come from scalars.py, items from items.py,
-   statistics from measures.py, and answers about a run as a whole from contents.py.
+   statistics from measures.py, pytrees from tree.py, and answers about a run from contents.py.
 """
 
 from __future__ import annotations
@@ -45,6 +45,7 @@ from summarystore._read.run_index import RunIndex
 from summarystore._read.runs import OpenLog, RunStatus
 from summarystore._read.selection import At, Patterns, SelectedRows, Selection, Steps
 from summarystore._read.summary import Summaries, Summary, summary_at
+from summarystore._read.tree import read_tree
 from summarystore._storage import Location
 
 if TYPE_CHECKING:
@@ -184,6 +185,63 @@ class Reader:
         if not len(rows.entries):
             raise KeyError(lookup.why_absent(rows, tag, tags, step))
         return summary_at(rows.index, rows.current_if_any().entries.item(-1))
+
+    def tree(
+        self,
+        tag: str,
+        step: int,
+        run: str | None = None,
+        *,
+        like: Any = None,
+        at: At = None,
+        current: bool = False,
+        job: str | None = None,
+    ) -> Any:
+        """Return the pytree that was written under a tag at a step, with the same bits.
+
+        Args:
+            tag: The key that the tree was written under, or the path to a part of it.
+            step: The step. If the tree was written there several times, the last is given.
+            run: The run, if several have the tag.
+            like: A tree with the same paths and shapes, such as the live parameters or the result
+                of `jax.eval_shape`. It may hold dataclasses, optax states, and flax or Equinox
+                models. Its arrays are not read, so they may have been donated.
+            at: The positions in the loops around the write, such as a layer.
+            current: Leave out what a restart abandoned.
+            job: Keep only what this job wrote.
+
+        Returns:
+            Without `like`, nested dicts of numpy arrays, whose keys are strings also for a tuple.
+            A tag that has both a value and tags below it has its value under the key "".
+
+            With `like`, a tree of its structure. Where it has a JAX array the leaf is one, on the
+            same devices, and where it has a Python number the leaf is one. What was not stored,
+            such as functions and static fields, is taken from it. Dtypes are the stored ones.
+
+            Typed PRNG keys come back as keys either way.
+
+        Raises:
+            KeyError: No array was kept at this step. The message says where some were.
+            ValueError: `like` has other paths or shapes, or `at` or `run` is needed.
+            CorruptDataError: A leaf is damaged.
+
+        Example:
+            ```python
+            writer.write(step, {"inputs": (params, batch)})
+            ...
+            params, batch = ss.Reader("runs/a").tree("inputs", 8214, like=(params, batch))
+            ```
+        """
+        if not isinstance(tag, str):
+            raise TypeError(f"tag is {tag!r:.200}. Pass the key that the tree was written under.")
+        tags = [name for name in self.tags(run) if f"{name}/".startswith(f"{tag}/")]
+        if not tags:
+            raise KeyError(lookup.no_such("tag", tag, self.tags(run)))
+        selection = Selection(steps=[step], at=at, current=current, job=job)
+        rows = Lookup(self.log.runs, run, tags, selection).only()
+        if not len(rows.entries):
+            raise KeyError(lookup.why_absent(rows, tag, tags, step))
+        return read_tree(rows, tag, like)
 
     def summaries(
         self,
