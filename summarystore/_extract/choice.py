@@ -31,6 +31,7 @@ from summarystore._read import (
 )
 
 _INTACT, _LACKS_A_PART, _LOST = range(3)
+_OWN_COLUMNS = "name", "step", "item"
 
 Fate = Literal["lost", "unconfirmed", "written again"]
 """What became of the items that a piece of damage took."""
@@ -62,11 +63,11 @@ def check_names_and_fields(selection: Selection, tags: Collection[Items]) -> Non
         if not any(Selection(names=pattern).has_names(items.names).any() for items in tags):
             examples = {name for items in tags for name in items.names[:10_000] if name}
             require_matches("name", [pattern], examples)
-    if not selection.fields or any(selection.has_fields(items.fields) for items in tags):
+    if not selection.fields or any(selection.has_fields(items.table()) for items in tags):
         return
-    existing = sorted({field for items in tags for field in items.fields})
+    existing = sorted({field for items in tags for field in items.table()} - set(_OWN_COLUMNS))
     if unknown := [field for field in selection.fields if field not in map(composed, existing)]:
-        listed = ", ".join(map(repr, [*existing, "name", "step", "item"]))
+        listed = ", ".join(map(repr, [*existing, *_OWN_COLUMNS]))
         raise SummaryStoreError(f"There is no field {unknown[0]!r}. The fields are {listed}.")
     raise SummaryStoreError(
         f"No one tag has all of the fields {', '.join(map(repr, selection.fields))}. "
@@ -76,7 +77,7 @@ def check_names_and_fields(selection: Selection, tags: Collection[Items]) -> Non
 
 def applies_to(selection: Selection, items: Items) -> bool:
     """Tell whether a tag has what the selection, or else `one_per_name`, judges items by."""
-    if selection.fields and not selection.has_fields(items.fields):
+    if selection.fields and not selection.has_fields(items.table()):
         return False
     if selection.names is not None:
         return bool(selection.has_names(items.names).any())

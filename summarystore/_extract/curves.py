@@ -50,7 +50,9 @@ class CurveFormat:
         content = functools.partial(self.write, rows)
         return CurveTable(content=content, fingerprint=fingerprint, count=count)
 
-    def joined(self, rows: SelectedRows, earlier: Content) -> CurveTable | None:
+    def joined(
+        self, rows: SelectedRows, earlier: Callable[[], Iterable[bytes]]
+    ) -> CurveTable | None:
         """Return the table of the selected rows and an earlier file's, or None if that adds none.
 
         An earlier row goes only if the filters select it and `latest` or `current` leaves it out.

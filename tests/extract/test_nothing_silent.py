@@ -60,6 +60,14 @@ def test_the_rows_of_a_table_say_their_layer(log, out):
     assert rows == [("5,1", "2"), ("5,1", "3"), ("5,0", "0")]
 
 
+def test_items_are_chosen_by_their_layer(log, out):
+    with ss.Writer(log) as writer:
+        for layer in range(2):
+            writer.write(0, {"t": ss.Table({"x": np.array([9, 7, 8]) + 10 * layer})}, at=layer)
+    ss.extract(log, out, where="at0 == 1", sort="x", top=2)
+    assert [row["x"] for row in points(out / "t/table.csv")] == ["17", "18"]
+
+
 def test_a_column_that_is_named_at_keeps_its_values(log, out):
     with ss.Writer(log) as writer:
         writer.write(0, {"t": ss.Table({"at": np.array([7])})}, at=2)
