@@ -1,17 +1,18 @@
-"""Gathers what a run's log knows about its first NaN or Inf, for the `nans` command.
+"""Gathers what a run's log knows about its NaNs and Infs, for the `nans` command.
 
-The reader finds that write and the growth before it. This adds the context that a person needs to
-act on them. It reads stored statistics and scalars, and no array. The fields of these records are
-the keys of the command's JSON.
+The reader finds the one that matters, and the growth before it. This adds the context that a person
+needs to act on them. It reads stored statistics and scalars, and no array. The fields of these
+records are the keys of the command's JSON.
 """
 
 import dataclasses
 import math
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 
 from summarystore import _kinds, _read
-from summarystore._read import Growth, Reader, Selection, Summary, TagInfo
+from summarystore._read import Growth, Reader, SelectedRows, Selection, Summary, TagInfo, nonfinite
+from summarystore._read.nonfinite import PassedOver, Passing
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -35,35 +36,42 @@ class NonfiniteValue:
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class PassedOver:
-    """The non-finite steps that one call of `write` did not keep, being beyond `max_nonfinite`."""
+class AbandonedValue:
+    """Where a job that was later restarted first held a NaN or Inf."""
 
-    tags: tuple[str, ...]
-    count: int
-    first_step: int
-    last_step: int
+    step: int
+    tag: str
+    at: tuple[int, ...]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Diagnosis:
-    """Where a run first held a NaN or Inf, and what led up to it.
+    """The first NaN or Inf that a run did not recover from, or else its first of all.
 
     Attributes:
-        step: The step at which it did, or None if it never did.
+        step: Its step, or None if the run has none.
         first: The first such value in execution order; several, if their order is not known.
+        end: The step by which the run had recovered from it, or None.
         abandoned: Whether a restart abandoned that step.
         written_with: The finite scalars of the same call, such as the index of a scanned layer.
-        nonfinite_summaries: How many writes hold a NaN or Inf, including `first`.
+        nonfinite_summaries: How many writes hold a NaN or Inf from that step on, with `first`.
+        passing: The other ones that the run recovered from.
+        throughout: The other tags that hold one at every step.
+        before_restarts: Those of the jobs whose steps were left out.
     """
 
     run: str
     step: int | None
     first: list[NonfiniteValue]
+    end: int | None
     abandoned: bool
     growth: Growth | None
     written_with: dict[str, float]
     nonfinite_summaries: int
+    passing: Passing | None
+    throughout: tuple[str, ...]
     passed_over: list[PassedOver]
+    before_restarts: list[AbandonedValue]
 
 
 def diagnose(reader: Reader, selection: Selection) -> list[Diagnosis]:
@@ -72,23 +80,33 @@ def diagnose(reader: Reader, selection: Selection) -> list[Diagnosis]:
     Raises:
         SummaryStoreError: A filter matches nothing.
     """
-    found = []
-    for run, rows in reader.log.select(selection).items():
-        first = _read.first_nonfinite(rows)
-        passed_over = _passed_over(rows.index.notes())
-        found.append(
-            Diagnosis(
-                run=run,
-                step=first[0].step if first else None,
-                first=list(map(_describe, first)),
-                abandoned=bool(first) and _read.is_abandoned(rows, first[0]),
-                growth=_read.find_growth(rows),
-                written_with=_written_with(reader, first[0]) if first else {},
-                nonfinite_summaries=_count_nonfinite(_read.describe(rows)),
-                passed_over=[p for p in passed_over if any(map(selection.has_tag, p.tags))],
-            )
-        )
-    return found
+    return [_diagnose_run(reader, rows) for rows in reader.log.select(selection).values()]
+
+
+def _diagnose_run(reader: Reader, selected: SelectedRows) -> Diagnosis:
+    rows, found = nonfinite.leading(selected)
+    failure = found.failure
+    first = failure.first if failure else []
+    since = rows.narrow(steps=slice(failure.step, None)) if failure else None
+    left_out = nonfinite.abandoned_failures(selected) if selected.selection.current else []
+    return Diagnosis(
+        run=rows.run,
+        step=failure.step if failure else None,
+        first=list(map(_describe, first)),
+        end=failure.end if failure else None,
+        abandoned=bool(first) and _read.is_abandoned(rows, first[0]),
+        growth=_read.find_growth(rows, first) if first else None,
+        written_with=_written_with(reader, first[0]) if first else {},
+        nonfinite_summaries=_count_nonfinite(_read.describe(since)) if since else 0,
+        passing=found.passing,
+        throughout=found.throughout,
+        passed_over=nonfinite.passed_over(selected),
+        before_restarts=[
+            AbandonedValue(step=value.step, tag=value.tag, at=value.at)
+            for _, each in left_out
+            for value in (each.failure.first[:1] if each.failure else ())
+        ],
+    )
 
 
 def _describe(summary: Summary) -> NonfiniteValue:
@@ -129,30 +147,3 @@ def _count_nonfinite(infos: Iterable[TagInfo]) -> int:
     for info in infos:
         (rows if info.kind == _kinds.STATISTICS else arrays)[info.tag] += info.nonfinite
     return (rows | arrays).total()
-
-
-def _passed_over(notes: Iterable[Mapping[str, object]]) -> list[PassedOver]:
-    """Add up the writer's notes for each call of `write`. A malformed note is ignored."""
-    # Sets, because every host of a job notes the same steps.
-    by_call: dict[tuple[str, ...], set[PassedOver]] = {}
-    for note in notes:
-        match note:
-            case {
-                "event": "passed_over",
-                "tags": list(names),
-                "count": int(count),
-                "first_step": int(first),
-                "last_step": int(last),
-            }:
-                tags = tuple(map(str, names))
-                noted = PassedOver(tags=tags, count=count, first_step=first, last_step=last)
-                by_call.setdefault(tags, set()).add(noted)
-    return [
-        PassedOver(
-            tags=tags,
-            count=sum(each.count for each in noted),
-            first_step=min(each.first_step for each in noted),
-            last_step=max(each.last_step for each in noted),
-        )
-        for tags, noted in by_call.items()
-    ]

@@ -15,6 +15,8 @@ _REDUCTIONS = ("min", "max", "last")
 
 _Table = dict[str, dict[str, object]]
 """For each column, the value of each run that has one."""
+_Settings = dict[str, dict[str, object]]
+"""For each run, its settings by name."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -43,23 +45,51 @@ def tabulate_sweep(reader: Reader, selection: Selection, metrics: Sequence[str])
         SummaryStoreError: A pattern matches no run or no scalar.
     """
     require_matches("run", selection.runs, reader.runs())
-    runs = list(filter(selection.has_run, reader.runs()))
+    settings = {run: reader.hparams(run) for run in reader.runs()}
+    parts = _hparams_folders(reader, settings)
+    for run, folders in parts.items():
+        settings[run] = settings[run] | settings[folders[0]]
+    joined = {folder for run in filter(selection.has_run, parts) for folder in parts[run]}
+    runs = [run for run in reader.runs() if selection.has_run(run) and run not in joined]
+    sources = {run: [run, *parts.get(run, ())] for run in runs}
     return Sweep(
         runs=runs,
-        settings=_differing_settings(reader, runs),
-        metrics=_results(reader, runs, metrics, current=selection.current),
+        settings=_differing_settings(settings, runs),
+        metrics=_results(reader, sources, metrics, current=selection.current),
     )
 
 
-def _differing_settings(reader: Reader, runs: Sequence[str]) -> _Table:
-    own = {run: reader.hparams(run) for run in reader.runs()}
+def _parent(run: str) -> str:
+    return posixpath.dirname(run) or "."
+
+
+def _hparams_folders(reader: Reader, settings: _Settings) -> dict[str, list[str]]:
+    """By run, the folders just below it in which `add_hparams` put its settings and results.
+
+    Such a folder holds a single step. If those of one run differ in their settings, then one writer
+    reported several trials, and each keeps a row of its own.
+    """
+    below: dict[str, list[str]] = {}
+    for run in settings:
+        if settings[run] and run != "." and len(reader.steps(run=run)) == 1:
+            below.setdefault(_parent(run), []).append(run)
+    return {
+        run: folders
+        for run, folders in below.items()
+        if run in settings
+        and reader.curves(run=run)
+        and len({_comparable(settings[folder]) for folder in folders}) == 1
+    }
+
+
+def _differing_settings(settings: _Settings, runs: Sequence[str]) -> _Table:
     table: _Table = {}
     for run in runs:
         # Keras keeps a trial's settings in its folder, and its curves in train/ and validation/.
         holder = run
-        while not own.get(holder) and "/" in holder:
-            holder = posixpath.dirname(holder)
-        for name, value in own.get(holder, {}).items():
+        while not settings.get(holder) and holder != ".":
+            holder = _parent(holder)
+        for name, value in settings.get(holder, {}).items():
             table.setdefault(name, {})[run] = value
     # A run with no settings at all says nothing about which of them differ. If only one run has
     # any, they are all shown.
@@ -81,9 +111,17 @@ def _comparable(value: object) -> str:
 
 
 def _results(
-    reader: Reader, runs: Sequence[str], metrics: Sequence[str], *, current: bool
+    reader: Reader, sources: dict[str, list[str]], metrics: Sequence[str], *, current: bool
 ) -> _Table:
-    curves = {run: set(reader.curves(run=run)) for run in runs} if metrics else {}
+    """`sources` has the runs behind each row. The first one's curve outranks those of the rest."""
+    runs = [run for of_row in sources.values() for run in of_row] if metrics else []
+    curves = {run: set(reader.curves(run=run)) for run in runs}
+
+    def values(name: str, row: str) -> np.ndarray:
+        holders = [row] if name in curves[row] else [r for r in sources[row] if name in curves[r]]
+        parts = [reader.scalars(name, run, current=current)["value"] for run in holders]
+        return np.concatenate(parts) if parts else np.zeros(0)
+
     names = sorted(set().union(*curves.values()))
     table: _Table = {}
     for metric in metrics:
@@ -97,10 +135,7 @@ def _results(
             raise SummaryStoreError(f"{error}{hint}") from None
         for name in [pattern] if pattern in names else [n for n in names if matches(n, pattern)]:
             table[f"{name}:{reduction}"] = {
-                run: _reduce(values, reduction)
-                for run in runs
-                if name in curves[run]
-                and len(values := reader.scalars(name, run, current=current)["value"])
+                row: _reduce(found, reduction) for row in sources if len(found := values(name, row))
             }
     return table
 

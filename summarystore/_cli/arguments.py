@@ -190,12 +190,33 @@ def positive(text: str) -> int:
 
 
 def _steps(text: str) -> list[int | slice]:
+    _check_commas(text)
     try:
         return [_step_range(part) if ":" in part else int(part) for part in text.split(",")]
     except (TypeError, ValueError):
         raise argparse.ArgumentTypeError(
             f"cannot read {text!r}; expected steps such as 100, 100:200, 100:, ::10 or 1,5,9"
         ) from None
+
+
+def _check_commas(text: str) -> None:
+    """The commands print step 1500 as 1,500, which must not come back as the steps 1 and 500."""
+    bounds = [bound.strip() for bound in text.split(":")]
+    grouped = [bound for bound in bounds if re.fullmatch(r"-?[1-9]\d{0,2}(,\d{3})+", bound)]
+    is_padded = re.search(r",\s*0\d\d\b", text)
+    if not (grouped or is_padded):
+        return
+    whole = re.sub(r",\s*", "", text)
+    groups = [number.split(",") for number in grouped]
+    if not is_padded and all(len(each[0]) == 3 and each == sorted(set(each)) for each in groups):
+        # This is nearly always a list, such as 100,200,300.
+        terminal.complain(f"--steps {text} is read as a list. If it is not one, write {whole}.")
+        return
+    several = " ".join(f"--steps {part}" for part in text.split(","))
+    raise argparse.ArgumentTypeError(
+        f"a comma separates steps, so {text!r} is ambiguous; write numbers without one, as in "
+        f"--steps {whole}" + ("" if is_padded else f", or for a list write {several}")
+    )
 
 
 def _step_range(text: str) -> slice:

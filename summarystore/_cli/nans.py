@@ -13,6 +13,8 @@ from summarystore._cli.terminal import MAX_LISTED, Exit, count, tag_at
 if TYPE_CHECKING:
     from summarystore._analysis import Diagnosis, NonfiniteValue
 
+FILTERS = "--run", "--tag", "--exclude", "--steps", "--all-jobs"
+
 _MAX_ON_A_LINE = 5
 
 
@@ -21,11 +23,12 @@ def add_nans(commands: arguments.Commands) -> None:
         commands,
         "nans",
         _nans,
-        summary="find the first NaN or Inf of each run",
+        summary="find the NaN or Inf that each run did not recover from",
         details="Names the step, tag, layer and index, first in the order in which the step ran,\n"
-        "and the place and step where magnitudes began to grow.",
+        "and the place and step where magnitudes began to grow. Those that passed, such as a\n"
+        "loss scaler's overflows, are summed up in a line.",
         examples=["logs", "logs --run train --exclude 'reward/*'", "logs --steps 5000: --json"],
-        filters=("--run", "--tag", "--exclude", "--steps", "--current"),
+        filters=FILTERS,
     )
 
 
@@ -34,25 +37,36 @@ def _nans(options: Namespace) -> Exit:
 
     reader, selection = arguments.open_log(options.source, options), arguments.selection(options)
     diagnoses = diagnose(reader, selection)
-    affected = [each for each in diagnoses if each.first or each.passed_over]
+    affected = [
+        each for each in diagnoses if each.first or each.passed_over or each.before_restarts
+    ]
     lines = [line for diagnosis in affected for line in _diagnosis_lines(diagnosis)]
     if not affected:
         lines.append(f"No NaN or Inf was recorded in {count(len(diagnoses), 'run')}.")
     elif len(affected) < len(diagnoses):
         lines.append(f"None in {count(len(diagnoses) - len(affected), 'other run')}.")
+    lines += arguments.abandoned_lines(reader, selection)
     return terminal.show(options, {"runs": diagnoses}, lines, selection.relevant(reader.losses))
 
 
 def _diagnosis_lines(diagnosis: Diagnosis) -> Iterator[str]:
     run, first = f"Run {diagnosis.run!r}", diagnosis.first
     if not first:
-        yield f"{run}: no recorded value holds a NaN or Inf."
+        scope = " in the steps that stand" if diagnosis.before_restarts else ""
+        yield f"{run}: no recorded value{scope} holds a NaN or Inf."
     else:
+        is_not_first = diagnosis.throughout or (
+            diagnosis.passing and diagnosis.passing.first_step < (diagnosis.step or 0)
+        )
+        lasting = "lasting " if is_not_first and diagnosis.end is None else ""
+        which = "NaN or Inf" if is_not_first and not lasting else f"first {lasting}NaN or Inf"
         tie = f", in one of {len(first):,} tags whose order is not known" if len(first) > 1 else ""
-        yield f"{run}: first NaN or Inf at step {diagnosis.step}{tie}"
+        yield f"{run}: {which} at step {diagnosis.step}{tie}"
         yield from terminal.listed(list(map(_nonfinite_line, first)))
+    if diagnosis.end is not None:
+        yield f"  The run had recovered from it by step {diagnosis.end}."
     if diagnosis.abandoned:
-        yield "  A restart abandoned this step; --current leaves it out."
+        yield "  A restart abandoned this step; without --all-jobs it is left out."
     if growth := diagnosis.growth:
         yield (
             f"  Growing since step {growth.step}: {tag_at(growth.tag, growth.at)}, "
@@ -62,6 +76,17 @@ def _diagnosis_lines(diagnosis: Diagnosis) -> Iterator[str]:
         yield f"  Written with it: {_first_few(beside)}"
     if later := diagnosis.nonfinite_summaries - len(first):
         yield f"  NaN or Inf is also in {count(later, 'later summary', 'later summaries')}."
+    if passing := diagnosis.passing:
+        span = f"from step {passing.first_step} to {passing.last_step}"
+        if passing.first_step == passing.last_step:
+            span = f"at step {passing.first_step}"
+        times = count(passing.count, "time")
+        yield f"  Passing NaN or Inf, {times} {span}: {_first_few(passing.tags)}"
+    if diagnosis.throughout:
+        yield f"  NaN or Inf at every step: {_first_few(diagnosis.throughout)}"
+    for value in diagnosis.before_restarts[:MAX_LISTED]:
+        where = tag_at(value.tag, value.at)
+        yield f"  Before a restart, a job had NaN or Inf at step {value.step}: {where}"
     for steps in diagnosis.passed_over[:MAX_LISTED]:
         yield (
             f"  Passed over, beyond max_nonfinite: {count(steps.count, 'non-finite step')} "

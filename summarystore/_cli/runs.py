@@ -25,7 +25,7 @@ def add_runs(commands: arguments.Commands) -> None:
             "sweep --metric val/loss:min --metric 'val/acc*:max'",
             "sweep --metric val/loss --csv > sweep.csv",
         ],
-        filters=("--run", "--current"),
+        filters=("--run", "--all-jobs"),
     )
     parser.add_argument(
         "--metric",
@@ -45,7 +45,9 @@ def _runs(options: Namespace) -> Exit:
     reader, selection = arguments.open_log(options.source, options), arguments.selection(options)
     sweep = tabulate_sweep(reader, selection, options.metric)
     losses = selection.relevant(reader.losses)
+    left_out = arguments.abandoned_lines(reader, selection) if options.metric else []
     if options.csv:
+        terminal.remark(left_out)
         terminal.write([_sweep_csv(sweep)], encoding="utf-8")
         return terminal.show(options, {}, [], losses)
 
@@ -56,7 +58,7 @@ def _runs(options: Namespace) -> Exit:
         {"run": run, "settings": values(sweep.settings, run), "metrics": values(sweep.metrics, run)}
         for run in sweep.runs
     ]
-    return terminal.show(options, {"runs": rows}, _sweep_lines(sweep), losses)
+    return terminal.show(options, {"runs": rows}, [*_sweep_lines(sweep), *left_out], losses)
 
 
 def _sweep_lines(sweep: Sweep) -> Iterator[str]:

@@ -21,6 +21,7 @@ from summarystore._read import contents
 from summarystore._read.grouping import LAST_STEP, Columns
 from summarystore._read.measures import NO_POSITION, statistics_blocks
 from summarystore._read.selection import SelectedRows
+from summarystore._read.summary import Summary
 
 # A window of steps is reduced to so many bins, and is widened by this factor while it is too short.
 _BINS = 256
@@ -69,15 +70,11 @@ class _Rise:
         return self.growth.after / self.growth.before
 
 
-def find_growth(rows: SelectedRows) -> Growth | None:
-    """Return the growth that led up to the first NaN or Inf, or None if there is none.
+def find_growth(rows: SelectedRows, culprits: list[Summary]) -> Growth | None:
+    """Return the growth that led up to these NaNs or Infs, or None if there is none.
 
     It reads the last steps before that, and earlier ones only of the tags that need them.
     """
-    if not (culprits := contents.first_nonfinite(rows)):
-        return None
-    if not contents.is_abandoned(rows, culprits[0]):
-        rows = rows.current()  # What an earlier job went on to do did not lead here.
     steps = contents.distinct_steps(rows)
     steps = steps[steps <= culprits[0].step]
     failed = {(summary.tag, summary.at) for summary in culprits}

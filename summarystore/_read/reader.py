@@ -33,6 +33,7 @@ from summarystore._read import (
     items,
     lookup,
     measures,
+    nonfinite,
     notebook,
     scalars,
 )
@@ -603,7 +604,9 @@ class Reader:
         current: bool = True,
         job: str | None = None,
     ) -> Growth | None:
-        """Return where magnitudes began to grow before the first NaN or Inf, or None.
+        """Return where magnitudes began to grow before the NaN or Inf that `nans` names, or None.
+
+        That is the first one that the run did not recover from, or else the first of all.
 
         Args:
             run: The run, if there are several.
@@ -614,7 +617,9 @@ class Reader:
             job: Keep only what this job wrote.
         """
         selection = Selection(steps=steps, at=at, current=current, job=job)
-        return growth.find_growth(Lookup(self.log.runs, run, tag, selection, required=True).only())
+        selected = Lookup(self.log.runs, run, tag, selection, required=True).only()
+        rows, found = nonfinite.leading(selected)
+        return growth.find_growth(rows, found.failure.first) if found.failure else None
 
     @property
     def losses(self) -> list[Loss]:

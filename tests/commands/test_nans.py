@@ -138,12 +138,85 @@ def test_a_tag_is_chosen_and_a_masks_infinities_are_ignored(tmp_path):
     assert found("--tag", "mask") == (None, [], 0)
 
 
-def test_current_leaves_out_a_nan_that_a_restart_undid(tmp_path):
-    for value in (np.nan, 1.0):
-        with ss.Writer(tmp_path) as writer:
-            writer.write(5, {"loss": value})
-    assert "step 5" in run("nans", tmp_path).out
-    assert run("nans", tmp_path, "--current").out == "No NaN or Inf was recorded in 1 run.\n"
+def curves(log, steps, **functions):
+    with ss.Writer(log) as writer:
+        for step in steps:
+            for tag, function in functions.items():
+                writer.write(step, {tag: float(function(step))})
+    return log
+
+
+def bad_at(steps, value=np.nan):
+    return lambda step: value if step in steps else 1.0
+
+
+def test_a_nan_that_a_restart_undid_has_a_line_of_its_own(tmp_path):
+    curves(tmp_path, range(8), loss=bad_at([7]))
+    curves(tmp_path, range(5, 16), loss=bad_at([15]))
+    assert run("nans", tmp_path).out.splitlines() == [
+        "Run '.': first NaN or Inf at step 15",
+        "  loss: NaN (float64)",
+        "  Before a restart, a job had NaN or Inf at step 7: loss",
+        "Left out the steps that a restart abandoned in run '.'; --all-jobs includes them.",
+    ]
+    (found,) = run_json("nans", tmp_path, "--all-jobs")["runs"]
+    assert (found["step"], found["abandoned"], found["end"]) == (7, True, None)
+
+
+def test_passing_overflows_do_not_hide_the_nan_that_lasts(tmp_path):
+    curves(
+        tmp_path,
+        range(60),
+        best=bad_at(range(60), np.inf),
+        reward=lambda step: np.nan if step % 9 else 1.0,
+        loss=bad_at(range(51, 60)),
+        grad_norm=bad_at([2, 20, 40, *range(50, 60)], np.inf),
+    )
+    assert run("nans", tmp_path, "--exclude", "reward").out.splitlines() == [
+        "Run '.': first lasting NaN or Inf at step 50",
+        "  grad_norm: Inf (float64)",
+        "  NaN or Inf is also in 28 later summaries.",
+        "  Passing NaN or Inf, 3 times from step 2 to 40: grad_norm",
+        "  NaN or Inf at every step: best",
+    ]
+    assert run_json("nans", tmp_path)["runs"][0]["step"] == 50
+    assert ss.Reader(tmp_path).first_nonfinite()[0].step == 0
+
+
+def test_one_bad_gradient_that_spoils_all_later_steps_is_the_start(tmp_path):
+    curves(tmp_path, range(30), loss=bad_at(range(21, 30)), grad=bad_at([3, 20]))
+    (found,) = run_json("nans", tmp_path)["runs"]
+    assert (found["step"], found["first"][0]["tag"], found["end"]) == (20, "grad", None)
+
+
+def test_an_overflow_at_the_last_step_is_like_those_before_it(tmp_path):
+    curves(tmp_path, range(31), loss=bad_at([]), grad=bad_at([10, 20, 30], np.inf))
+    assert (
+        run("nans", tmp_path).out.splitlines()[2] == "  The run had recovered from it by step 11."
+    )
+
+
+def test_arrays_that_were_kept_only_at_overflows_do_not_pass_for_a_lasting_nan(tmp_path):
+    with ss.Writer(tmp_path) as writer:
+        for step in range(40):
+            grads = np.array([1, np.inf if step in (3, 17) else 0])
+            writer.write(step, {"g": grads}, every=None, on_nonfinite=True)
+            writer.write(step, {"loss": np.nan if step >= 35 else 1.0})
+    (found,) = run_json("nans", tmp_path)["runs"]
+    assert (found["step"], found["passing"]["count"]) == (35, 2)
+
+
+@pytest.mark.parametrize("steps", ["1,000", "1,500", "8,214:", "0:12,345", "1,234,567", "5,010"])
+def test_a_step_with_a_thousands_separator_is_refused(tmp_path, steps):
+    status, _, error = run("nans", tmp_path, "--steps", steps)
+    assert (status, f"--steps {steps.replace(',', '')}" in error) == (2, True)
+
+
+def test_a_list_of_steps_is_still_a_list(tmp_path):
+    curves(tmp_path, [5, 100, 200], loss=bad_at([200]))
+    for steps, remarks in ("5,9,100:", False), ("100,200", True):
+        _, text, error = run("nans", tmp_path, "--steps", steps)
+        assert ("step 200" in text, "read as a list" in error) == (True, remarks)
 
 
 @pytest.mark.parametrize(
@@ -159,6 +232,7 @@ def test_growth_is_that_of_the_job_that_failed(tmp_path, second_fails_at, abando
                     x *= np.inf if (step, at) == (last, 1) else 1
                     writer.write(step, {"mlp": x}, at=at, stats_every=1, every=None)
 
-    began, report = ss.Reader(tmp_path).growth(), run("nans", tmp_path).out
+    began = ss.Reader(tmp_path).growth(current=False)
+    report = run("nans", tmp_path, "--all-jobs").out
     assert (began.at, began.step) == ((layer,), since)
     assert ("A restart abandoned this step" in report) == abandoned

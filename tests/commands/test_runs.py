@@ -66,11 +66,37 @@ def test_a_run_has_the_settings_of_the_trial_that_it_lies_in(tmp_path):
     ]
 
 
-def test_current_leaves_out_what_a_restart_abandoned(sweep):
+def test_results_leave_out_what_a_restart_abandoned_and_say_so(sweep):
     trial(sweep / "a", None, [5.0])
-    for flags, best in [([], 1), (["--current"], 5)]:
+    for flags, best in [(["--all-jobs"], 1), ([], 5), (["--current"], 5)]:
         (row,) = run_json("runs", sweep, "--run", "a", "--metric", "val/loss:min", *flags)["runs"]
         assert row["metrics"] == {"val/loss:min": best}
+    assert "--all-jobs" in run("runs", sweep, "--metric", "val/loss").out
+    assert "--all-jobs" in run("runs", sweep, "--metric", "val/loss", "--csv").err
+
+
+def test_what_add_hparams_stored_is_in_the_row_of_its_run(tmp_path):
+    for name, rates in {"one": [0.5], "again": [0.25, 0.25], "many": [1, 2]}.items():
+        with ss.SummaryWriter(tmp_path / name) as writer:
+            writer.add_scalar("loss", rates[0] * 4, 0)
+            for number, rate in enumerate(rates):
+                writer.add_hparams({"lr": rate}, {"final": 7 + number}, run_name=str(number))
+    assert run("runs", tmp_path, "--metric", "loss", "--metric", "final").out.splitlines() == [
+        "RUN     lr    loss:last  final:last",
+        "again   0.25          1           8",
+        "many    -             4           -",
+        "many/0  1             -           7",
+        "many/1  2             -           8",
+        "one     0.5           2           7",
+    ]
+
+
+def test_a_run_has_the_settings_of_the_folder_that_was_opened(tmp_path):
+    trial(tmp_path, {"units": 8}, [])
+    trial(tmp_path / "train", None, [1.0])
+    trial(tmp_path / "other", {"units": 4}, [1.0])
+    (_, _, row) = run_json("runs", tmp_path)["runs"]
+    assert (row["run"], row["settings"]) == ("train", {"units": 8})
 
 
 def test_a_metric_that_is_not_there_is_an_error(sweep):

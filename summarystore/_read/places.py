@@ -1,0 +1,221 @@
+"""Turns a run's curves and statistics into one track of magnitudes for each place.
+
+A place is a tag and an `at`. The rules of `check` each look at one whole track, so the log is read
+a few tags at a time, and memory does not grow with the number of tags. No array is read.
+
+The numbers alone cannot tell a sparse reward from a spike of the loss, or a counter from a drift.
+So each track also has a `Role`, which comes from the words in its tag.
+"""
+
+import dataclasses
+import enum
+import re
+from collections import Counter
+from collections.abc import Collection, Iterator, Sequence
+
+import numpy as np
+
+from summarystore import _kinds
+from summarystore._read import contents, grouping, measures
+from summarystore._read.grouping import Columns
+from summarystore._read.restarts import Restarts
+from summarystore._read.selection import SelectedRows
+
+Place = tuple[str, tuple[int, ...]]
+
+_ROWS_AT_ONCE = 1 << 21
+_KINDS_WITH_A_LEVEL = _kinds.SCALAR, _kinds.STATISTICS, _kinds.Tensor.kind, _kinds.Histogram.kind
+
+
+class Role(enum.Enum):
+    """What a place's values are, which decides how far they may move in a healthy run."""
+
+    LOSS = enum.auto()
+    GRADIENT = enum.auto()
+    VALUES = enum.auto()
+    """Activations, parameters and other arrays, and the curves of their norms."""
+    METRIC = enum.auto()
+    """A curve whose name says nothing."""
+    EXEMPT = enum.auto()
+    """Schedules, rewards, accuracies, counters, timings, integers and media, which move freely."""
+
+
+def _words(pattern: str) -> re.Pattern[str]:
+    return re.compile(rf"\b({pattern})s?\b")
+
+
+REWARD = _words("reward|rew|return|advantage|episode|episodic")
+LOSS_SCALE = _words("loss scale|loss scaling|loss scaler|grad scale|grad scaler|scaler")
+_LOSS = _words(r"\w*loss|losses|cost|nll|xent|cross ?entropy|perplexity|ppl|mse|objective")
+_GRADIENT = _words("grad|gradient|gradnorm|gnorm|update")
+_MAGNITUDE = _words("norm|rms|std|max|absmax|logit|act|activation|param|weight")
+_RESULT = _words(r"acc|accuracy|precision|recall|f1|auc|iou|bleu|success|done|lr|learning ?rate")
+_BOOKKEEPING = _words(
+    "rate|schedule|epsilon|eps|temperature|momentum|decay|beta|alpha|coef|scale|score|"
+    "step|epoch|iter|iteration|count|num|total|seen|token|sample|example|frame|length|len|size|"
+    "time|timing|sec|second|ms|duration|runtime|speed|throughput|fps|sps|flop|flo|mfu|memory|mem|"
+    "byte|frac|fraction|clipfrac"
+)
+
+
+def words_of(tag: str) -> str:
+    """Return a tag's words in lower case, with a space between them."""
+    return " ".join(re.findall(r"[A-Z]?[a-z]+1?\b|[A-Z]?[a-z]+|[A-Z]+(?![a-z])", tag)).lower()
+
+
+def _role(tag: str, *, is_curve: bool) -> Role:
+    words = words_of(tag)
+    # An array's path names the modules around it, so only its last part says what it holds.
+    own = words if is_curve else words_of(tag.rpartition("/")[2])
+    if LOSS_SCALE.search(own):
+        return Role.EXEMPT
+    if _GRADIENT.search(words) and not (is_curve and _BOOKKEEPING.search(words_of(_last(tag)))):
+        return Role.GRADIENT
+    if REWARD.search(own) or _RESULT.search(own):
+        return Role.EXEMPT
+    if _LOSS.search(own):
+        return Role.LOSS
+    if not is_curve or _MAGNITUDE.search(own):
+        return Role.VALUES
+    return Role.EXEMPT if _BOOKKEEPING.search(own) else Role.METRIC
+
+
+def _last(tag: str) -> str:
+    return tag.rpartition("/")[2]
+
+
+def describe_place(tag: str, at: Sequence[int]) -> str:
+    """Return a place as a message names it, such as "act/mlp at layer 3"."""
+    if not at:
+        return tag
+    return f"{tag} at layer {at[0]}" if len(at) == 1 else f"{tag} at {tuple(at)}"
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
+class Track:
+    """One place over its steps. Of several writes at one step, the largest counts.
+
+    Attributes:
+        dtype: The name of the dtype that the values had.
+        is_curve: Whether each write is a single number.
+        has_only_arrays: Whether it has neither scalars nor rows of statistics. It may then have
+            been stored only at the steps that had a NaN or Inf.
+        rms: The root mean square of the finite values, or the peak where the log lacks that.
+        peak: The largest finite magnitude, or NaN if no value was finite.
+        is_negative: Whether the value with that magnitude was negative.
+        is_nonfinite: Whether there was a NaN, or an Inf that was not declared as expected.
+    """
+
+    place: Place
+    role: Role
+    dtype: str
+    is_curve: bool
+    has_only_arrays: bool
+    steps: np.ndarray
+    rms: np.ndarray
+    peak: np.ndarray
+    is_negative: np.ndarray
+    is_nonfinite: np.ndarray
+    has_nan: np.ndarray
+
+
+def tracks(rows: SelectedRows) -> Iterator[Track]:
+    """Yield the track of each selected place."""
+    infos = contents.describe(rows)
+    lasts = {last.tag: last for last in contents.last_summaries(rows) if last}
+    measured = {info.tag for info in infos if info.kind in (_kinds.SCALAR, _kinds.STATISTICS)}
+    counts: Counter[str] = Counter()
+    for info in infos:
+        counts[info.tag] += info.count
+    # In the index's order, tags that share a block of statistics are read together.
+    in_order = [tag for tag in rows.index.tag_names.values if tag in lasts]
+    for tags in _in_groups(in_order, counts):
+        for (tag, at), columns in _read(rows.narrow(tags)):
+            last = lasts[tag]
+            dtype, is_curve = last.source_dtype or last.dtype.name, not last.shape
+            has_level = last.kind in _KINDS_WITH_A_LEVEL and not re.match("u?int|bool", dtype)
+            yield Track(
+                place=(tag, at),
+                role=_role(tag, is_curve=is_curve) if has_level else Role.EXEMPT,
+                dtype=dtype,
+                is_curve=is_curve,
+                has_only_arrays=tag not in measured,
+                **columns,
+            )
+
+
+def _in_groups(tags: list[str], counts: Counter[str]) -> Iterator[list[str]]:
+    group: list[str] = []
+    size = 0
+    for tag in tags:
+        if group and size + counts[tag] > _ROWS_AT_ONCE:
+            yield group
+            group, size = [], 0
+        group.append(tag)
+        size += counts[tag]
+    if group:
+        yield group
+
+
+def _read(rows: SelectedRows) -> Iterator[tuple[Place, Columns]]:
+    """Each place with the columns of its `Track`."""
+    names = rows.index.tag_names
+    parts = []
+    for block in measures.statistics_blocks(rows):
+        peak, has_nan = np.fmax(-block["min"], block["max"]), block["nan_count"] > 0
+        parts.append(
+            {
+                "tag": np.fromiter(map(names.numbers.__getitem__, block["tag"]), np.int32),
+                "at": block["at"],
+                "steps": block["step"],
+                "rms": np.where(np.isnan(block["rms"]), peak, block["rms"]),
+                "peak": peak,
+                "is_negative": -block["min"] > block["max"],
+                "is_nonfinite": has_nan | ((block["inf_count"] > 0) & ~block["ignores_inf"]),
+                "has_nan": has_nan,
+            }
+        )
+    if not parts:
+        return
+    columns = measures.concatenate(parts)
+    tags, ats = columns.pop("tag"), columns.pop("at")
+    order = grouping.order_by(tags, *ats.T)
+    for own in np.split(order, np.flatnonzero(grouping.starts([tags, *ats.T], order))[1:]):
+        place = names.values[tags[own[0]]], _unpadded(ats[own[0]].tolist())
+        yield place, _one_for_each_step(grouping.take(columns, own))
+
+
+def _unpadded(at: list[int]) -> tuple[int, ...]:
+    return tuple(position for position in at if position != measures.NO_POSITION)
+
+
+def _one_for_each_step(columns: Columns) -> Columns:
+    firsts = np.flatnonzero(grouping.starts([columns["steps"]]))
+    if len(firsts) == len(columns["steps"]):
+        return columns
+    return {name: np.fmax.reduceat(column, firsts) for name, column in columns.items()}
+
+
+def abandoned_jobs(rows: SelectedRows) -> Iterator[SelectedRows]:
+    """Yield all that is selected of each job that has abandoned steps, those steps included."""
+    restarts = rows.index.cached(Restarts)
+    for job in restarts.jobs if restarts.happened else ():
+        if rows.selection.job in (None, job):
+            own = dataclasses.replace(rows.selection, job=job, current=False).rows(rows.index)
+            if contents.describe(own) != contents.describe(own.current()):
+                yield own
+
+
+def execution_orders(
+    rows: SelectedRows, tags: Collection[str], steps: Collection[int]
+) -> dict[tuple[int, Place], list[int]]:
+    """Return a key for each of these steps and the places written at it, which sorts them as run.
+
+    The keys are equal where the log does not know the order, as for another writer's values.
+    """
+    found: dict[tuple[int, Place], list[int]] = {}
+    for block in measures.statistics_blocks(rows.narrow(tags, steps)):
+        columns = (block[name].tolist() for name in ("step", "tag", "at", "order"))
+        for step, tag, at, order in zip(*columns, strict=True):
+            found.setdefault((step, (tag, _unpadded(at))), order)
+    return found
