@@ -31,7 +31,7 @@ from jax.interpreters import ad, batching, mlir
 
 from summarystore._capture import Capture, Recorder, marker
 from summarystore._errors import warn
-from summarystore._jax import jaxprs
+from summarystore._jax import control_flow, jaxprs
 
 # The libraries that have a class `Module`, and our module for each. Ours has two functions:
 # `runs_model(name)` says whether a method of that name computes, and
@@ -154,6 +154,8 @@ class _Mark:
         leaves: The value's leaves, with None for each operand.
         mapped: For each `vmap` around the mark, innermost first, the operands' axes: 0 or None.
         is_gradient: Whether it is the gradient of the value at `path`, taken within the model.
+        is_in_mapped_branch: Whether a `vmap` within the model has turned a `cond` or a loop around
+            it into code that runs for all lanes.
     """
 
     path: str
@@ -161,6 +163,7 @@ class _Mark:
     leaves: tuple[object, ...]
     mapped: tuple[tuple[int | None, ...], ...] = ()
     is_gradient: bool = False
+    is_in_mapped_branch: bool = False
 
     def gradient(self, positions: Sequence[int]) -> "_Mark":
         """Return the mark for the gradients of the operands at `positions`."""
@@ -173,7 +176,7 @@ class _Mark:
             names = collections.OrderedDict((path_of(keys[n]), 0) for n in positions)
             tree, leaves = jax.tree.structure(names), (None,) * len(names)
         mapped = tuple(tuple(axes[n] for n in positions) for axes in self.mapped)
-        return _Mark(path=self.path, tree=tree, leaves=leaves, mapped=mapped, is_gradient=True)
+        return dataclasses.replace(self, tree=tree, leaves=leaves, mapped=mapped, is_gradient=True)
 
     def record(self, record: Recorder, *operands: jax.Array) -> list[jax.Array]:
         """Give `record` the value as the model saw it, and return the operands that result."""
@@ -295,6 +298,14 @@ _tangent_p = _identity_primitive("summarystore_capture_tangent", _tangent_jvp)
 ad.primitive_transposes[_tangent_p] = _tangent_transpose
 
 
+def _note_mapped_branch(eqn: JaxprEqn, is_taken: jax.Array, *operands: Any) -> list[Any]:
+    mark = dataclasses.replace(eqn.params["mark"], is_in_mapped_branch=True)
+    return _mark_p.bind(*operands, mark=mark)
+
+
+control_flow.in_mapped_branch[_mark_p] = _note_mapped_branch
+
+
 # The replay
 
 
@@ -312,6 +323,12 @@ class _Replay:
         chosen = {mark for mark in marks if mark.path in paths}
         if not self._capture.grad:
             chosen = {mark for mark in chosen if not mark.is_gradient}
+        if refused := sorted({mark.path for mark in chosen if mark.is_in_mapped_branch}):
+            raise ValueError(
+                f"capture cannot record {', '.join(refused)}. The model's own vmap runs a cond or "
+                "a while_loop around them for all lanes, also for those that would not get there. "
+                "Capture inside that vmap, or leave these out with exclude=."
+            )
         return self._function(chosen, jaxpr)()
 
     def _marks_in(self, jaxpr: Jaxpr | ClosedJaxpr) -> list[_Mark]:
@@ -343,8 +360,8 @@ class _Replay:
         if not chosen:
             return None
         replayed = functools.partial(self._function, chosen)
-        if rule := _RULES.get(eqn.primitive.name):
-            return functools.partial(rule, replayed, eqn)
+        if function := jaxprs.with_bodies(eqn, replayed):
+            return function
         if "call_jaxpr" in eqn.params:
             return functools.partial(_custom_derivative, replayed, eqn)
         paths = ", ".join(sorted({mark.path for mark in chosen}))
@@ -355,53 +372,7 @@ class _Replay:
         return None
 
 
-# Each rule runs an equation that has a body, through JAX's public function for it. JAX then traces
-# the replayed body anew, and itself takes care of the writes' effects and of the step that they
-# close over. The first argument turns a body's jaxpr into that replayed function.
-_Replayed = Callable[[Jaxpr | ClosedJaxpr], jaxprs.Function]
-
-
-def _jit(replayed: _Replayed, eqn: JaxprEqn, *operands: Any) -> list[Any]:
-    return jaxprs.inline_jit(replayed(eqn.params["jaxpr"]), eqn.params, operands)
-
-
-def _remat(replayed: _Replayed, eqn: JaxprEqn, *operands: Any) -> list[Any]:
-    policy, prevent_cse = eqn.params["policy"], eqn.params["prevent_cse"]
-    if eqn.params["differentiated"] and prevent_cse:
-        # JAX puts this barrier before a recomputation, or XLA would merge it with the forward pass
-        # and save no memory. The new checkpoint does not know that it is a recomputation.
-        operands = lax.optimization_barrier(operands)
-    body = replayed(eqn.params["jaxpr"])
-    return jax.checkpoint(body, policy=policy, prevent_cse=prevent_cse)(*operands)
-
-
-def _scan(replayed: _Replayed, eqn: JaxprEqn, *operands: Any) -> list[Any]:
-    return jaxprs.scan(replayed(eqn.params["jaxpr"]), eqn.params, operands)
-
-
-def _while(replayed: _Replayed, eqn: JaxprEqn, *operands: Any) -> list[Any]:
-    test, body = replayed(eqn.params["cond_jaxpr"]), replayed(eqn.params["body_jaxpr"])
-    # The operands are the test's constants, then the body's, and then the carry.
-    body_start = eqn.params["cond_nconsts"]
-    carry_start = body_start + eqn.params["body_nconsts"]
-    return lax.while_loop(
-        lambda carry: test(*operands[:body_start], *carry)[0],
-        lambda carry: list(body(*operands[body_start:carry_start], *carry)),
-        list(operands[carry_start:]),
-    )
-
-
-def _cond(replayed: _Replayed, eqn: JaxprEqn, index: Any, *operands: Any) -> list[Any]:
-    return lax.switch(index, [replayed(branch) for branch in eqn.params["branches"]], *operands)
-
-
-def _shard_map(replayed: _Replayed, eqn: JaxprEqn, *operands: Any) -> list[Any]:
-    body, out_specs = replayed(eqn.params["jaxpr"]), eqn.params["out_specs"]
-    mapped = jaxprs.shard_map(lambda *shards: tuple(body(*shards)), eqn.params, out_specs)
-    return list(mapped(*operands))
-
-
-def _custom_derivative(replayed: _Replayed, eqn: JaxprEqn, *operands: Any) -> list[Any]:
+def _custom_derivative(replayed: jaxprs.BodyOf, eqn: JaxprEqn, *operands: Any) -> list[Any]:
     """Leave the function as it is, and record from a copy of its body that runs beside it.
 
     Replacing the function by its body would lose its derivative. The compiler computes only once
@@ -409,16 +380,6 @@ def _custom_derivative(replayed: _Replayed, eqn: JaxprEqn, *operands: Any) -> li
     """
     replayed(eqn.params["call_jaxpr"])(*map(lax.stop_gradient, operands))
     return jaxprs.rebind(eqn, *operands)
-
-
-_RULES: dict[str, Callable[..., list[Any]]] = {
-    "cond": _cond,
-    "jit": _jit,
-    "remat2": _remat,
-    "scan": _scan,
-    "shard_map": _shard_map,
-    "while": _while,
-}
 
 
 # Marking by subclass

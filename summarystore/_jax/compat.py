@@ -45,6 +45,8 @@ class Internals:
         callback_sharding: Returns a host call's sharding, from an axis context and its results.
         require_devices: Makes the devices of a program known to a primitive's lowering.
         coordinator: Returns the client of the key-value store of `jax.distributed`, if any.
+        never_recompute: Keeps a primitive out of the backward pass of a remat under `jax_remat3`.
+        linearizations: The rules by which `grad` linearizes each primitive.
     """
 
     ordered_effect: Any
@@ -52,12 +54,15 @@ class Internals:
     callback_sharding: Callable[[Any, Any], Any]
     require_devices: Callable[[Primitive], None]
     coordinator: Callable[[], Any]
+    never_recompute: Callable[[Primitive], None]
+    linearizations: dict[Primitive, Callable[..., Any]]
 
 
 def _load() -> Internals:
     from jax._src import distributed, effects
     from jax._src.callback import _callback_op_sharding
     from jax._src.dispatch import RuntimeTokenSet, prim_requires_devices_during_lowering
+    from jax._src.interpreters import ad
     from jax._src.interpreters import mlir as lowering
 
     class WriteEffect(effects.Effect):
@@ -94,6 +99,8 @@ def _load() -> Internals:
         callback_sharding=callback_sharding,
         require_devices=prim_requires_devices_during_lowering.add,
         coordinator=lambda: state.client,
+        never_recompute=_never_recompute,
+        linearizations=ad.primitive_linearizations,
     )
 
 
@@ -113,6 +120,18 @@ def _allow_offloading(lowering: Any, ours: Any) -> None:
         return lower(*args, **options)
 
     lowering.lower_jaxpr_to_fun = lower_jaxpr_to_fun
+
+
+def _never_recompute(primitive: Primitive) -> None:
+    """Give a primitive without results a rule for the new remat, which would repeat its effect."""
+    if (remat := sys.modules.get("jax._src.interpreters.remat")) is None:
+        return  # This jax has only the old remat.
+
+    def rule(_: Any, *operands: Any, **params: Any) -> tuple[Any, ...]:
+        residuals = [()] if jax.__version_info__ >= (0, 11) else []
+        return primitive.bind(*operands, **params), *residuals, lambda *_: []
+
+    remat.rules[primitive] = rule
 
 
 def _unchain(token_set: Any, ours: Any) -> Callable[[], None]:

@@ -7,6 +7,7 @@ those that do.
 
 import functools
 import sys
+import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -16,6 +17,11 @@ from jax.extend.core import ClosedJaxpr, Jaxpr, Primitive
 
 Function = Callable[..., list[Any]]
 """A function that takes arrays as its arguments, and returns a list of arrays."""
+
+BodyOf = Callable[[Any], Function]
+"""Takes a jaxpr inside an equation, and returns the function to run in its place."""
+
+_primitives: weakref.WeakKeyDictionary[Any, frozenset[Primitive]] = weakref.WeakKeyDictionary()
 
 
 def trace(function: Callable[[], Any], **options: Any) -> tuple[Any, Callable[[list[Any]], Any]]:
@@ -84,6 +90,31 @@ def within(value: Any) -> Iterator[Any]:
     elif isinstance(value, tuple | Mapping):
         for member in value.values() if isinstance(value, Mapping) else value:
             yield from within(member)
+    elif _is_new_remat(value):
+        yield value.jaxpr
+
+
+def _is_new_remat(value: Any) -> bool:
+    """Return whether a parameter is the object that holds a remat under the flag `jax_remat3`."""
+    return type(value).__name__ == "RematTraced"
+
+
+def name_and_params(eqn: Any) -> tuple[str, Mapping[str, Any]]:
+    """Return an equation's primitive and parameters, with JAX's two forms of remat made alike."""
+    for value in filter(_is_new_remat, eqn.params.values()):
+        return "remat2", {"prevent_cse": True, "differentiated": False, **value.params}
+    return eqn.primitive.name, eqn.params
+
+
+def primitives_in(params: Any) -> frozenset[Primitive]:
+    """Return the primitives of the jaxprs among an equation's parameters, at any depth."""
+    found: frozenset[Primitive] = frozenset()
+    for jaxpr in map(opened, within(params)):
+        if jaxpr not in _primitives:
+            own = frozenset(eqn.primitive for eqn in jaxpr.eqns)
+            _primitives[jaxpr] = own.union(*[primitives_in(eqn.params) for eqn in jaxpr.eqns])
+        found |= _primitives[jaxpr]
+    return found
 
 
 def is_call(eqn: Any) -> bool:
@@ -200,3 +231,69 @@ def shard_map(body: Callable[..., Any], params: Mapping[str, Any], out_specs: An
     """Return a shard_map like an equation's, with another body and other results."""
     options = {name: params[name] for name in ("mesh", "in_specs", "check_vma")}
     return jax.shard_map(body, axis_names=set(manual_axes(params)), out_specs=out_specs, **options)
+
+
+def with_bodies(eqn: Any, body_of: BodyOf) -> Function | None:
+    """Return an equation as a function with other bodies, or None for a primitive that we can't.
+
+    It goes through JAX's public function for the primitive. JAX then traces the new bodies, and
+    itself takes care of their effects and of any arrays that they close over.
+    """
+    name, params = name_and_params(eqn)
+    return functools.partial(_RULES[name], body_of, params) if name in _RULES else None
+
+
+def _jit(body_of: BodyOf, params: Mapping[str, Any], *operands: Any) -> list[Any]:
+    return inline_jit(body_of(params["jaxpr"]), params, operands)
+
+
+def _remat(body_of: BodyOf, params: Mapping[str, Any], *operands: Any) -> list[Any]:
+    policy, prevent_cse = params["policy"], params["prevent_cse"]
+    if params["differentiated"] and prevent_cse:
+        # JAX puts this barrier before a recomputation, or XLA would merge it with the forward pass
+        # and save no memory. The new checkpoint does not know that it is a recomputation.
+        operands = lax.optimization_barrier(operands)
+    body = body_of(params["jaxpr"])
+    return jax.checkpoint(body, policy=policy, prevent_cse=prevent_cse)(*operands)
+
+
+def _scan(body_of: BodyOf, params: Mapping[str, Any], *operands: Any) -> list[Any]:
+    return scan(body_of(params["jaxpr"]), params, operands)
+
+
+def _while(body_of: BodyOf, params: Mapping[str, Any], *operands: Any) -> list[Any]:
+    test, body = body_of(params["cond_jaxpr"]), body_of(params["body_jaxpr"])
+    # The operands are the test's constants, then the body's, and then the carry.
+    body_start = params["cond_nconsts"]
+    carry_start = body_start + params["body_nconsts"]
+    return lax.while_loop(
+        lambda carry: test(*operands[:body_start], *carry)[0],
+        lambda carry: list(body(*operands[body_start:carry_start], *carry)),
+        list(operands[carry_start:]),
+    )
+
+
+def _cond(body_of: BodyOf, params: Mapping[str, Any], index: Any, *operands: Any) -> list[Any]:
+    return lax.switch(index, [body_of(branch) for branch in params["branches"]], *operands)
+
+
+def _shard_map(body_of: BodyOf, params: Mapping[str, Any], *operands: Any) -> list[Any]:
+    body = body_of(params["jaxpr"])
+    mapped = shard_map(lambda *shards: tuple(body(*shards)), params, params["out_specs"])
+    return list(mapped(*operands))
+
+
+def _call(body_of: BodyOf, params: Mapping[str, Any], *operands: Any) -> list[Any]:
+    return body_of(params["call_jaxpr"])(*operands)
+
+
+_RULES: dict[str, Callable[..., list[Any]]] = {
+    "closed_call": _call,
+    "cond": _cond,
+    "eval_jaxpr": _call,
+    "jit": _jit,
+    "remat2": _remat,
+    "scan": _scan,
+    "shard_map": _shard_map,
+    "while": _while,
+}

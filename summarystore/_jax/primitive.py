@@ -11,16 +11,16 @@ What becomes of a staged write depends on who runs it. `summarystore.jit` finds 
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.extend.core import Primitive
+from jax.extend.core import JaxprEqn, Primitive
 from jax.interpreters import ad, batching, mlir
 
 from summarystore._arrays import is_tracer
-from summarystore._jax import callback, compat, pending, sharding
+from summarystore._jax import callback, compat, control_flow, pending, sharding
 from summarystore._kinds import Value
 from summarystore._write import model
 from summarystore._write.model import Controls, DeviceValue, WriteSpec
@@ -118,12 +118,14 @@ batching.fancy_primitive_batchers[write_p] = _batch
 mlir.register_lowering(write_p, callback.lower, cacheable=False)
 if compat.internals:
     compat.internals.require_devices(write_p)
+    compat.internals.never_recompute(write_p)
 
 
 # Writing a gradient.
 #
-# `tap(grad=True)` passes the tangents through a linear identity, whose transpose is the write. A
-# `custom_vjp` would be shorter, but would make forward mode raise.
+# `tap(grad=True)` passes the arrays through an identity, `watch_p`. Its derivative passes their
+# tangents through a second identity, whose transpose is the write. A `custom_vjp` would be shorter,
+# but would make forward mode raise, and would hide the write from `control_flow`.
 
 
 def gradients_of(tag: str, tree: Any) -> tuple[Any, list[Value]]:
@@ -151,21 +153,15 @@ def watch_gradients(spec: WriteSpec, controls: Controls, tree: Any) -> Any:
     """Return `tree` unchanged, and write its arrays' gradients in the backward pass."""
     spec, operands = _located(spec, controls)
     arrays = operands[len(controls) :]
-    watched = _watched(spec, tuple(controls.values()), tuple(arrays))
+    watched = watch_p.bind(*operands, spec=spec)
     by_id = {id(array): new for array, new in zip(arrays, watched, strict=True)}
     return jax.tree.map(lambda leaf: by_id.get(id(leaf), leaf), tree)
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _watched(spec: WriteSpec, controls: tuple[Any, ...], arrays: tuple[Any, ...]) -> Any:
-    return arrays
-
-
-@_watched.defjvp
-def _watch_tangents(spec: WriteSpec, primals: Any, tangents: Any) -> tuple[Any, Any]:
-    controls, arrays = primals
-    marked = _tangent_p.bind(*controls, *tangents[1], spec=spec)
-    return _watched(spec, controls, arrays), tuple(marked)
+def _watch_tangents(primals: Any, tangents: Any, *, spec: WriteSpec) -> tuple[Any, Any]:
+    count = len(spec.traced)
+    arrays = map(ad.instantiate_zeros, tangents[count:])
+    return watch_p.bind(*primals, spec=spec), _tangent_p.bind(*primals[:count], *arrays, spec=spec)
 
 
 def _without_controls(*operands: Any, spec: WriteSpec) -> list[Any]:
@@ -175,6 +171,11 @@ def _without_controls(*operands: Any, spec: WriteSpec) -> list[Any]:
 def _write_cotangents(cotangents: Sequence[Any], *operands: Any, spec: WriteSpec) -> list[Any]:
     count = len(spec.traced)
     write_p.bind(*operands[:count], *map(ad.instantiate_zeros, cotangents), spec=spec)
+    return _pass_cotangents(cotangents, *operands, spec=spec)
+
+
+def _pass_cotangents(cotangents: Sequence[Any], *operands: Any, spec: WriteSpec) -> list[Any]:
+    count = len(spec.traced)
     return [None] * count + [
         cotangent if ad.is_undefined_primal(operand) else None
         for cotangent, operand in zip(cotangents, operands[count:], strict=True)
@@ -185,19 +186,55 @@ def _differentiate_tangent(primals: Any, tangents: Any, *, spec: WriteSpec) -> t
     return _tangent_p.bind(*primals, spec=spec), _without_controls(*tangents, spec=spec)
 
 
-def _batch_tangent(
-    axis: Any, operands: Sequence[Any], dims: Sequence[int | None], *, spec: WriteSpec
-) -> tuple[Any, Any]:
-    spec, operands = _under_vmap(spec, axis, operands, dims)
-    out_dims = [None if dim is None else 0 for dim in dims[len(spec.traced) :]]
-    return _tangent_p.bind(*operands, spec=spec), out_dims
+def _identity(name: str, jvp: Callable[..., Any], transpose: Callable[..., Any]) -> Primitive:
+    """Return a primitive that takes a write's operands, and gives back the values' arrays."""
+    primitive = Primitive(name)
+
+    def batch(
+        axis: Any, operands: Sequence[Any], dims: Sequence[int | None], *, spec: WriteSpec
+    ) -> tuple[Any, Any]:
+        spec, operands = _under_vmap(spec, axis, operands, dims)
+        out_dims = [None if dim is None else 0 for dim in dims[len(spec.traced) :]]
+        return primitive.bind(*operands, spec=spec), out_dims
+
+    primitive.multiple_results = True
+    primitive.def_impl(_without_controls)
+    primitive.def_abstract_eval(_without_controls)
+    ad.primitive_jvps[primitive] = jvp
+    ad.primitive_transposes[primitive] = transpose
+    batching.fancy_primitive_batchers[primitive] = batch
+    mlir.register_lowering(primitive, lambda _, *xs, spec: _without_controls(*xs, spec=spec))
+    return primitive
 
 
-_tangent_p = Primitive("summarystore_tangent")
-_tangent_p.multiple_results = True
-_tangent_p.def_impl(_without_controls)
-_tangent_p.def_abstract_eval(_without_controls)
-ad.primitive_jvps[_tangent_p] = _differentiate_tangent
-ad.primitive_transposes[_tangent_p] = _write_cotangents
-batching.fancy_primitive_batchers[_tangent_p] = _batch_tangent
-mlir.register_lowering(_tangent_p, lambda _, *xs, spec: _without_controls(*xs, spec=spec))
+watch_p = _identity("summarystore_watch", _watch_tangents, _pass_cotangents)
+_tangent_p = _identity("summarystore_tangent", _differentiate_tangent, _write_cotangents)
+
+
+# What `control_flow` does to a write.
+
+
+def with_controls(
+    spec: WriteSpec, operands: Sequence[Any], added: Controls
+) -> tuple[WriteSpec, list[Any]]:
+    """Return a staged write with further traced controls, or with new values for some."""
+    traced, _ = spec.split(operands)
+    lanes = jnp.shape(operands[0]) if traced else ()
+    controls = traced | {name: jnp.broadcast_to(x, lanes) for name, x in added.items()}
+    known = {name: x for name, x in spec.known.items() if name not in added}
+    arrays = operands[len(traced) :]
+    spec = dataclasses.replace(spec, known=known, traced=tuple(controls))
+    return spec, [*controls.values(), *arrays]
+
+
+def _only_if(control: str, eqn: JaxprEqn, flag: jax.Array, *operands: Any) -> list[Any]:
+    """Run an equation with `flag` as a control, beside the flag that it had under that name."""
+    spec = eqn.params["spec"]
+    flag = model.both(spec.split(operands)[0].get(control, True), flag)
+    spec, new_operands = with_controls(spec, operands, {control: flag})
+    return eqn.primitive.bind(*new_operands, spec=spec)
+
+
+control_flow.in_mapped_branch[write_p] = functools.partial(_only_if, "when")
+control_flow.in_mapped_branch[watch_p] = functools.partial(_only_if, "when")
+control_flow.in_differentiated_scan[write_p] = functools.partial(_only_if, "anchor")

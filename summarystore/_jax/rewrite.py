@@ -31,7 +31,7 @@ from jax.extend.core import JaxprEqn, Var
 from jax.sharding import PartitionSpec
 
 from summarystore._errors import warn
-from summarystore._jax import compat, jaxprs, order, reduce
+from summarystore._jax import compat, control_flow, jaxprs, order, reduce
 from summarystore._jax.pending import Outgoing, OutputPlan, Pending, StackAxis, take_arrays
 from summarystore._jax.primitive import write_p
 from summarystore._write import queue
@@ -43,7 +43,7 @@ Origins = Mapping[Var, Hashable]
 _Inner = tuple[Any, Origins]
 """A jaxpr inside an equation, and the origins of its variables."""
 
-_INLINED = ("jit", "remat2", "custom_jvp_call", "custom_vjp_call", "closed_call")
+_INLINED = ("jit", "remat2", "custom_jvp_call", "custom_vjp_call", "closed_call", "eval_jaxpr")
 # Writes whose statistics are due together share these controls.
 _STATISTICS_CONTROLS = ("step", "stats_every", "when", "writer")
 
@@ -107,12 +107,14 @@ class _Collector:
         if eqn.primitive is write_p:
             arguments = _control_origins(eqn, origins)
             return functools.partial(self._write, eqn.params["spec"], arguments)
+        if eqn.primitive is control_flow.use_p:  # Its effect would slow the program's dispatch.
+            return lambda _: []
         if not _specs_in(eqn):
             return None
         if not _can_enter(eqn):
             return functools.partial(self._leave_to_callbacks, eqn)
-        inners = _inner_jaxprs(eqn, origins)
-        if eqn.primitive.name == "cond":
+        (name, params), inners = jaxprs.name_and_params(eqn), _inner_jaxprs(eqn, origins)
+        if name == "cond":
             return functools.partial(self._cond, inners)
         rules = {
             "scan": self._scan,
@@ -120,14 +122,16 @@ class _Collector:
             "jit": self._jit,
             "remat2": self._remat,
         }
-        rule = rules.get(eqn.primitive.name, self._custom_derivative)
-        return functools.partial(rule, eqn.params, *inners)
+        if name in ("closed_call", "eval_jaxpr"):
+            return functools.partial(self.evaluate, *inners[0])
+        return functools.partial(rules.get(name, self._custom_derivative), params, *inners)
 
     def _write(
         self, spec: WriteSpec, arguments: Mapping[str, Hashable], *operands: Any
     ) -> list[Any]:
         traced, values = spec.split(operands)
         lanes = jnp.shape(operands[0]) if traced else ()
+        traced.pop("anchor", None)  # It has done its work, and the host has no use for it.
         on_host = {name: self._on_host[x] for name, x in arguments.items() if x in self._on_host}
         controls = {**spec.known, **traced}
         if "step" in on_host:
@@ -436,8 +440,6 @@ def _specs_in(eqn: JaxprEqn) -> list[WriteSpec]:
     """Return the writes in an equation, at any depth."""
     if eqn.primitive is write_p:
         return [eqn.params["spec"]]
-    if not eqn.effects:
-        return []
     found = []
     for jaxpr in map(jaxprs.opened, jaxprs.within(eqn.params)):
         if jaxpr not in _specs:
@@ -448,8 +450,9 @@ def _specs_in(eqn: JaxprEqn) -> list[WriteSpec]:
 
 def _can_enter(eqn: JaxprEqn) -> bool:
     """Return whether the writes in an equation can become outputs."""
-    is_cond = eqn.primitive.name == "cond" and not eqn.params.get("branches_platforms")
-    return is_cond or eqn.primitive.name in ("scan", "shard_map", *_INLINED)
+    name, params = jaxprs.name_and_params(eqn)
+    is_cond = name == "cond" and not params.get("branches_platforms")
+    return is_cond or name in ("scan", "shard_map", *_INLINED)
 
 
 def _inner_jaxprs(eqn: JaxprEqn, origins: Origins) -> list[_Inner]:

@@ -9,7 +9,8 @@ The step and the options are the call's *controls*. Each is a Python int or bool
 - `step`, and `at0`, `at1` and so on for a given `at`;
 - `every` and `stats_every`, where 0 means never;
 - `when` and `on_nonfinite`;
-- `writer`, which is the writer's queue, or its handle if the writer is a function's argument.
+- `writer`, which is the writer's queue, or its handle if the writer is a function's argument;
+- `anchor`, which means nothing. `_jax/control_flow.py` adds it to hold a write inside a loop.
 """
 
 import copy
