@@ -2,7 +2,7 @@
 
 `Writer.capture` calls `stand_in`, which checks the user's globs and wraps the model. `tracing`
 holds the mechanism that runs a wrapped JAX model, and `linen`, `nnx` and `equinox` each tell it
-where that library's submodules are.
+where that library's submodules are. `torch` needs no tracing, and stands by itself.
 
 This file imports neither jax nor a model library, so that a model may call `tap` at no cost.
 """
@@ -72,7 +72,7 @@ def stand_in(
     """Return an object that is used as `model` is, and that records the values inside it.
 
     Args:
-        model: A flax or Equinox module, one of its methods, or any function.
+        model: A flax, Equinox or torch module, one of its methods, or any function.
         record: Is called with each chosen path and its value. It carries the writer, the step and
             the options of the write, so nothing in this package needs to know them.
         include: Globs for the paths to record.
@@ -84,7 +84,7 @@ def stand_in(
         TypeError: If `model` cannot be called, or a glob is not a str.
         ValueError: If `include` is empty.
     """
-    from summarystore._capture import tracing
+    from summarystore._capture import torch
 
     capture = Capture(
         record=record,
@@ -94,6 +94,11 @@ def stand_in(
     )
     if not capture.include:
         raise ValueError("capture has an empty include. Pass a glob, such as '*'.")
+    if torch.is_torch_model(model):
+        return torch.CapturedTorchModel(model, capture)
+
+    from summarystore._capture import tracing
+
     return tracing.CapturedModel(model, capture)
 
 
@@ -106,6 +111,11 @@ class Capture:
     exclude: tuple[str, ...]
     grad: bool
 
+    def includes(self, path: str) -> bool:
+        """Return whether one path is to be recorded, where the others are not yet known."""
+        is_excluded = any(_is_match(path, glob) for glob in self.exclude)
+        return not is_excluded and any(_is_match(path, glob) for glob in self.include)
+
     def choose(self, paths: Sequence[str]) -> set[str]:
         """Return those of the model's paths that are to be recorded.
 
@@ -116,7 +126,7 @@ class Capture:
         if not paths:
             raise ValueError(
                 "capture found no paths: the model called no submodule and no ss.tap. Pass the "
-                "flax or Equinox module itself, or mark values inside with ss.tap(tag, x)."
+                "flax, Equinox or torch module itself, or mark values inside with ss.tap(tag, x)."
             )
         chosen = _matches("include", self.include, paths) - _matches("exclude", self.exclude, paths)
         if not chosen:
@@ -136,11 +146,15 @@ def _globs(argument: str, given: Any) -> tuple[str, ...]:
     return globs
 
 
+def _is_match(path: str, glob: str) -> bool:
+    # A path always matches itself, even one with brackets, which are special in a glob.
+    return path == glob or fnmatch.fnmatchcase(path, glob)
+
+
 def _matches(argument: str, globs: Sequence[str], paths: Sequence[str]) -> set[str]:
     matched = set()
     for glob in globs:
-        # A path always matches itself, even one with brackets, which are special in a glob.
-        found = {path for path in paths if path == glob or fnmatch.fnmatchcase(path, glob)}
+        found = {path for path in paths if _is_match(path, glob)}
         if not found:
             near = difflib.get_close_matches(glob, paths, n=1)
             hint = f" Did you mean {near[0]!r}?" if near else ""

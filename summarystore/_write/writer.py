@@ -267,8 +267,8 @@ class Writer:
 
         Args:
             step: An integer, traced or not.
-            model: A flax linen, nnx or Equinox module, or a function that calls `summarystore.tap`.
-                It needs no editing, and is not changed.
+            model: A flax linen, nnx, Equinox or torch module, or a function that calls
+                `summarystore.tap`. It needs no editing, and is not changed.
             prefix: What the tags start with.
             include: One or more globs for the paths within the model that are recorded.
             exclude: One or more globs for the paths that are left out.
