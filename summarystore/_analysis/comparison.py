@@ -579,7 +579,8 @@ class _Side:
     def blocks(self, run: str) -> Iterator[Columns]:
         """Yield a row for each write but the settings, some whole steps at a time."""
         if run in self._values:
-            yield from pairing.prepared(_read.statistics_blocks(self._values[run]), self._names)
+            blocks = _read.statistics_blocks(self._values[run], every_entry=True)
+            yield from pairing.prepared(blocks, self._names)
 
     def dtype(self, run: str, rows: Columns, row: int) -> np.dtype:
         """Return the dtype in which the program had a row's value."""

@@ -6,12 +6,14 @@ This has the check for NaN and Inf, the statistics of `stats_every`, and the run
 An array's statistics leave the device as seven *words*, which are unsigned integers: the bits of
 its least and greatest finite value, of their scaled sum and sum of squares, and the counts of
 zeros, NaNs and Infs. Being of one type, the words of many arrays travel as one array, and
-`WordDecoder` turns them into numbers on the host.
+`WordDecoder` turns them into numbers on the host. With `stats_axis`, an array has a line of words
+for each index of that axis.
 """
 
+import dataclasses
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -103,9 +105,56 @@ def holds_nonfinite(spec: WriteSpec, lanes: Shape, arrays: dict[int, jax.Array])
 
 
 def words(spec: WriteSpec, lanes: Shape, arrays: dict[int, jax.Array]) -> jax.Array:
-    """Return the statistics of each lane and array, in the shape (*lanes, arrays, WORDS)."""
+    """Return the statistics of each lane, in the shape (*lanes, rows, WORDS)."""
     mapped = tuple(spec.device_values[i].mapped for i in arrays)
-    return _all_words(spec.mapped, mapped, lanes, list(arrays.values()))
+    axes = tuple(RowLayout.of(spec, i, x.shape).axis_in_lane for i, x in arrays.items())
+    return _all_words(spec.mapped, mapped, axes, lanes, list(arrays.values()))
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class RowLayout:
+    """How one array's rows of statistics lie in it.
+
+    `stats_axis` counts the axes as they are stored: the devices of a shard_map, unless the value is
+    `Sharded`, then the mapped axes, then the array's own. Devices and lanes have words of their own
+    anyway, so the host tells those apart. Along any other axis, the device does.
+
+    Attributes:
+        shape: The array's shape on one device, with its mapped axes.
+        lane_axes: Those of its axes that run over lanes.
+        axis: The one that has a row for each index, if any.
+        is_by_device: Whether each device has a row instead.
+    """
+
+    shape: Shape
+    lane_axes: tuple[int, ...]
+    axis: int | None
+    is_by_device: bool
+
+    @classmethod
+    def of(cls, spec: WriteSpec, number: int, shape: Shape) -> "RowLayout":
+        """Return the layout for one of the spec's `device_values`."""
+        value = spec.device_values[number]
+        stacked = int(bool(spec.manual) and not value.is_sharded)
+        axis = spec.statistics_axis((1,) * stacked + shape)
+        return cls(
+            shape=shape,
+            lane_axes=tuple(_control_axes(spec.mapped, value.mapped)),
+            axis=None if axis is None or axis < stacked else axis - stacked,
+            is_by_device=axis is not None and axis < stacked,
+        )
+
+    @property
+    def axis_in_lane(self) -> int | None:
+        """The axis of one lane's part along which the device makes the rows, if it does."""
+        if self.axis is None or self.axis in self.lane_axes:
+            return None
+        return self.axis - sum(other < self.axis for other in self.lane_axes)
+
+    @property
+    def reduced_axes(self) -> list[int]:
+        """The axes that one line of words covers."""
+        return [i for i in range(len(self.shape)) if i != self.axis and i not in self.lane_axes]
 
 
 # These two are jitted, so that an eager write dispatches one program and not one for each
@@ -129,14 +178,35 @@ def _any_nonfinite(
     return functools.reduce(jnp.logical_or, flags)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1, 2), inline=True)
+@functools.partial(jax.jit, static_argnums=(0, 1, 2, 3), inline=True)
 def _all_words(
-    controls: _Mapped, mapped: tuple[_Mapped, ...], lanes: Shape, arrays: list[jax.Array]
+    controls: _Mapped,
+    mapped: tuple[_Mapped, ...],
+    axes: tuple[int | None, ...],
+    lanes: Shape,
+    arrays: list[jax.Array],
 ) -> jax.Array:
     is_wide = any(x.dtype.itemsize > (8 if x.dtype.kind == "c" else 4) for x in arrays)
     measure = functools.partial(_words, 8 if is_wide else 4)
-    found = [_by_lane(measure, controls, m, x, lanes) for m, x in zip(mapped, arrays, strict=True)]
-    return jnp.stack(found, axis=-2)
+
+    def lines(axis: int | None, data: jax.Array) -> jax.Array:
+        return measure(data)[None] if axis is None else _along(measure, axis, data)
+
+    found = [
+        _by_lane(functools.partial(lines, axis), controls, m, x, lanes)
+        for axis, m, x in zip(axes, mapped, arrays, strict=True)
+    ]
+    return jnp.concatenate(found, axis=-2)
+
+
+def _along(function: Callable[[Any], Any], axis: int, data: jax.Array) -> jax.Array:
+    """Return `function` of each index of an axis, as an array that no explicit mesh axis cuts."""
+    sharding = jax.typeof(data).sharding
+    if not sharding.spec[axis]:
+        return jax.vmap(function, axis)(data)
+    # JAX maps over such an axis only within its mesh, and joins only arrays that are cut alike.
+    with jax.sharding.use_abstract_mesh(sharding.mesh):
+        return jax.sharding.reshard(jax.vmap(function, axis)(data), jax.P())
 
 
 def _control_axes(controls: Sequence[bool], mapped: Sequence[bool]) -> list[int]:
@@ -259,12 +329,18 @@ class WordDecoder:
     """Turns words into the numbers of `stats.row`. It runs on the host, and calls no jax.
 
     Args:
-        rows: What each array is.
+        rows: What each line of the words is about.
         order: For each row, which line of the words is its own, if they do not come in order.
+        layouts: How each tag's rows lie in its array, for merging those of lanes and devices.
     """
 
-    def __init__(self, rows: tuple[Row, ...], order: np.ndarray | None = None) -> None:
-        self.rows, self._order = rows, order
+    def __init__(
+        self,
+        rows: tuple[Row, ...],
+        order: np.ndarray | None = None,
+        layouts: Mapping[str, RowLayout] | None = None,
+    ) -> None:
+        self.rows, self._order, self.layouts = rows, order, layouts or {}
         types = [dtypes.from_name(row.dtype) for row in rows]
         kinds = np.array([dtypes.widened(dtype).kind for dtype in types])
         self._doubles = np.array([_real(dtype) == np.float64 for dtype in types], bool)
@@ -275,13 +351,13 @@ class WordDecoder:
     @classmethod
     def of(cls, spec: WriteSpec, arrays: dict[int, jax.Array]) -> "WordDecoder":
         """Return the decoder for the `words` of these arrays. Its rows are about one lane."""
-        rows = []
+        rows, layouts = [], {}
         for number, data in arrays.items():
-            value = spec.device_values[number]
-            lane_axes = _control_axes(spec.mapped, value.mapped)
-            shape = tuple(size for axis, size in enumerate(data.shape) if axis not in lane_axes)
-            rows.append(spec.row(value.tag, data.dtype, shape))
-        return cls(tuple(rows))
+            tag = spec.device_values[number].tag
+            layout = layouts[tag] = RowLayout.of(spec, number, data.shape)
+            shape = tuple(size for i, size in enumerate(data.shape) if i not in layout.lane_axes)
+            rows += spec.rows(tag, data.dtype, shape, layout.axis_in_lane)
+        return cls(tuple(rows), layouts=layouts)
 
     def decode(self, words: np.ndarray) -> np.ndarray:
         """Return float64 numbers in the shape of the words."""

@@ -384,7 +384,7 @@ def _take_statistics(group: Sequence[Pending]) -> Pending:
         given = None if spec.at is None else tuple(spec.known[name] for name in spec.at)
         for at in np.ndindex(*[axis.length for axis in pending.axes]):
             position, offset = at if given is None else given, pending.offset_at(at)
-            rows += [row.replace(at=position, offset=offset) for row in decoder.rows]
+            rows += [row.replace(at=position + row.at, offset=offset) for row in decoder.rows]
         all_words.append(words.array.reshape(-1, reduce.WORDS))
         pending.statistics, pending.has_statistics = [], False
     by_order = sorted(range(len(rows)), key=lambda number: rows[number].offset)

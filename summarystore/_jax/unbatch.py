@@ -11,6 +11,7 @@ lane on one device, and everything passes through as it is.
 """
 
 import dataclasses
+import itertools
 import math
 from collections.abc import Callable, Iterable, Sequence
 
@@ -18,6 +19,7 @@ import numpy as np
 
 from summarystore import _kinds
 from summarystore._format.boxes import Shape
+from summarystore._format.records import Row
 from summarystore._jax import reduce, sharding
 from summarystore._kinds import Value
 from summarystore._write import model
@@ -179,22 +181,51 @@ class LaneGroup:
         lines = decoder.decode(words).reshape(*self.measured.shape, *words.shape[-2:])
         if self._is_single:
             return StatisticsRows(rows=decoder.rows, values=lines[0, 0])
-        by_tag = {value.tag: value for value in self.spec.device_values}
-        rows, merged = [], []
-        for number, row in enumerate(decoder.rows):
-            value, taken, out_of = by_tag[row.tag], self.measured, (1,) * len(row.shape)
-            if value.is_sharded and self.spec.manual:  # Each tile counts once.
-                tiles = [sharding.manual_tile(value, device) for device in range(len(taken))]
-                taken = np.outer([tile is not None for tile in tiles], taken.any(axis=0))
-                cuts = next(filter(None, tiles)).out_of
-                out_of = cuts[len(cuts) - len(row.shape) :]
-            if not self._has_lanes(value):  # All lanes have the same, so only the first counts.
-                taken = taken & (taken.cumsum(axis=1) == 1)
-            stacked = int(taken.sum()) // math.prod(out_of)
-            shape = tuple(size * n for size, n in zip(row.shape, out_of, strict=True))
-            rows.append(row.replace(shape=(stacked, *shape) if stacked > 1 else shape))
-            merged.append(reduce.merge(lines[taken, number], decoder.sizes[number]))
+        rows, merged, first = [], [], 0
+        values = {value.tag: value for value in self.spec.device_values}
+        for tag, group in itertools.groupby(decoder.rows, lambda row: row.tag):
+            own = list(group)
+            for row, taken, line in self._merged_rows(values[tag], decoder.layouts[tag], own):
+                rows.append(row)
+                merged.append(reduce.merge(lines[taken, first + line], decoder.sizes[first + line]))
+            first += len(own)
         return StatisticsRows(rows=tuple(rows), values=np.stack(merged))
+
+    def _merged_rows(
+        self, value: DeviceValue, layout: reduce.RowLayout, rows: Sequence[Row]
+    ) -> list[tuple[Row, np.ndarray, int]]:
+        """Return a value's rows, given those of one lane on one device.
+
+        With each comes a table of the lanes that it covers, and the number of their line of words.
+        """
+        taken, out_of = self.measured, (1,) * len(layout.reduced_axes)
+        # For each device and lane, the index along `stats_axis` at which its rows start.
+        starts = np.zeros(taken.shape, int)
+        if layout.is_by_device:
+            starts += np.arange(len(taken))[:, None]
+        elif layout.axis in layout.lane_axes:
+            pairs = zip(value.mapped, self.spec.mapped, strict=True)
+            present = np.flatnonzero([has for has, maps_controls in pairs if maps_controls])
+            starts += np.indices(self.lanes)[present[layout.lane_axes.index(layout.axis)]].ravel()
+        if value.is_sharded and self.spec.manual:  # Each tile counts once.
+            tiles = [sharding.manual_tile(value, device) for device in range(len(taken))]
+            taken = np.outer([tile is not None for tile in tiles], taken.any(axis=0))
+            out_of = tuple(next(filter(None, tiles)).out_of[i] for i in layout.reduced_axes)
+            if layout.axis is not None:
+                numbers = [[tile.number[layout.axis] if tile else 0] for tile in tiles]
+                starts += np.array(numbers) * layout.shape[layout.axis]
+        if not self._has_lanes(value):  # All lanes have the same, so only the first counts.
+            taken = taken & (taken.cumsum(axis=1) == 1)
+
+        found, is_split = [], layout.is_by_device or layout.axis is not None
+        shape = tuple(size * n for size, n in zip(rows[0].shape, out_of, strict=True))
+        for start in np.unique(starts[taken]).tolist():
+            part = taken & (starts == start)
+            stacked = int(part.sum()) // math.prod(out_of)
+            whole = rows[0].replace(shape=(stacked, *shape) if stacked > 1 else shape)
+            for line in range(len(rows)):
+                found.append((whole.replace(at=(start + line,)) if is_split else whole, part, line))
+        return found
 
     def _has_lanes(self, value: DeviceValue) -> bool:
         """Return whether a value is mapped by any vmap that maps the controls."""

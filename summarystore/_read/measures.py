@@ -32,14 +32,17 @@ _UNMEASURED = (math.nan,) * 5 + (0, 0)
 _ENTRIES_AT_ONCE = 1 << 16
 
 
-def statistics_blocks(rows: SelectedRows) -> Iterator[Columns]:
+def statistics_blocks(rows: SelectedRows, *, every_entry: bool = False) -> Iterator[Columns]:
     """Yield a row for each selected write, a bounded number of whole steps at a time.
 
     Beside the `PUBLIC` columns there are "tag", "call", "order", "ignores_inf", "size" (the number
     of values, or -1), "scalar", and "alone": whether nothing but a row of statistics was stored.
-    The rows that are not alone are those of `rows.entries`, in that order.
+
+    A write with `stats_axis` gives its rows along that axis, each alone, in place of a row for its
+    array. With `every_entry` it gives both, so that the rows that are not alone are those of
+    `rows.entries`, in that order.
     """
-    return (merged.columns() for merged in _merged(rows) if len(merged.order))
+    return (merged.columns(every_entry) for merged in _merged(rows) if len(merged.order))
 
 
 def statistics_columns(selected: Sequence[SelectedRows], labels: Sequence[str]) -> Columns:
@@ -100,8 +103,10 @@ class _Merged:
         near = np.flatnonzero(np.isin(rows["step"], own["step"]))
         found = grouping.matches([own[n] for n in IDENTITY], [rows[n][near] for n in IDENTITY])
         self._row_of_entry = np.append(near, -1)[found]
+        self._is_split = self._has_rows_along_an_axis()
+        self._row_of_entry[self._is_split] = -1
         is_alone = np.ones(len(rows["step"]), bool)
-        is_alone[self._row_of_entry[found >= 0]] = False
+        is_alone[self._row_of_entry[self._row_of_entry >= 0]] = False
 
         alone = np.flatnonzero(is_alone)
         self.order = np.append(np.arange(len(entries)), ~alone)
@@ -110,20 +115,36 @@ class _Merged:
             self.order = self.order[grouping.order_by(*keys)]
             self.order[self.order >= 0] = np.arange(len(entries))  # Entries keep their own order.
 
+    def _has_rows_along_an_axis(self) -> np.ndarray:
+        """Return for each entry whether `stats_axis` made its rows' `at` longer than its own."""
+        found, has_row = np.zeros(len(self._entries), bool), self._row_of_entry >= 0
+        sides = (
+            (self._reader.arrays, self._rows["array"][self._row_of_entry[has_row]]),
+            (self._index.contexts, self._index.column("context", self._entries[has_row])),
+        )
+        lengths = []
+        for numbering, numbers in sides:
+            used, places = grouping.distinct(numbers)
+            lengths.append(np.array([len(numbering.values[n].at) for n in used.tolist()])[places])
+        found[has_row] = lengths[0] > lengths[1]
+        return found
+
     def summary(self, number: int) -> Summary:
         """Return the summary for one of the numbers in `order`."""
         if number < 0:
             return self._reader.summary(self._rows, ~number)
         return summary_at(self._index, self._entries.item(number))
 
-    def columns(self) -> Columns:
+    def columns(self, every_entry: bool = False) -> Columns:
         """Return the columns that `statistics_blocks` describes."""
-        found = self._of_rows()
+        found, order = self._of_rows(), self.order
+        if not every_entry:
+            order = order[~np.isin(order, np.flatnonzero(self._is_split))]
         if len(self._entries):
             stored, has_row = self._of_entries(), self._row_of_entry >= 0
             for name in "values", "size":
                 stored[name][has_row] = found[name][self._row_of_entry[has_row]]
-            chosen = np.where(self.order < 0, len(self._entries) + ~self.order, self.order)
+            chosen = np.where(order < 0, len(self._entries) + ~order, order)
             found = grouping.take(concatenate([stored, found]), chosen)
         low, high, mean, rms, zeros, nans, infs = found.pop("values").T
         # Each column is a copy of its own, so that a caller can keep some and let the others go.
@@ -136,7 +157,7 @@ class _Merged:
             "zero_fraction": zeros / np.where(found["size"] > 0, found["size"], np.nan),
             "nan_count": nans.astype(np.int64),
             "inf_count": infs.astype(np.int64),
-            "alone": self.order < 0,
+            "alone": order < 0,
         }
 
     def _of_rows(self) -> Columns:

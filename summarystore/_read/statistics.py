@@ -45,6 +45,7 @@ _ROW = {
 }
 IDENTITY = "step", "call", "host", "tag"
 """The columns that tell one write of a tag from every other."""
+_ROW_IDENTITY = *IDENTITY, "at"  # With `stats_axis`, one write of a tag has several rows.
 
 # These bound the memory of a pass over a large run.
 _TAGS_LISTED_AT_ONCE = 256
@@ -125,7 +126,7 @@ class StatisticsReader:
         order = grouping.order_by(rows["step"], rows["clock"], rows["order"])
         files = self._index.blocks["file"][rows["block"]]
         if (files != files[:1]).any():  # Only then can a row be there twice.
-            order = order[grouping.firsts(*(rows[name] for name in IDENTITY))[order]]
+            order = order[grouping.firsts(*(rows[name] for name in _ROW_IDENTITY))[order]]
         if self._rows.selection.latest:
             order = order[grouping.lasts(*(rows[name][order] for name in ("step", "tag", "at")))]
         return {name: column.take(order, axis=0) for name, column in rows.items()}
@@ -342,7 +343,7 @@ def first_nonfinite_rows(selected: SelectedRows, up_to: int) -> list[Summary]:
             rows = grouping.take(rows, rows["step"] == rows["step"].min(initial=up_to))
             if len(rows["order"]):
                 rows = grouping.take(rows, rows["order"] == rows["order"].min())
-    originals = np.flatnonzero(grouping.firsts(*(rows[name] for name in IDENTITY)))
+    originals = np.flatnonzero(grouping.firsts(*(rows[name] for name in _ROW_IDENTITY)))
     return [reader.summary(rows, number) for number in originals.tolist()]
 
 

@@ -35,7 +35,9 @@ from summarystore._format.records import Call, Row
 from summarystore._kinds import ArrayLike, Kind, Value, value_of
 from summarystore._write.failures import CallSite, describe
 
-OPTIONS = frozenset({"at", "every", "stats_every", "when", "on_nonfinite", "wall_time"})
+OPTIONS = frozenset(
+    {"at", "every", "stats_every", "stats_axis", "when", "on_nonfinite", "wall_time"}
+)
 PADDING_ID = -1
 
 _MAX_DEPTH = 100
@@ -159,6 +161,7 @@ def check_call(
         values=values,
         known={name: control for name, control in controls.items() if name not in on_device},
         at=None if options["at"] is None else tuple(n for n in controls if n.startswith("at")),
+        stats_axis=None if options["stats_axis"] is None else int(options["stats_axis"]),
         ignores_inf=isinstance(options["on_nonfinite"], str),
         wall_time=None if options["wall_time"] is None else float(options["wall_time"]),
     )
@@ -172,6 +175,7 @@ def check_controls(
     at: Any = None,
     every: Any = 1,
     stats_every: Any = None,
+    stats_axis: Any = None,
     when: Any = None,
     on_nonfinite: Any = False,
     wall_time: Any = None,
@@ -195,6 +199,8 @@ def check_controls(
             controls[f"at{number}"] = _integer(
                 "`at`", place, tags, "an integer, or a tuple of them"
             )
+    if stats_axis is not None:
+        _check_stats_axis(stats_axis, stats_every, tags)
     if wall_time is not None and not (
         isinstance(wall_time, numbers.Real) and math.isfinite(wall_time)
     ):
@@ -203,6 +209,19 @@ def check_controls(
             "as a Python number, as time.time() gives them."
         )
     return controls
+
+
+def _check_stats_axis(axis: Any, stats_every: Any, tags: Sequence[str]) -> None:
+    if isinstance(axis, bool) or not isinstance(axis, int | np.integer):
+        raise TypeError(
+            f"`stats_axis` for {describe(tags)} is {axis!r:.80}. Pass one axis as a Python int. "
+            "Under jit it must be static, since it decides how many rows there are."
+        )
+    if stats_every is None:
+        raise ValueError(
+            f"`stats_axis` for {describe(tags)} has no effect, since no statistics are stored. "
+            "Pass `stats_every` too."
+        )
 
 
 def _is_untraced_float(given: Any) -> bool:
@@ -285,6 +304,7 @@ class WriteSpec:
         known: The controls that the host knows. They never go to the device, which might narrow
             them to 32 bits.
         at: The names of the controls that make up `at`, or None if the caller gave none.
+        stats_axis: The axis of the stored arrays that has a row of statistics for each index.
         ignores_inf: Whether only a NaN counts as non-finite.
         wall_time: The time that the caller asked to record.
         traced: The names of the other controls, which are the first operands of a detached write.
@@ -300,6 +320,7 @@ class WriteSpec:
     values: Sequence[Value]
     known: Controls
     at: tuple[str, ...] | None
+    stats_axis: int | None
     ignores_inf: bool
     wall_time: float | None
     traced: tuple[str, ...] = ()
@@ -376,18 +397,31 @@ class WriteSpec:
         """The statistics of the values that are on the host, if there are any."""
         if not (found := self._host_numbers()):
             return None
-        return StatisticsRows(
-            rows=tuple(self.row(tag, x.dtype, x.shape) for tag, x in found),
-            values=np.stack([stats.row(x) for _, x in found]),
-        )
+        rows, lines = [], []
+        for tag, x in found:
+            axis = self.statistics_axis(x.shape)
+            rows += self.rows(tag, x.dtype, x.shape, axis)
+            lines += map(stats.row, [x] if axis is None else np.moveaxis(x, axis, 0))
+        return StatisticsRows(rows=tuple(rows), values=np.stack(lines))
 
     def _host_numbers(self) -> list[tuple[str, np.ndarray]]:
         on_host = [value for value in self.values if isinstance(value.data, np.ndarray)]
         return [(value.tag, value.data) for value in on_host if value.holds_numbers]
 
-    def row(self, tag: str, dtype: np.dtype, shape: Shape) -> Row:
-        """Return what the log says of an array whose statistics it stores."""
-        return Row(tag=tag, dtype=dtype.name, shape=shape, ignores_inf=self.ignores_inf)
+    def statistics_axis(self, shape: Shape) -> int | None:
+        """Return `stats_axis` counted from the front, or None if such an array gets one row."""
+        axis = self.stats_axis
+        if axis is None or not -len(shape) <= axis < len(shape) or not shape[axis]:
+            return None
+        return axis % len(shape)
+
+    def rows(self, tag: str, dtype: np.dtype, shape: Shape, axis: int | None) -> list[Row]:
+        """Return what the log says of an array's statistics: in one row, or along an axis."""
+        row = Row(tag=tag, dtype=dtype.name, shape=shape, ignores_inf=self.ignores_inf)
+        if axis is None:
+            return [row]
+        rest = (*shape[:axis], *shape[axis + 1 :])
+        return [row.replace(shape=rest, at=(index,)) for index in range(shape[axis])]
 
     def call(
         self,

@@ -129,6 +129,7 @@ class Writer:
         at: Any = None,
         every: int | None = 1,
         stats_every: int | None = None,
+        stats_axis: int | None = None,
         when: Any = None,
         on_nonfinite: bool | str = False,
         wall_time: float | None = None,
@@ -147,6 +148,10 @@ class Writer:
             at: A position within the step, such as a layer: an integer or a tuple, traced or not.
             every: The arrays are stored at steps that are multiples of this, and at none if None.
             stats_every: Each array's statistics are stored at steps that are multiples of this.
+            stats_axis: Gives a row of statistics for each index of this axis, such as each layer of
+                stacked parameters or each example of a batch, and adds the index to the row's `at`.
+                The devices of a `shard_map` and the axes of `vmap` come first, as they are stored.
+                A negative axis counts from the end. An array without the axis gets one row.
             when: A bool, traced or not, without which nothing is due.
             on_nonfinite: Whether the arrays are stored at any other step too if one of them holds
                 a NaN or Inf, within the writer's `max_nonfinite`. "nan" ignores infinities.
@@ -170,7 +175,7 @@ class Writer:
         if target is not None:
             _raise_if_unusable(target, values)
             is_every_step = type(every) is int and every == 1
-            has_options = not (at is None and when is None)
+            has_options = not (at is None and when is None and stats_axis is None)
             has_checks = stats_every is not None or on_nonfinite is not False
             is_plain = is_every_step and not (is_traced or has_options or has_checks)
             if is_plain and _queue_floats(target, step, values, wall_time):
@@ -182,6 +187,7 @@ class Writer:
             at=at,
             every=every,
             stats_every=stats_every,
+            stats_axis=stats_axis,
             when=when,
             on_nonfinite=on_nonfinite,
             wall_time=wall_time,
@@ -204,6 +210,7 @@ class Writer:
         at: Any = None,
         every: int | None = 1,
         stats_every: int | None = None,
+        stats_axis: int | None = None,
         when: Any = None,
         on_nonfinite: bool | str = False,
         wall_time: float | None = None,
@@ -218,6 +225,10 @@ class Writer:
             at: A position within the step, such as a layer: an integer or a tuple, traced or not.
             every: The arrays are stored at steps that are multiples of this, and at none if None.
             stats_every: Each array's statistics are stored at steps that are multiples of this.
+            stats_axis: Gives a row of statistics for each index of this axis, such as each layer of
+                stacked parameters or each example of a batch, and adds the index to the row's `at`.
+                The devices of a `shard_map` and the axes of `vmap` come first, as they are stored.
+                A negative axis counts from the end. An array without the axis gets one row.
             when: A bool, traced or not, without which nothing is due.
             on_nonfinite: Whether `x` is stored at any other step too if it holds a NaN or Inf,
                 within the writer's `max_nonfinite`. "nan" ignores infinities. The gradient gets a
@@ -240,7 +251,7 @@ class Writer:
             ```
         """
         options = {"at": at, "every": every, "stats_every": stats_every, "when": when}
-        options |= {"on_nonfinite": on_nonfinite, "wall_time": wall_time}
+        options |= {"on_nonfinite": on_nonfinite, "wall_time": wall_time, "stats_axis": stats_axis}
         self.write(step, {tag: x}, **options)
         if grad and _arrays.tracing():
             from summarystore._jax import primitive
@@ -273,7 +284,7 @@ class Writer:
             include: One or more globs for the paths within the model that are recorded.
             exclude: One or more globs for the paths that are left out.
             grad: Whether each output's gradient is recorded too, as `<prefix>/<path>/grad`.
-            **options: Those of `write`, such as `every` and `stats_every`.
+            **options: Those of `write`, such as `every`, `stats_every` and `stats_axis`.
 
         Returns:
             An object to call, or to `apply`, as you would the model.

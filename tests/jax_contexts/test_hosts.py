@@ -88,6 +88,9 @@ _JOB = """
         layers = jit(layers)
         for step in range(2):
             layers(step, x)
+        by_row = lambda x: writer.write(0, {"rows": x}, every=None, stats_every=1, stats_axis=0)
+        jit(by_row)(x)
+        by_row(x)
         f = jax.pmap(ss.collect(lambda v: writer.tap(0, "pmap", v)))
         f(np.array([2 * rank, 2 * rank + 1]))[1].store()
 """
@@ -233,6 +236,7 @@ def test_sharded_layers_and_their_statistics_are_stored_once(job):
     first, second = reader.summaries(tag="x")
     np.testing.assert_array_equal([first.read(), second.read()], [X + 1, X + 2])
     assert reader.statistics("x")["min"].tolist() == [1, 2, 1, 2]
+    assert reader.statistics("rows")["max"].tolist() == X[:, -1].tolist() * 2
     assert reader.get("pmap", 0).read().tolist() == [0, 1, 2, 3]
     assert reader.losses == []
 
