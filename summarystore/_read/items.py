@@ -52,6 +52,12 @@ class Items(Sequence[Any]):
 
     Attributes:
         summaries: The summaries that hold the items.
+
+    Example:
+        ```python
+        items = ss.Reader("runs/eval").items("out")
+        worst = items[items.fields["psnr"].argmin()]
+        ```
     """
 
     def __init__(self, rows: SelectedRows) -> None:
@@ -81,7 +87,17 @@ class Items(Sequence[Any]):
         return summary.read(item) if summary.batch else summary.read()
 
     def locate(self, index: int) -> tuple[Summary, int]:
-        """Return the summary that holds an item, and the item's position in it."""
+        """Return the summary that holds an item, and the item's position in it.
+
+        Args:
+            index: The item's position in this sequence.
+
+        Example:
+            ```python
+            summary, position = items.locate(0)
+            png = summary.encoded(position)
+            ```
+        """
         index = checked_index(index, len(self))
         index = index if self._kept is None else self._kept.item(index)
         number = int(self._starts.searchsorted(index, "right")) - 1

@@ -110,19 +110,36 @@ class Reader:
         return self.log.refresh()
 
     def runs(self) -> list[str]:
-        """Return the names of the runs, sorted."""
+        """Return the names of the runs, sorted. Each is a folder's path from the reader's own."""
         return list(self.log.runs)
 
     def tags(self, run: Patterns = None) -> list[str]:
-        """Return the tags of `run`, or of all runs, sorted."""
+        """Return the tags, sorted. Those of which only statistics were kept are among them.
+
+        Args:
+            run: A run, a glob or several. By default, all runs.
+        """
         return sorted(lookup.tags_of(self._runs(run)))
 
     def describe(self, run: Patterns = None) -> list[TagInfo]:
-        """Return a `TagInfo`, with a count and a range of steps, for each run, tag and kind."""
+        """Return a `TagInfo`, with a count and a range of steps, for each run, tag and kind.
+
+        Args:
+            run: A run, a glob or several. By default, all runs.
+        """
         return [info for index in self._runs(run) for info in index.cached(contents.describe_run)]
 
     def status(self, run: str | None = None) -> RunStatus:
-        """Return a run's jobs, how much they abandoned, and how the run ends."""
+        """Return a run's jobs, how much they abandoned, and how the run ends.
+
+        Args:
+            run: The run, if there are several.
+
+        Example:
+            ```python
+            first_attempt = reader.scalars("loss", job=reader.status().jobs[0])
+            ```
+        """
         return self.log.status(self._only(run))
 
     def steps(
@@ -553,7 +570,14 @@ class Reader:
         return items.intact_names(Selection().rows(self.log.runs[name], [tag]))
 
     def hparams(self, run: str | None = None) -> dict[str, Any]:
-        """Return a run's settings, with nested names joined by dots. Later values win."""
+        """Return a run's settings, with nested names joined by dots. Later values win.
+
+        They come from `HParams`, from other writers' hparams, and from the texts "args" and
+        "model_config" that the Hugging Face trainer writes.
+
+        Args:
+            run: The run, if there are several.
+        """
         found: dict[str, Any] = {}
         texts = Selection(tags=list(dialects.TRAINER_TEXTS), kinds=_kinds.Text.kind)
         for each in measures.list_summaries(texts.rows(self._only(run))):

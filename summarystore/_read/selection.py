@@ -183,23 +183,23 @@ class Selection:
         )
 
     def has_run(self, run: str) -> bool:
-        """Return whether the run of this name is selected."""
+        """Return whether `run`, the name of a run, is selected."""
         return matcher(self.runs)(run)
 
     def has_tag(self, tag: str) -> bool:
-        """Return whether this tag is selected, and not excluded."""
+        """Return whether `tag` is selected, and not excluded."""
         return matcher(self.tags)(tag) and not matcher(self.exclude)(tag)
 
     def has_kind(self, kind: str) -> bool:
-        """Return whether this kind is selected."""
+        """Return whether `kind`, such as "image", is selected."""
         return matcher(self.kinds)(kind)
 
     def has_step(self, step: int) -> bool:
-        """Return whether this step is selected."""
+        """Return whether `step` is selected."""
         return self.steps is None or any(int(step) in steps for steps in self.steps)
 
     def has_steps(self, steps: np.ndarray) -> np.ndarray:
-        """Return a mask of the selected steps in an array of int64."""
+        """Return a mask of those of `steps`, an array of int64, that are selected."""
         found = self._covers(steps, steps)
         for strided in self._strided:
             inside = (steps >= strided.start) & (steps <= strided.stop - 1)
@@ -262,11 +262,11 @@ class Selection:
         return [composed(field) for field in dict.fromkeys(used) if field not in _OWN_COLUMNS]
 
     def has_fields(self, fields: Iterable[str]) -> bool:
-        """Return whether these fields include all that `where` and `sort` need."""
+        """Return whether the names in `fields` include all that `where` and `sort` need."""
         return set(self.fields) <= set(map(composed, fields))
 
     def has_names(self, names: Collection[str | None]) -> np.ndarray:
-        """Return a mask of the selected item names. No pattern matches an item without a name."""
+        """Return a mask of the selected among these items' `names`. No pattern matches None."""
         if self.names is None:
             return np.ones(len(names), bool)
         match = matcher(tuple(map(composed, self.names)))

@@ -189,7 +189,9 @@ class Summary:
         Raises:
             CorruptDataError: One of those chunks is damaged or missing.
             ValueError: The items that `index` picks differ in size. Read them one at a time.
-            SummaryStoreError: This is a row of statistics, whose array was not kept.
+            SummaryStoreError: This is a row of statistics, whose array was not kept, or another
+                writer's file that is too large to decode or of an unknown format. `encoded` gives
+                such a file.
         """
         return self._body.read(index)
 
@@ -218,7 +220,11 @@ class Summary:
         return self._ordinary_file(self._position(item))[1]
 
     def extension(self, item: int | str = 0) -> str:
-        """Return the extension of the file that `encoded(item)` gives, such as ".png"."""
+        """Return the extension of the file that `encoded(item)` gives, such as ".png".
+
+        Args:
+            item: The item's position in the batch, or its name.
+        """
         number = self._position(item)
         extension, *_ = self._body.files(number) or (".npy",)
         if extension != ".npy" and registry.is_outside(self.kind):
@@ -285,7 +291,12 @@ class Arrays(Mapping[str, np.ndarray]):
         return np.fromiter(map(member.read, items), object, len(items))
 
     def read(self, name: str, index: Any = ...) -> np.ndarray:
-        """Read a part of one array, as `Summary.read` does of the main one."""
+        """Read a part of one array, as `Summary.read` does of the main one.
+
+        Args:
+            name: One of this mapping's keys.
+            index: Any numpy index. Only the chunks that it touches are fetched.
+        """
         return self._member(name).read(index)
 
     def _member(self, name: str) -> Body:
