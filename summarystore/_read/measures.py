@@ -47,12 +47,26 @@ def statistics_blocks(rows: SelectedRows, *, every_entry: bool = False) -> Itera
 
 def statistics_columns(selected: Sequence[SelectedRows], labels: Sequence[str]) -> Columns:
     """Return the `labels` and the `PUBLIC` columns of these runs' `statistics_blocks`."""
-    parts = []
+    found: Columns = {}
     for rows in selected or [Selection().rows(RunIndex("").extend([], hide_incomplete=False))]:
         for part in map(_Merged.columns, _merged(rows)):
             part["run"] = grouping.repeated(rows.run, len(part["step"]))
-            parts.append({name: part[name] for name in (*labels, *PUBLIC)})
-    return concatenate(parts)
+            _append(found, {name: part[name] for name in (*labels, *PUBLIC)})
+            part.clear()  # Before the next one is made.
+    return found
+
+
+def _append(columns: Columns, more: Columns) -> None:
+    """Grow the columns in place. Joining all the parts at the end would take twice the memory."""
+    if not columns:
+        columns.update({name: np.array(column) for name, column in more.items()})
+        return
+    grouping.same_width([columns, more], "at", NO_POSITION)
+    for name, added in more.items():
+        length = len(columns[name])
+        # Nothing else refers to these arrays yet, but a profiler or debugger would fail the check.
+        columns[name].resize((length + len(added), *added.shape[1:]), refcheck=False)
+        columns[name][length:] = added
 
 
 def list_summaries(rows: SelectedRows, *, statistics: bool = False) -> Summaries:

@@ -129,7 +129,7 @@ class StatisticsReader:
             order = order[grouping.firsts(*(rows[name] for name in _ROW_IDENTITY))[order]]
         if self._rows.selection.latest:
             order = order[grouping.lasts(*(rows[name][order] for name in ("step", "tag", "at")))]
-        return {name: column.take(order, axis=0) for name, column in rows.items()}
+        return {name: rows.pop(name).take(order, axis=0) for name in _ROW}
 
     def _read_blocks(self, blocks: np.ndarray) -> Iterator[Columns]:
         for first in range(0, len(blocks), _BLOCKS_AT_ONCE):

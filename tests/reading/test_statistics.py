@@ -202,6 +202,18 @@ def test_any_selection_of_rows_is_what_a_list_of_the_writes_gives(tmp_path, monk
             assert [s.step for s in first_nonfinite(rows)][:1] == first
 
 
+def test_statistics_that_are_read_in_many_windows_join_up(tmp_path, monkeypatch):
+    monkeypatch.setattr("summarystore._read.statistics._WINDOW_ROWS", 1)
+    with ss.Writer(tmp_path) as writer:
+        for step, at in enumerate([None, None, 4, (5, 6), None]):
+            writer.write(step, {f"x{step}": np.full(2, step)}, at=at, every=None, stats_every=1)
+            writer.flush()
+    found = ss.Reader(tmp_path).statistics(run="*")
+    assert (found["max"].tolist(), found["run"].tolist()) == ([0, 1, 2, 3, 4], ["."] * 5)
+    assert found["tag"].tolist() == ["x0", "x1", "x2", "x3", "x4"]
+    assert found["at"].tolist() == [[-1, -1], [-1, -1], [4, -1], [5, 6], [-1, -1]]
+
+
 def test_thinning_keeps_the_first_and_last_step_of_rows_and_of_arrays(tmp_path):
     with ss.Writer(tmp_path) as writer:
         for step in range(1, 10):

@@ -107,7 +107,8 @@ def _size(folder: Path) -> int:
 def statistics(folder: Path, tags: int, steps: int) -> None:
     if not folder.exists():
         write_statistics(folder, tags, steps)
-    print(f"{tags:,} tags x {steps:,} steps: {_size(folder) / tags / steps:.1f} bytes a row\n")
+    print(f"{tags:,} tags x {steps:,} steps: {_size(folder) / tags / steps:.1f} bytes a row")
+    print(f"The nine columns of all tags' `statistics` are {tags * steps * 72 / 1e6:,.0f} MB.\n")
     print("| Work | CPU | Memory | Bytes read |\n|---|---|---|---|")
     works = {
         "`statistics` of all tags": "(r := Reader(path)).statistics(r.tags())",
