@@ -212,7 +212,7 @@ def test_small_images_that_claim_much_together_are_refused(tmp_path):
     cells = [b"1", b"1", bytes(data)]
     summary = only(tmp_path, tensor("clips", "DT_STRING", [999], "images", string_val=cells))
     for attempt in summary.read, lambda: summary.arrays.read("frames", 0):
-        with pytest.raises(ss.CorruptDataError, match="limit"):
+        with pytest.raises(ss.SummaryStoreError, match="limit for decoding"):
             attempt()
 
 
