@@ -3,8 +3,9 @@
 Under a trace, `primitive` stages a write as one JAX primitive, with a rule for each transformation.
 Its arrays then leave the device in one of two ways:
 
-- As outputs of the program. `jit` has `rewrite` turn each staged write into a `Pending`, and
-  `pending` queues those and fetches what was due. An eager write is a `Pending` too.
+- As outputs of the program. `jit` has `rewrite` turn each staged write into a `Pending`, with what
+  `steps` knows of its step. `pending` queues those and fetches what was due. An eager write is a
+  `Pending` too.
 - By a call from the compiled code to the host, which `callback` places. This serves `jax.jit`.
 
 Both end in `unbatch`, which undoes `vmap` and sharding, and makes a `Write` for the queue.

@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import ClosedJaxpr, Jaxpr, Primitive
 
@@ -266,11 +267,22 @@ def _while(body_of: BodyOf, params: Mapping[str, Any], *operands: Any) -> list[A
     # The operands are the test's constants, then the body's, and then the carry.
     body_start = params["cond_nconsts"]
     carry_start = body_start + params["body_nconsts"]
-    return lax.while_loop(
-        lambda carry: test(*operands[:body_start], *carry)[0],
-        lambda carry: list(body(*operands[body_start:carry_start], *carry)),
-        list(operands[carry_start:]),
-    )
+
+    def goes_on(carry: list[Any]) -> Any:
+        return test(*operands[:body_start], *carry)[0]
+
+    def step(carry: list[Any]) -> list[Any]:
+        results = list(body(*operands[body_start:carry_start], *carry))
+        if not (lanes := range(params["cond_jaxpr"].out_avals[0].ndim)):
+            return results
+        # vmap has given the test an answer for each lane, and a lane that has finished stays put.
+        flags = goes_on(carry)
+        return [
+            lax.select(lax.broadcast_in_dim(flags, new.shape, lanes), new, old)
+            for new, old in zip(results, carry, strict=True)
+        ]
+
+    return lax.while_loop(lambda carry: jnp.any(goes_on(carry)), step, list(operands[carry_start:]))
 
 
 def _cond(body_of: BodyOf, params: Mapping[str, Any], index: Any, *operands: Any) -> list[Any]:

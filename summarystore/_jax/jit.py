@@ -4,12 +4,21 @@ A callback slows every step, whether or not a write is due, and keeps a program 
 exported. An output does neither. Both functions here trace the user's function, and have `rewrite`
 evaluate it again. That gives the results and a `PendingWrites`, which `jit` stores by itself and
 `collect` returns.
+
+On its way a write meets one type for each scale:
+
+    WriteSpec      a call in the code, with all that is static in it
+    Pending        that call's executions in one program. An `Outgoing` names each of its arrays
+    OutputPlan     the `Pending`s of a program. It is made once, when the program is traced
+    PendingWrites  that plan and the arrays of one run, as a pytree that a program can return
+    Write          one execution, on the host
 """
 
 import dataclasses
 import functools
 import math
 import os
+import sys
 import types
 import weakref
 from collections.abc import Callable, Mapping, Sequence
@@ -22,14 +31,18 @@ from jax import jit as _jax_jit
 
 from summarystore._arrays import is_tracer, tracing
 from summarystore._errors import SummaryStoreError, warn
-from summarystore._jax import jaxprs, rewrite, sharding
+from summarystore._jax import jaxprs, rewrite, sharding, steps
 from summarystore._jax.pending import OutputPlan, StackAxis
-from summarystore._write.model import is_multiple
+from summarystore._write.failures import describe
+from summarystore._write.model import WriteSpec, is_multiple
 
 _Argument = tuple[int | str, int]
 """A position or a keyword, and the number of a leaf of the pytree that is passed there."""
 
+_PERIODS = ("every", "stats_every")
+
 _config: Any = jax.config
+_warned_unstored: weakref.WeakSet[WriteSpec] = weakref.WeakSet()
 
 
 def jit(function: Callable[..., Any] | None = None, /, **options: Any) -> Any:
@@ -40,8 +53,11 @@ def jit(function: Callable[..., Any] | None = None, /, **options: Any) -> Any:
 
     Pass the step as a Python or numpy integer, and hand it to `write` unchanged. The host then
     knows what is due, and steps at which a write is not due run a program without it. With
-    `on_nonfinite`, or with a step or `when` on the device, every step reserves memory for all that
-    it might write.
+    `keep` or `on_nonfinite`, or with a step or `when` on the device, every step reserves memory for
+    all that it might write.
+
+    Like `jax.jit`, it does not change its arguments in place. For a flax nnx step that does, use
+    `collect` inside `nnx.jit`.
 
     Args:
         function: The function to compile. Leave it out to get a decorator with `options`.
@@ -49,6 +65,10 @@ def jit(function: Callable[..., Any] | None = None, /, **options: Any) -> Any:
 
     Returns:
         A function with the same arguments and results, and with `lower`, `trace` and `eval_shape`.
+
+    Raises:
+        OverflowError: At a call, a step is computed from a numpy argument that needs over 32 bits.
+        TypeError: At a call, the function changes nnx parameters in place and does not return them.
 
     Example:
         ```python
@@ -63,8 +83,8 @@ def jit(function: Callable[..., Any] | None = None, /, **options: Any) -> Any:
     return functools.partial(jit, **options) if function is None else Jitted(function, options)
 
 
-class _NewPeriodsError(Exception):
-    """A trace has found writes that the choice of its program did not take into account."""
+class _NewArgumentsError(Exception):
+    """A trace has found uses of the arguments that the host did not take into account."""
 
 
 class Jitted:
@@ -73,11 +93,20 @@ class Jitted:
     A call runs the program of the longest period that is due, which is its *level*. That program
     has the writes of all shorter periods too, and the host passes over those that are not due. So
     the number of programs is small, and all hosts choose alike, by the step alone.
+
+    Say a step writes "loss" at every step, "grad" every 10 and "params" every 25:
+
+        step  level  the program has      the host stores
+        7     1      loss                 loss
+        20    10     loss, grad           loss, grad
+        25    25     loss, grad, params   loss, params
+        50    25     loss, grad, params   loss, grad, params
     """
 
     def __init__(self, function: Callable[..., Any], options: Mapping[str, Any]) -> None:
         functools.update_wrapper(self, function, updated=())
         self._function, self._options = function, options
+        function = _refusing_lost_updates(function)
         self._plain: Any = _jax_jit(function, **options)
         # All programs call this jit, whose cache lets them share one trace of the function.
         static = {n: options[n] for n in ("static_argnums", "static_argnames") if n in options}
@@ -86,21 +115,25 @@ class Jitted:
         self._programs: dict[tuple[int, tuple[_Argument, ...]], Any] = {}
         # These are the arguments that are a step or a writer, in any trace so far.
         self._periods: dict[_Argument, list[int]] = {}
+        # These are the arguments from which the device computes a step, and a tag written at it.
+        self._narrowed: dict[_Argument, str] = {}
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if tracing() or _config.jax_disable_jit:
             return self._plain(*args, **kwargs)
         while True:
+            for argument, tag in self._narrowed.items():
+                _check_fits(_leaf_at(argument, args, kwargs), tag)
             level, on_host = 1, {}
             for argument, periods in self._periods.items():
-                if (number := _integer_at(argument, args, kwargs)) is not None:
+                if (number := _host_integer(_leaf_at(argument, args, kwargs))) is not None:
                     on_host[argument] = number
                     level = max([level, *[p for p in periods if is_multiple(number, p)]])
             key = level, tuple(on_host)
             program = self._programs.get(key) or self._program(*key)
             try:
                 result, pending = program(*args, **kwargs)
-            except _NewPeriodsError:  # Nothing has run yet, so choose again.
+            except _NewArgumentsError:  # Nothing has run yet, so choose again.
                 continue
             self._programs[key] = program
             if pending is not None:
@@ -112,7 +145,7 @@ class Jitted:
         program = self._programs.setdefault((1, ()), self._program(1, ()))
         try:
             return _Stage(program.trace(*args, **kwargs))
-        except _NewPeriodsError:
+        except _NewArgumentsError:
             return self.trace(*args, **kwargs)
 
     def lower(self, *args: Any, **kwargs: Any) -> Any:
@@ -138,14 +171,14 @@ class Jitted:
         @functools.wraps(self._function, updated=())
         def program(*args: Any, **kwargs: Any) -> Any:
             jaxpr, rebuild = jaxprs.trace(lambda: self._traced(*args, **kwargs))
-            scalars = {
+            integers = {
                 id(leaf): (key, number)
                 for key, tree in (*enumerate(args), *kwargs.items())
                 for number, leaf in enumerate(jax.tree.leaves(tree))
-                if is_tracer(leaf) and not leaf.ndim
+                if is_tracer(leaf) and jnp.issubdtype(leaf.dtype, jnp.integer)
             }
-            origins = rewrite.origins_in(jaxpr, (), [scalars.get(id(x)) for x in jaxpr.consts])
-            self._learn(set(rewrite.periods(jaxpr, origins)))
+            origins = steps.origins_in(jaxpr, (), [integers.get(id(x)) for x in jaxpr.consts])
+            self._learn(jaxpr, origins)
             results, plan, arrays = rewrite.evaluate(jaxpr, origins, on_host, level)
             return rebuild(results), plan and PendingWrites.of(plan, arrays)
 
@@ -154,26 +187,81 @@ class Jitted:
             options["out_shardings"] = options["out_shardings"], None
         return _jax_jit(program, **options)
 
-    def _learn(self, found: set[tuple[Any, int]]) -> None:
+    def _learn(self, jaxpr: Any, origins: steps.Origins) -> None:
         """Give up the trace that is under way if it shows a step or a period that was not known."""
         known = {(argument, n) for argument, periods in self._periods.items() for n in periods}
-        if found - known:
+        found: set[tuple[Any, int]] = set()
+        unchanged = set()
+        for spec, arguments in steps.output_writes(jaxpr, origins):
+            found |= {(argument, 1) for argument in arguments.values()}
+            if "step" in arguments:
+                unchanged.add(spec)
+                found |= {(arguments["step"], spec.known.get(n) or 1) for n in _PERIODS}
+        labels = {variable: frozenset([argument]) for variable, argument in origins.items()}
+        narrowed: dict[Any, str] = {
+            argument: spec.tags[0]
+            for spec, sources in steps.step_sources(jaxpr, labels)
+            for argument in (() if spec in unchanged else sources)
+        }
+        if found - known or narrowed.keys() - self._narrowed:
             periods: dict[_Argument, list[int]] = {}
             for argument, period in sorted(found | known, key=repr):
                 periods.setdefault(argument, []).append(period)
-            self._periods = periods
-            raise _NewPeriodsError
+            self._periods, self._narrowed = periods, self._narrowed | narrowed
+            raise _NewArgumentsError
 
 
-def _integer_at(argument: _Argument, args: Sequence[Any], kwargs: Mapping[str, Any]) -> int | None:
-    """Return the leaf of the arguments at this place, if it is an integer on the host."""
+def _leaf_at(argument: _Argument, args: Sequence[Any], kwargs: Mapping[str, Any]) -> object:
     key, number = argument
     tree = kwargs.get(key) if isinstance(key, str) else args[key] if key < len(args) else None
     leaves = [tree] if type(tree) is int else jax.tree_util.tree_leaves(tree)
-    leaf = leaves[number] if number < len(leaves) else None
+    return leaves[number] if number < len(leaves) else None
+
+
+def _host_integer(leaf: object) -> int | None:
     if isinstance(leaf, np.generic | np.ndarray) and not leaf.ndim and leaf.dtype.kind in "iu":
         return int(leaf)
     return leaf if type(leaf) is int else None
+
+
+def _check_fits(leaf: object, tag: str) -> None:
+    """Raise if JAX would change a numpy integer on its way in. It does raise for a Python int."""
+    if isinstance(leaf, np.generic | np.ndarray) and leaf.dtype.kind in "iu":
+        given = np.asarray(leaf)
+        changed = given[given.astype(jax.dtypes.canonicalize_dtype(given.dtype)) != given]
+        if changed.size:
+            raise OverflowError(
+                f"The step of {tag!r} is computed on the device from an argument that holds "
+                f"{changed[0]}, which JAX would cut to 32 bits. Pass the step itself as a numpy "
+                "int64 and hand it to write() unchanged, count in larger units, or enable x64."
+            )
+
+
+def _refusing_lost_updates(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Return `function`, made to raise if it updates nnx parameters that its caller never gets.
+
+    nnx objects pass through `jax.jit` as copies, so such a step would log and never train.
+    """
+
+    @functools.wraps(function, updated=())
+    def checked(*args: Any, **kwargs: Any) -> Any:
+        if (nnx := sys.modules.get("flax.nnx")) is None:
+            return function(*args, **kwargs)
+        nodes = jax.tree.leaves((args, kwargs), lambda node: isinstance(node, nnx.Param))
+        parameters = [node for node in nodes if isinstance(node, nnx.Param)]
+        before = jax.tree.leaves(parameters)
+        result = function(*args, **kwargs)
+        changed = set(map(id, jax.tree.leaves(parameters))).difference(map(id, before))
+        if changed and changed.isdisjoint(map(id, jax.tree.leaves(result))):
+            raise TypeError(
+                f"{getattr(function, '__name__', 'The function')} updates nnx parameters in place. "
+                "summarystore.jit, like jax.jit, works on copies, so the model would never train. "
+                "Compile it with nnx.jit(summarystore.collect(f)) and store() its second result, "
+                "or return the model and the optimizer."
+            )
+        return result
+
+    return checked
 
 
 class _Stage:
@@ -211,7 +299,8 @@ def collect(function: Callable[..., Any]) -> Callable[..., tuple[Any, "PendingWr
         function: A function that calls `Writer.write` or `Writer.tap`.
 
     Returns:
-        A function that returns `(result, pending)`. Nothing is written until `pending.store()`.
+        A function that returns `(result, pending)`. Nothing is written until `pending.store()`,
+        so a `pending` that is dropped without that gives a `RuntimeWarning`.
 
     Example:
         ```python
@@ -242,7 +331,7 @@ def collect(function: Callable[..., Any]) -> Callable[..., tuple[Any, "PendingWr
             return rebuild(results)
 
         result = jaxprs.with_nnx_state(run, lambda a: function(*a[0], **a[1]), (args, kwargs))
-        return result, pending
+        return result, pending.expecting_store()
 
     return collected
 
@@ -262,12 +351,28 @@ class _Collected:
     manual: tuple[StackAxis, ...]
 
 
+_ELSEWHERE = _Collected(plan=OutputPlan(pendings=(), count=0), ndim=0, manual=())
+"""Stands for the writes of a program that another process has exported."""
+
+
 @jax.tree_util.register_pytree_node_class
 class PendingWrites:
     """The writes that one call of a function has made, as a pytree of arrays."""
 
     def __init__(self, collected: _Collected | None, arrays: Sequence[Any]) -> None:
         self._collected, self.arrays = collected, list(arrays)
+        self._complaint: weakref.finalize | None = None
+
+    def expecting_store(self) -> "PendingWrites":
+        """Have this warn if it is dropped, or left at exit, before it is stored or passed on."""
+        if self._collected is not None and self._collected is not _ELSEWHERE:
+            spec = self._collected.plan.pendings[0].spec
+            self._complaint = weakref.finalize(self, _warn_unstored, spec)
+        return self
+
+    def _withdraw_complaint(self) -> None:
+        if self._complaint is not None:
+            self._complaint.detach()
 
     @classmethod
     def of(cls, plan: OutputPlan, arrays: Sequence[jax.Array]) -> "PendingWrites":
@@ -280,7 +385,8 @@ class PendingWrites:
 
         Raises:
             TypeError: It is called inside a traced function.
-            SummaryStoreError: The writes were collected inside a `shard_map`.
+            SummaryStoreError: The writes were collected inside a `shard_map`, or by a program
+                that another process has exported.
         """
         if any(map(is_tracer, self.arrays)):
             raise TypeError("store() is for the host. Return `pending` from the traced function.")
@@ -290,23 +396,42 @@ class PendingWrites:
         """Store the writes, given the values of the arguments that the host knows."""
         if (collected := self._collected) is None:
             return
+        if collected is _ELSEWHERE:
+            raise SummaryStoreError(
+                "These writes cannot be stored, since their writers stayed in the process that "
+                "exported the program. Export it in this process, or leave out store()."
+            )
+        self._withdraw_complaint()
         plan, arrays = collected.plan, self.arrays
         with jax.transfer_guard("allow"):
             if not isinstance(arrays[0], jax.Array):
                 arrays = [jnp.asarray(array) for array in arrays]
             if arrays[0].ndim > collected.ndim or collected.manual:
                 plan, arrays = _under_outer_axes(collected, arrays)
-            plan.submit([*arrays, *reversed(on_host)])
+            plan.submit([*on_host, *arrays])
 
     def tree_flatten(self) -> tuple[list[Any], _Collected | None]:
+        self._withdraw_complaint()  # Whoever takes it apart makes another one, or has its arrays.
         return self.arrays, self._collected
 
     @classmethod
     def tree_unflatten(cls, collected: _Collected | None, arrays: Sequence[Any]) -> "PendingWrites":
-        return cls(collected, arrays)
+        pending = cls(collected, arrays)
+        has_run = pending.arrays and isinstance(arrays[0], jax.Array) and not is_tracer(arrays[0])
+        return pending.expecting_store() if has_run else pending
 
     def __repr__(self) -> str:
         return f"<summarystore pending writes in {len(self.arrays)} array(s)>"
+
+
+def _warn_unstored(spec: WriteSpec) -> None:
+    if spec not in _warned_unstored:
+        _warned_unstored.add(spec)
+        warn(
+            f"Writes that summarystore.collect returned were dropped: {describe(spec.tags)} "
+            f"from {spec.call_site.file}:{spec.call_site.line}. Call pending.store() after each "
+            "call of the step."
+        )
 
 
 def _under_outer_axes(collected: _Collected, arrays: list[Any]) -> tuple[OutputPlan, list[Any]]:
@@ -326,7 +451,7 @@ def _under_outer_axes(collected: _Collected, arrays: list[Any]) -> tuple[OutputP
         arrays = multihost_utils.host_local_array_to_global_array(arrays, mesh, jax.P("all"))
     lengths = added[: len(added) - len(manual)]
     loops = [
-        StackAxis(length=length, stride=plan.count * math.prod(lengths[i + 1 :]))
+        StackAxis(length=length, stride=plan.count * math.prod(lengths[i + 1 :]), may_be_steps=True)
         for i, length in enumerate(lengths)
     ]
     stacked = OutputPlan(
@@ -351,9 +476,7 @@ def _to_token(collected: _Collected | None) -> bytes:
 
 
 def _from_token(token: bytes) -> _Collected | None:
-    if token and token not in _exported:
-        warn("This program's writers stayed in the process that exported it, so it stores nothing.")
-    return _exported.get(token)
+    return _exported.get(token, _ELSEWHERE) if token else None
 
 
 jax.export.register_pytree_node_serialization(

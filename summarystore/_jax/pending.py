@@ -42,11 +42,14 @@ class StackAxis:
         length: The number of iterations or devices.
         mesh_axis: The name of the mesh axis, or None for a loop.
         stride: How many executions one iteration holds. It is negative if the loop runs backwards.
+        may_be_steps: Whether the step of a write may change along it. Where it does, the loop is
+            not one over layers, and adds nothing to `at`.
     """
 
     length: int
     mesh_axis: str | None = None
     stride: int = 0
+    may_be_steps: bool = False
 
 
 @dataclasses.dataclass(kw_only=True, eq=False)
@@ -110,6 +113,16 @@ class Pending:
         """Return the place in the program's order of the execution at a position of the loops."""
         return self.offset + sum(i * loop.stride for i, loop in zip(at, self.loops, strict=True))
 
+    def layer_loops(self, steps: Any) -> list[bool]:
+        """Return for each loop whether it adds to `at`, given the steps of all executions."""
+        if not np.ndim(steps):
+            return [True] * len(self.loops)
+        steps = steps.reshape(*[loop.length for loop in self.loops], -1)
+        return [
+            not (loop.may_be_steps and (loop.length == 1 or np.diff(steps, axis=axis).any()))
+            for axis, loop in enumerate(self.loops)
+        ]
+
     def axes_in_order(self) -> list[int]:
         """Return the numbers of its axes: the loops, then the mesh axes in the mesh's order."""
         names = [axis.mesh_axis for axis in self.axes]
@@ -145,14 +158,14 @@ class Pending:
         )
 
 
-def take_arrays(pendings: Sequence[Pending]) -> list[jax.Array]:
-    """Number the arrays that have no number yet, let go of them, and return them."""
+def take_arrays(pendings: Sequence[Pending], first: int = 0) -> list[jax.Array]:
+    """Number the arrays that have no number yet from `first`, let go of them, and return them."""
     arrays: list[jax.Array] = []
     for pending in pendings:
         for each in pending.small_arrays() + pending.value_arrays():
             if each.array is not None:
                 arrays.append(each.array)
-                each.array, each.number = None, len(arrays) - 1
+                each.array, each.number = None, first + len(arrays) - 1
     return arrays
 
 
@@ -417,13 +430,15 @@ class _Fetch:
             if not _any(wanted):
                 continue
             varying = {name: x for name, x in table.items() if isinstance(x, np.ndarray)}
+            is_layer = pending.layer_loops(table["step"])
             for row, at in enumerate(itertools.product(*[range(x.length) for x in pending.loops])):
                 if np.ndim(wanted) and not wanted[row].any():
                     continue
                 controls = table | {name: column[row] for name, column in varying.items()}
+                layers = tuple(itertools.compress(at, is_layer))
                 for group in unbatch.lane_groups(pending.spec, pending.lanes, controls):
                     if target := self._target_of(group):
-                        for write in self._writes_of(target, pending, at, group):
+                        for write in self._writes_of(target, pending, at, layers, group):
                             yield pending.offset_at(at), target, write
 
     def _controls(self, pending: Pending) -> dict[str, Any]:
@@ -486,9 +501,9 @@ class _Fetch:
         return queue.resolve(group.controls["writer"], group.spec.tags)
 
     def _writes_of(
-        self, target: WriteQueue, pending: Pending, at: Shape, group: LaneGroup
+        self, target: WriteQueue, pending: Pending, at: Shape, layers: Shape, group: LaneGroup
     ) -> Iterator[Write]:
-        """Yield this host's part of one call.
+        """Yield this host's part of the call at a position of the loops, of which `layers` count.
 
         In a call that hosts share, the arrays that only this host has make a second `Write`. It
         names the host, so that a reader does not take them for shards of the others' arrays.
@@ -531,7 +546,7 @@ class _Fetch:
             )
             if write.values or write.statistics:
                 call = write.call.replace(
-                    at=at if spec.at is None else write.call.at,
+                    at=layers if spec.at is None else write.call.at,
                     host=jax.process_index() if is_shared and is_own else 0,
                 )
                 yield dataclasses.replace(write, call=call)

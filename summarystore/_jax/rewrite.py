@@ -9,10 +9,10 @@ belongs. What is left to do is to carry arrays out of the higher-order primitive
 - A `cond` gives every branch the outputs of all branches, and a flag for the one that was taken.
 - A `shard_map` stacks them by device.
 - An inner `jit`, a remat or a custom derivative is inlined.
-- A `while_loop` has no length to stack by, so its writes stay callbacks.
+- A `while_loop` has no length to stack by, so its writes stay callbacks. So do those of a `scan`
+  over many steps.
 
-The last part of the module follows the function's arguments to the writes. If a write's step is an
-argument that the host knows, the host can choose a program without the writes that are not due.
+`steps` says which of these an equation is, and which of a write's controls the host knows.
 """
 
 import dataclasses
@@ -20,35 +20,30 @@ import functools
 import logging
 import math
 import weakref
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.extend.core import JaxprEqn, Var
+from jax.extend.core import JaxprEqn
 from jax.sharding import PartitionSpec
 
+from summarystore._arrays import is_tracer
 from summarystore._errors import warn
-from summarystore._jax import compat, control_flow, jaxprs, order, reduce
+from summarystore._jax import compat, control_flow, jaxprs, order, reduce, steps
 from summarystore._jax.pending import Outgoing, OutputPlan, Pending, StackAxis, take_arrays
-from summarystore._jax.primitive import write_p
+from summarystore._jax.primitive import with_controls, write_p
+from summarystore._jax.steps import Inner, Origins
 from summarystore._write import queue
-from summarystore._write.model import WriteSpec
+from summarystore._write.model import Controls, Flag, WriteSpec
 
-Origins = Mapping[Var, Hashable]
-"""For some variables of a jaxpr, the argument of the outermost function that each one is."""
-
-_Inner = tuple[Any, Origins]
-"""A jaxpr inside an equation, and the origins of its variables."""
-
-_INLINED = ("jit", "remat2", "custom_jvp_call", "custom_vjp_call", "closed_call", "eval_jaxpr")
 # Writes whose statistics are due together share these controls.
 _STATISTICS_CONTROLS = ("step", "stats_every", "when", "writer")
+_MAX_WAITING_BYTES = 128 << 20  # Arrays that wait for a shared branch cannot be freed meanwhile.
 
 _logged: weakref.WeakSet[WriteSpec] = weakref.WeakSet()
-_specs: weakref.WeakKeyDictionary[Any, list[WriteSpec]] = weakref.WeakKeyDictionary()
 
 
 def evaluate(
@@ -59,13 +54,15 @@ def evaluate(
     Args:
         jaxpr: The traced function. Its arguments are among its constants.
         origins: Which variables are which arguments.
-        on_host: The arguments that the host knows. It appends their values, in reverse order, to
-            the arrays that it gives to `OutputPlan.submit`, so they keep their full width.
+        on_host: The arguments that the host knows. They need not come back from the device, where
+            they have only 32 bits. The caller gives `OutputPlan.submit` their values in this order,
+            and then the arrays.
         level: A write whose step the host knows is left out if its period is longer than this.
     """
-    known = {argument: Outgoing(number=-1 - i) for i, argument in enumerate(on_host)}
+    known = {argument: Outgoing(number=i) for i, argument in enumerate(on_host)}
     collector = _Collector(known, level)
     results = collector.evaluate(jaxpr, origins)
+    collector.run_branches()
     if not (pendings := collector.pendings):
         return results, None, []
     _warn_of_reserve(pendings)
@@ -75,7 +72,34 @@ def evaluate(
         # Some array must tell when the program has run, and on which hosts.
         pendings[0].taken.append(Outgoing(array=jnp.asarray(True)))
     plan = OutputPlan(pendings=pendings, count=collector.count, marks=collector.marks)
-    return results, plan, take_arrays([*pendings, *collector.marks])
+    return results, plan, take_arrays([*pendings, *collector.marks], first=len(on_host))
+
+
+@dataclasses.dataclass(kw_only=True)
+class _SharedBranch:
+    """The reductions of writes with one schedule, which wait in order to run in one `cond`.
+
+    On a GPU, each `cond` makes the host wait for its predicate, and a captured model has hundreds
+    of writes.
+
+    Attributes:
+        is_due: The traced flag of that schedule.
+        mesh: The abstract mesh that is in force at the writes.
+        reductions: For each, where its arrays go, and the function that computes them.
+        size_bytes: The size of the arrays that they read.
+    """
+
+    is_due: jax.Array
+    mesh: Any
+    reductions: list[tuple[list[Outgoing], Callable[[], Sequence[jax.Array]]]]
+    size_bytes: int = 0
+
+    def run(self) -> None:
+        with jax.sharding.use_abstract_mesh(self.mesh):
+            results = reduce.or_zeros(self.is_due, lambda: [f() for _, f in self.reductions])
+        for (outputs, _), arrays in zip(self.reductions, results, strict=True):
+            for each, array in zip(outputs, arrays, strict=True):
+                each.array = array
 
 
 class _Collector:
@@ -99,29 +123,34 @@ class _Collector:
         # keeps that id from being used again.
         self._by_id: dict[int, tuple[jax.Array, Outgoing]] = {}
         self._from_parent: dict[int, tuple[jax.Array, jax.Array]] = {}
+        self._branches: dict[Hashable, _SharedBranch] = {}
+        self._held: list[jax.Array] = []  # The controls whose ids are in the branches' keys.
 
     def evaluate(self, jaxpr: Any, origins: Origins, *operands: Any) -> list[Any]:
         return jaxprs.function(jaxpr, lambda eqn: self._replacement(eqn, origins))(*operands)
 
+    def run_branches(self) -> None:
+        """Run the reductions that still wait. This must happen before the scope ends."""
+        for branch in self._branches.values():
+            branch.run()
+        self._branches, self._held = {}, []
+
     def _replacement(self, eqn: JaxprEqn, origins: Origins) -> jaxprs.Function | None:
         if eqn.primitive is write_p:
-            arguments = _control_origins(eqn, origins)
+            arguments = steps.control_origins(eqn, origins)
             return functools.partial(self._write, eqn.params["spec"], arguments)
         if eqn.primitive is control_flow.use_p:  # Its effect would slow the program's dispatch.
             return lambda _: []
-        if not _specs_in(eqn):
+        if not steps.has_writes(eqn):
             return None
-        if not _can_enter(eqn):
+        if not steps.can_output(eqn):
             return functools.partial(self._leave_to_callbacks, eqn)
-        (name, params), inners = jaxprs.name_and_params(eqn), _inner_jaxprs(eqn, origins)
+        (name, params), inners = jaxprs.name_and_params(eqn), steps.inner_jaxprs(eqn, origins)
         if name == "cond":
             return functools.partial(self._cond, inners)
-        rules = {
-            "scan": self._scan,
-            "shard_map": self._shard_map,
-            "jit": self._jit,
-            "remat2": self._remat,
-        }
+        if name == "scan":
+            return functools.partial(self._scan, eqn, *inners)
+        rules = {"shard_map": self._shard_map, "jit": self._jit, "remat2": self._remat}
         if name in ("closed_call", "eval_jaxpr"):
             return functools.partial(self.evaluate, *inners[0])
         return functools.partial(rules.get(name, self._custom_derivative), params, *inners)
@@ -134,6 +163,7 @@ class _Collector:
         traced.pop("anchor", None)  # It has done its work, and the host has no use for it.
         on_host = {name: self._on_host[x] for name, x in arguments.items() if x in self._on_host}
         controls = {**spec.known, **traced}
+        self._held += traced.values()
         if "step" in on_host:
             # The host has chosen this program by the step, and checks the period again afterwards.
             for period in spec.known.keys() & {"every", "stats_every"}:
@@ -158,14 +188,45 @@ class _Collector:
             for value, arrays in zip(spec.device_values, values, strict=True):
                 if value.reduce:
                     shrink = functools.partial(reduce.to_send, value, arrays)
-                    arrays = reduce.or_zeros(checks or due, shrink)
-                pending.values.append([self._output(array) for array in arrays])
+                    schedule = _schedule(controls, "every")
+                    outputs = self._reduced(checks or due, schedule, shrink, arrays, len(arrays))
+                else:
+                    outputs = [self._output(array) for array in arrays]
+                pending.values.append(outputs)
         if pending.has_statistics and mains:
-            words = reduce.or_zeros(measured, lambda: reduce.words(spec, lanes, mains))
-            pending.statistics.append((self._output(words), reduce.WordDecoder.of(spec, mains)))
+            (words,) = self._reduced(
+                measured,
+                _schedule(controls, "stats_every"),
+                lambda: [reduce.words(spec, lanes, mains)],
+                list(mains.values()),
+                count=1,
+            )
+            pending.statistics.append((words, reduce.WordDecoder.of(spec, mains)))
         self.pendings.append(pending)
         self.count += 1
         return []
+
+    def _reduced(
+        self,
+        is_due: Flag,
+        schedule: Hashable,
+        compute: Callable[[], Sequence[jax.Array]],
+        inputs: Sequence[jax.Array],
+        count: int,
+    ) -> list[Outgoing]:
+        """Carry out the `count` arrays that `compute` makes of `inputs`, or zeros if not due."""
+        if not is_tracer(is_due):
+            return [self._output(array) for array in reduce.or_zeros(is_due, compute)]
+        key = schedule, (mesh := jax.sharding.get_abstract_mesh())
+        if key not in self._branches:
+            self._branches[key] = _SharedBranch(is_due=is_due, mesh=mesh, reductions=[])
+        branch, outputs = self._branches[key], [Outgoing() for _ in range(count)]
+        self._outgoing += outputs
+        branch.reductions.append((outputs, compute))
+        branch.size_bytes += sum(array.size * array.dtype.itemsize for array in inputs)
+        if branch.size_bytes >= _MAX_WAITING_BYTES:
+            self._branches.pop(key).run()
+        return outputs
 
     def _output(self, array: jax.Array) -> Outgoing:
         """Carry an array out of this scope, once however many writes use it."""
@@ -180,7 +241,8 @@ class _Collector:
             return self._parent._control(self._from_parent[id(array)][1])
         return self._output(array)
 
-    def _scan(self, params: Any, inner: _Inner, *operands: Any) -> list[Any]:
+    def _scan(self, eqn: JaxprEqn, inner: Inner, *operands: Any) -> list[Any]:
+        params = eqn.params
         constants = operands[: jaxprs.scan_counts(params)[0]]
         children: list[_Collector] = []  # JAX may trace the body twice, and the last trace counts.
 
@@ -190,16 +252,17 @@ class _Collector:
 
         results, own = jaxprs.scan(body, params, operands), len(jaxprs.opened(inner[0]).outvars)
         length, count = params["length"], children[-1].count
-        axis = StackAxis(length=length, stride=-count if params["reverse"] else count)
+        stride = -count if params["reverse"] else count
+        axis = StackAxis(length=length, stride=stride, may_be_steps=steps.is_loop_of_steps(eqn))
         shift = count * (length - 1) if params["reverse"] else 0
         self._adopt(children[-1], results[own:], (axis,), shift)
         self.count += count * length
         return results[:own]
 
-    def _cond(self, branches: Sequence[_Inner], index: jax.Array, *operands: Any) -> list[Any]:
+    def _cond(self, branches: Sequence[Inner], index: jax.Array, *operands: Any) -> list[Any]:
         children = [self._child(operands, operands) for _ in branches]
 
-        def trace(child: _Collector, inner: _Inner) -> Any:
+        def trace(child: _Collector, inner: Inner) -> Any:
             return jaxprs.trace(lambda: (child.evaluate(*inner, *operands), child._release()))
 
         # The branches are traced first, because each needs the types of the others' outputs.
@@ -226,7 +289,7 @@ class _Collector:
             self.count += child.count
         return list(results)
 
-    def _shard_map(self, params: Any, inner: _Inner, *operands: Any) -> list[Any]:
+    def _shard_map(self, params: Any, inner: Inner, *operands: Any) -> list[Any]:
         names = jaxprs.manual_axes(params)
         children: list[_Collector] = []
 
@@ -242,10 +305,10 @@ class _Collector:
         self.count += children[-1].count
         return list(results)
 
-    def _jit(self, params: Any, inner: _Inner, *operands: Any) -> list[Any]:
+    def _jit(self, params: Any, inner: Inner, *operands: Any) -> list[Any]:
         return jaxprs.inline_jit(functools.partial(self.evaluate, *inner), params, operands)
 
-    def _remat(self, params: Any, inner: _Inner, *operands: Any) -> list[Any]:
+    def _remat(self, params: Any, inner: Inner, *operands: Any) -> list[Any]:
         arrays, prevents_cse = list(operands), params["prevent_cse"]
         if params["differentiated"] and prevents_cse:
             # JAX lowers a remat with this barrier, which keeps XLA from reusing the forward pass.
@@ -257,31 +320,21 @@ class _Collector:
                 arrays[i] = array
         return self.evaluate(*inner, *arrays)
 
-    def _custom_derivative(self, params: Any, inner: _Inner, *operands: Any) -> list[Any]:
+    def _custom_derivative(self, params: Any, inner: Inner, *operands: Any) -> list[Any]:
         return _without_derivative(self.evaluate(*inner, *operands))
 
     def _leave_to_callbacks(self, eqn: JaxprEqn, *operands: Any) -> list[Any]:
-        """Run an equation as it is, after a callback that tells where its writes come in order."""
-        specs, where = _specs_in(eqn), eqn.primitive.name
-        for spec in specs:
-            if spec not in _logged:
-                _logged.add(spec)
-                logging.getLogger("summarystore").warning(
-                    "The write of %r at %s:%d is inside %s, so it goes through a callback and not "
-                    "an output. That slows every step.",
-                    spec.tags[0],
-                    spec.call_site.file,
-                    spec.call_site.line,
-                    "a while_loop, whose length is not known beforehand"
-                    if where == "while"
-                    else where,
-                )
+        """Run an equation with its writes, after a callback that tells where they come in order."""
+        if not (is_loop_of_steps := steps.is_loop_of_steps(eqn)):
+            _log_callbacks(eqn)
         if not jax.sharding.get_abstract_mesh().manual_axes:
             number = compat.call_host(_next_number, [], like=jnp.uint32(0), ordered=True)
             controls = {"order": self._output(number)}
-            self.marks.append(Pending(spec=specs[0], controls=controls, offset=self.count))
+            spec = next(steps.specs_in(eqn))
+            self.marks.append(Pending(spec=spec, controls=controls, offset=self.count))
             self.count += 1
-        return jaxprs.rebind(eqn, *operands)
+        function = _with_positions((), eqn) if is_loop_of_steps else None
+        return function(*operands) if function else jaxprs.rebind(eqn, *operands)
 
     def _child(self, inside: Sequence[Any], outside: Sequence[Any]) -> "_Collector":
         """Return the collector of an inner scope, which knows the arrays `outside` as `inside`."""
@@ -291,6 +344,7 @@ class _Collector:
 
     def _release(self) -> list[jax.Array]:
         """Return the arrays to carry out, and keep no tracer, since their trace is about to end."""
+        self.run_branches()
         arrays = [each.array for each in self._outgoing]
         for each in self._outgoing:
             each.array = None
@@ -310,6 +364,28 @@ class _Collector:
         if all(axis.length for axis in axes):  # A loop that never runs writes nothing.
             self.pendings += child.pendings
             self.marks += child.marks
+
+
+def _schedule(controls: Controls, period: str) -> Hashable:
+    """Return a key that is equal for writes which are due together."""
+    deciding = [controls[name] for name in ("step", period, "when")]
+    return tuple(("array", id(x)) if isinstance(x, jax.Array) else x for x in deciding)
+
+
+def _log_callbacks(eqn: JaxprEqn) -> None:
+    name = eqn.primitive.name
+    where = "a while_loop, whose length is not known beforehand" if name == "while" else name
+    for spec in steps.specs_in(eqn):
+        if spec not in _logged:
+            _logged.add(spec)
+            logging.getLogger("summarystore").warning(
+                "The write of %r at %s:%d is inside %s, so it goes through a callback and not an "
+                "output. That slows every step.",
+                spec.tags[0],
+                spec.call_site.file,
+                spec.call_site.line,
+                where,
+            )
 
 
 def _may_be_control(array: Any) -> bool:
@@ -403,80 +479,28 @@ def _take_statistics(group: Sequence[Pending]) -> Pending:
     )
 
 
-# Following the arguments to the writes.
+def _with_positions(at: tuple[jax.Array, ...], eqn: JaxprEqn) -> jaxprs.Function | None:
+    """Return an equation whose callbacks get `at` from the scans around them, as outputs do."""
 
+    def inside(at: tuple[jax.Array, ...], jaxpr: Any) -> jaxprs.Function:
+        return jaxprs.function(jaxpr, functools.partial(_with_positions, at))
 
-def origins_in(
-    jaxpr: Any, arguments: Sequence[Hashable], constants: Sequence[Hashable] = ()
-) -> Origins:
-    """Return the origins in a jaxpr, given those of its first arguments and constants, or None."""
-    jaxpr = jaxprs.opened(jaxpr)
-    pairs = [
-        *zip(jaxpr.invars, arguments, strict=False),
-        *zip(jaxpr.constvars, constants, strict=False),
-    ]
-    origins = {variable: origin for variable, origin in pairs if origin is not None}
-    for eqn in jaxpr.eqns if origins else ():
-        if _is_copy(eqn) and (origin := _operand_origins(eqn, origins)[0]) is not None:
-            origins[eqn.outvars[0]] = origin
-    return origins
+    def write(*operands: Any) -> list[Any]:
+        places = {f"at{number}": place for number, place in enumerate(at)}
+        spec = dataclasses.replace(eqn.params["spec"], at=tuple(places))
+        spec, new_operands = with_controls(spec, operands, places)
+        return write_p.bind(*new_operands, spec=spec)
 
+    def scan(*operands: Any) -> list[Any]:
+        def body(*arrays: Any) -> list[Any]:
+            return inside((*at, arrays[-1]), eqn.params["jaxpr"])(*arrays[:-1])
 
-def periods(jaxpr: Any, origins: Origins) -> Iterator[tuple[Hashable, int]]:
-    """Yield each argument that is a step with each period it is written at, and writers with 1."""
-    for eqn in jaxprs.opened(jaxpr).eqns:
-        if eqn.primitive is write_p:
-            arguments, known = _control_origins(eqn, origins), eqn.params["spec"].known
-            yield from ((argument, 1) for argument in arguments.values())
-            if "step" in arguments:
-                for period in ("every", "stats_every"):
-                    yield arguments["step"], known.get(period) or 1
-        elif _specs_in(eqn) and _can_enter(eqn):
-            for inner, inner_origins in _inner_jaxprs(eqn, origins):
-                yield from periods(inner, inner_origins)
+        return jaxprs.scan(body, eqn.params, [*operands, jnp.arange(eqn.params["length"])])
 
-
-def _specs_in(eqn: JaxprEqn) -> list[WriteSpec]:
-    """Return the writes in an equation, at any depth."""
     if eqn.primitive is write_p:
-        return [eqn.params["spec"]]
-    found = []
-    for jaxpr in map(jaxprs.opened, jaxprs.within(eqn.params)):
-        if jaxpr not in _specs:
-            _specs[jaxpr] = list(dict.fromkeys(s for each in jaxpr.eqns for s in _specs_in(each)))
-        found += _specs[jaxpr]
-    return found
-
-
-def _can_enter(eqn: JaxprEqn) -> bool:
-    """Return whether the writes in an equation can become outputs."""
-    name, params = jaxprs.name_and_params(eqn)
-    is_cond = name == "cond" and not params.get("branches_platforms")
-    return is_cond or name in ("scan", "shard_map", *_INLINED)
-
-
-def _inner_jaxprs(eqn: JaxprEqn, origins: Origins) -> list[_Inner]:
-    given = _operand_origins(eqn, origins)
-    if eqn.primitive.name == "cond":
-        given = given[1:]  # The first operand picks the branch.
-    elif eqn.primitive.name == "scan":
-        given = given[: jaxprs.scan_counts(eqn.params)[0]]  # The others change in the loop.
-    return [(jaxpr, origins_in(jaxpr, given)) for jaxpr in jaxprs.within(eqn.params)]
-
-
-def _control_origins(eqn: JaxprEqn, origins: Origins) -> dict[str, Hashable]:
-    """Return which arguments a write's step and writer are, if they are any."""
-    pairs = zip(eqn.params["spec"].traced, _operand_origins(eqn, origins), strict=False)
-    return {name: x for name, x in pairs if x is not None and name in ("step", "writer")}
-
-
-def _operand_origins(eqn: JaxprEqn, origins: Origins) -> list[Hashable]:
-    return [origins.get(atom) if isinstance(atom, Var) else None for atom in eqn.invars]
-
-
-def _is_copy(eqn: Any) -> bool:
-    """Return whether an equation passes on an integer, changing only its weak type or mesh axes."""
-    if eqn.primitive.name not in ("convert_element_type", "copy", "pvary") or len(eqn.invars) > 1:
-        return False
-    given, result = eqn.invars[0].aval, eqn.outvars[0].aval
-    return not given.shape and given.dtype == result.dtype and given.dtype.kind in "iu"
+        return write if at and eqn.params["spec"].at is None else None
+    if not steps.has_writes(eqn):
+        return None
+    if eqn.primitive.name == "scan" and not steps.is_loop_of_steps(eqn):
+        return scan
+    return jaxprs.with_bodies(eqn, functools.partial(inside, at))

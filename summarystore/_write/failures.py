@@ -67,6 +67,7 @@ class Failures:
         self._lock = threading.RLock()
         self._budgets: dict[CallSite, Budget] = {}
         self._last_steps: dict[str, int] = {}
+        self._wrapped_tags: set[str] = set()
         self._kinds: dict[str, str] = {}
         # Both are by a reason, and the tag or call site that it concerns.
         self._omissions: dict[tuple[str, str | CallSite], _Omissions] = {}
@@ -78,13 +79,18 @@ class Failures:
             warn(message)
 
     def check_step(self, tag: str, step: int) -> None:
-        """Warn if a step seems to have overflowed on the device, where it usually has 32 bits."""
+        """Raise if a step has overflowed on the device, where it usually has 32 bits.
+
+        An int32 then turns far negative, and a uint32 falls from the top of its range to the
+        bottom. Later steps may look right again, so the tag stays refused.
+        """
         last, self._last_steps[tag] = self._last_steps.get(tag, 0), step
-        if -(1 << 31) <= step < -(1 << 24) or (last < 1 << 32 and 1 << 30 < last - step < 1 << 32):
-            self.warn_once(
-                "wrapped",
-                f"The step of {tag!r} is {step}, so it seems to have wrapped past 32 bits. Count "
-                "in larger units, pass it to summarystore.jit as a numpy int64, or enable x64.",
+        if -(1 << 31) <= step < -(1 << 24) or (3 << 30 <= last < 1 << 32 and 0 <= step < 1 << 30):
+            self._wrapped_tags.add(tag)
+        if tag in self._wrapped_tags:
+            raise OverflowError(
+                f"The step of {tag!r} has wrapped past 32 bits, and now reads {step}. Count in "
+                "larger units, pass it to summarystore.jit as a numpy int64, or enable x64."
             )
 
     def check_kind(self, tag: str, kind: str) -> None:

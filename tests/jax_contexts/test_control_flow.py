@@ -167,3 +167,14 @@ def test_the_new_remat_stores_a_tap_and_its_gradient_once(writer, stored, new_re
     assert jit(jax.value_and_grad(f))(1.0) == (64, 256)
     assert stored("act/h") == [(0, 2), (0, 8)]
     assert stored("act/h/grad") == [(0, 16), (0, 128)]
+
+
+def test_a_mapped_loop_may_stand_in_a_differentiated_scan(writer, stored):
+    def count(stop):
+        return lax.while_loop(lambda i: i < stop, lambda i: writer.tap(0, "i", i) + 1, 0)
+
+    def layer(x, _):
+        return x * jax.vmap(count)(jnp.array([1, 2])).sum(), None
+
+    assert jit(jax.grad(lambda x: lax.scan(layer, x, length=2)[0]))(1.0) == 9
+    assert stored("i") == [(0, [0, 0]), (0, [1])] * 2

@@ -112,15 +112,15 @@ def test_writes_pass_a_transfer_guard(writer, stored, mesh, spec):
     assert stored("x") == [(step, [1] * 4) for step in range(3)]
 
 
-def test_a_step_that_wraps_is_warned_of_once(writer, read):
-    f = jit(lambda step: (writer.write(step, {"x": 1.0}), step + 2**30)[1])
-    with pytest.warns(RuntimeWarning, match="wrapped past 32 bits") as caught:
-        step = jnp.int32(2**30 + 5)
-        for _ in range(3):
-            step = f(step)
-        writer.flush()
+@pytest.mark.parametrize(("dtype", "good"), [(np.int32, 1), (np.uint32, 3)])
+def test_a_step_that_wraps_is_an_error_and_is_not_stored(tmp_path, dtype, good):
+    f = jit(lambda writer, step: (writer.write(step, {"x": 1.0}), step + 2**30)[1])
+    with pytest.raises(ss.SummaryStoreError, match="wrapped"), ss.Writer(tmp_path) as writer:
+        step = jnp.asarray(2**30 + 5, dtype)
+        for _ in range(6):
+            step = f(writer, step)
 
-    assert len(caught) == 1
+    assert ss.Reader(tmp_path).steps().tolist() == [i * 2**30 + 5 for i in range(1, good + 1)]
 
 
 def test_a_write_that_fails_on_the_host_is_noted_in_the_log(tmp_path):
