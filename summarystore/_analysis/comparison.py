@@ -163,9 +163,9 @@ def diff(
     """List where two logs differ, in execution order, and find where the error jumps.
 
     Writes are matched by run, tag, step and `at`. If each log has one run, their names do not
-    matter. Repeats pair in order of writing, as do a step's writes of a tag where one side has no
-    `at`. Values are compared whatever their dtypes, a chunk at a time, and NaN equals NaN. Where a
-    side kept only statistics, those are compared.
+    matter. Repeats pair in order of writing. So do a step's writes of a tag where one side has no
+    `at`, if both sides have as many. Values are compared whatever their dtypes, a chunk at a time,
+    and NaN equals NaN. Where a side kept only statistics, those are compared.
 
     Args:
         a: A path, a URL or an open `Reader`.
@@ -446,7 +446,7 @@ class Comparison:
             text = (
                 "Nothing was compared, because no tag is at the same step and layer in both logs.\n"
                 f"  Steps of A: {a.steps}\n  Steps of B: {b.steps}\n"
-                "Record both runs at the same steps."
+                "Record both runs at the same steps, and with the same `at` and `stats_axis`."
             )
         if self.damage():
             text += "\nThere is damage too, which `summarystore verify` lists."
@@ -562,7 +562,7 @@ class _Side:
         if self._names and (selection.tags is not None or selection.exclude):
             # The user's patterns are for the new names, and the index has the old ones.
             chosen = [glob.escape(old) for old, new in self.tags.items() if selection.has_tag(new)]
-            selection = dataclasses.replace(selection, tags=chosen, exclude=())
+            selection = dataclasses.replace(selection, tags=tuple(chosen), exclude=())
         self._selection = dataclasses.replace(selection, runs=None)
 
         self._values: dict[str, _read.SelectedRows] = {}

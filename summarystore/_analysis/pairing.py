@@ -156,14 +156,16 @@ def pair(a: Columns, b: Columns) -> tuple[np.ndarray, np.ndarray]:
 
 def _pair_by_key(a: Columns, b: Columns) -> Iterator[tuple[int, int]]:
     writes_a, writes_b = writes(a), writes(b)
-    # Where only one side says which layer a write is of, the order of writing has to say it.
-    layered = {(step, tag) for step, tag, at in writes_a if at}
-    layered &= {(step, tag) for step, tag, at in writes_b if at}
+    # Where only one side says which layer a write is of, the order of writing has to say it. That
+    # holds only if both have as many: a single write could be of any layer, or of all of them.
+    counts_a, counts_b = (collections.Counter(w[:2] for w in side) for side in (writes_a, writes_b))
+    layered_a, layered_b = ({w[:2] for w in side if w[2]} for side in (writes_a, writes_b))
+    by_order = {key for key in layered_a ^ layered_b if counts_a[key] == counts_b[key]}
     waiting = collections.defaultdict(list)
     for number, (step, tag, at) in reversed(list(enumerate(writes_b))):
-        waiting[step, tag, at if (step, tag) in layered else ()].append(number)
+        waiting[step, tag, () if (step, tag) in by_order else at].append(number)
     for number, (step, tag, at) in enumerate(writes_a):
-        if partners := waiting.get((step, tag, at if (step, tag) in layered else ())):
+        if partners := waiting.get((step, tag, () if (step, tag) in by_order else at)):
             yield number, partners.pop()
 
 

@@ -104,7 +104,11 @@ def _diff(options: Namespace) -> Exit:
         _first_difference_lines(differing, jump),
         _tag_lines(differing),
         _setting_lines(settings),
-        [*_one_sided_lines(options.a, only_a), *_one_sided_lines(options.b, only_b)],
+        [
+            *_one_sided_lines(options.a, only_a),
+            *_one_sided_lines(options.b, only_b),
+            *_rename_hint(only_a, only_b),
+        ],
         [
             *_closing_lines(comparison, differing.count, is_cut_short=is_cut_short),
             *dict.fromkeys(abandoned),
@@ -273,6 +277,12 @@ def _one_sided_lines(path: str, writes: _WritesByTag[Unmatched]) -> Iterator[str
         steps = f"step {last}" if first.step == last else f"steps {first.step}..{last}"
         yield f"  {first.tag}{run}: {total.count:,} at {steps}"
     yield from _more(len(writes.totals) - _MAX_ONE_SIDED_LISTED, "tag")
+
+
+def _rename_hint(only_a: _WritesByTag[Unmatched], only_b: _WritesByTag[Unmatched]) -> Iterator[str]:
+    tags_a, tags_b = ({tag for _, tag in side.totals} for side in (only_a, only_b))
+    if tags_a - tags_b and tags_b - tags_a:
+        yield "To pair tags of different names, pass --rename OLD=NEW. --common ignores the rest."
 
 
 def _closing_lines(comparison: Comparison, differing: int, *, is_cut_short: bool) -> Iterator[str]:

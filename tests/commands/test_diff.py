@@ -1,5 +1,6 @@
 """`diff` says where two logs first part."""
 
+import io
 import math
 import tracemalloc
 
@@ -130,6 +131,13 @@ def test_differences_come_in_execution_order_however_the_other_side_was_written(
     assert (found.compared, found.only_a, found.only_b) == (24, [], [])
 
 
+def test_a_write_without_a_layer_is_not_paired_with_one_of_several_layers(pair):
+    x = np.arange(12.0).reshape(3, 4)
+    a = [(0, {"loss": 1.0, "x": x})]
+    found = ss.diff(*pair(a, [(0, {"loss": 1.0}), (0, {"x": x}, {**ALONE, "stats_axis": 0})]))
+    assert (found, found.compared, len(found.only_a), len(found.only_b)) == ([], 1, 1, 3)
+
+
 def test_statistics_differ_only_where_the_arrays_must_have(pair):
     import jax.numpy as jnp
 
@@ -196,6 +204,24 @@ def test_media_that_cannot_be_decoded_are_compared_by_their_bytes(tmp_path, kind
     assert ss.diff(log("a", b"ID3 one"), log("b", b"ID3 one")) == []
     found = ss.diff(log("a", b"ID3 one"), log("b", b"ID3 two"))
     assert gaps(found) == [(1, INF, None, "encoded files")]
+
+
+def test_an_image_over_the_decoding_limit_is_compared_by_its_bytes_and_is_no_damage(tmp_path):
+    from PIL import Image
+
+    def log(name, corner):
+        # With a palette of colours, a pixel takes one byte to make and three bytes to decode.
+        image, png = Image.new("P", (10_000, 10_000)), io.BytesIO()
+        image.putpalette([0, 0, 0, 255, 0, 0])
+        image.putpixel((0, 0), corner)
+        image.save(png, "PNG", compress_level=1)
+        value = Summary.Value(tag="x", image={"encoded_image_string": png.getvalue()})
+        return logs.saved(tmp_path / name, damage.record(0, value))
+
+    a, b = log("a", 0), log("b", 1)
+    assert run("diff", a, a) == (0, "No difference in the 1 write that both have.\n", "")
+    found = ss.diff(a, b)
+    assert (gaps(found), found.losses) == ([(1, INF, None, "encoded files")], [])
 
 
 def test_the_command_names_the_first_difference_and_exits_4(pair):
@@ -504,7 +530,8 @@ def test_a_number_in_a_tag_becomes_the_layer(unrolled_and_scanned):
 
 def test_filters_see_the_new_names_and_common_ignores_the_rest(unrolled_and_scanned):
     rule = "--rename", "h/{at}/norm=blocks/norm"
-    assert run("diff", *unrolled_and_scanned, *rule).status == 4
+    status, text, _ = run("diff", *unrolled_and_scanned, *rule)
+    assert (status, "pass --rename OLD=NEW" in text) == (4, True)
     assert run("diff", *unrolled_and_scanned, *rule, "--tag", "blocks/norm").status == 0
     assert run("diff", *unrolled_and_scanned, *rule, "--rename", "a=[b]=c", "--common")[:2] == (
         0,
