@@ -27,7 +27,17 @@ if TYPE_CHECKING:
         Tensor,
         Video,
     )
-    from summarystore._read import Growth, Loss, Reader, RunStatus, Selection, Summary, TagInfo
+    from summarystore._read import (
+        Finding,
+        Findings,
+        Growth,
+        Loss,
+        Reader,
+        RunStatus,
+        Selection,
+        Summary,
+        TagInfo,
+    )
     from summarystore._write import Writer
 
 __version__ = "0.1.0"
@@ -39,6 +49,8 @@ __all__ = [
     "Difference",
     "Explanation",
     "File",
+    "Finding",
+    "Findings",
     "Growth",
     "HParams",
     "Histogram",
@@ -81,7 +93,17 @@ _MODULES = {
     "_jax.jit": ("collect", "jit"),
     "_kinds": ("Audio", "File", "HParams", "Histogram", "Image", "Table", "Tensor", "Video"),
     "_kinds.protocol": ("Content", "Kind", "Preview"),
-    "_read": ("Growth", "Loss", "Reader", "RunStatus", "Selection", "Summary", "TagInfo"),
+    "_read": (
+        "Finding",
+        "Findings",
+        "Growth",
+        "Loss",
+        "Reader",
+        "RunStatus",
+        "Selection",
+        "Summary",
+        "TagInfo",
+    ),
     "_write": ("Writer",),
 }
 

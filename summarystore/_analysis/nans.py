@@ -95,7 +95,7 @@ def _diagnose_run(reader: Reader, selected: SelectedRows) -> Diagnosis:
         first=list(map(_describe, first)),
         end=failure.end if failure else None,
         abandoned=bool(first) and _read.is_abandoned(rows, first[0]),
-        growth=_read.find_growth(rows, first) if first else None,
+        growth=_read.find_growth(rows, failure) if failure else None,
         written_with=_written_with(reader, first[0]) if first else {},
         nonfinite_summaries=_count_nonfinite(_read.describe(since)) if since else 0,
         passing=found.passing,

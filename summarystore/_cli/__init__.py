@@ -14,7 +14,7 @@ import sys
 from collections.abc import Sequence
 
 import summarystore
-from summarystore._cli import arguments, diff, extract, logs, nans, runs, terminal
+from summarystore._cli import arguments, check, diff, extract, logs, nans, runs, terminal
 from summarystore._cli.terminal import Exit
 from summarystore._errors import SummaryStoreError
 
@@ -23,6 +23,7 @@ _COMMANDS = (
     logs.add_ls,
     logs.add_verify,
     logs.add_repair,
+    check.add_check,
     nans.add_nans,
     diff.add_diff,
     runs.add_runs,
@@ -37,12 +38,12 @@ exit status:
   1  failed
   2  wrong usage
   3  finished, but data was damaged or missing
-  4  the logs differ (diff)
+  4  there is a finding (check), or the logs differ (diff)
 
 examples:
   summarystore ls logs
   summarystore extract logs out
-  summarystore nans --help"""
+  summarystore check logs"""
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -87,7 +88,7 @@ def make_parser() -> argparse.ArgumentParser:
     """Return the parser of all commands, from which the manual's page on them is made too."""
     parser = argparse.ArgumentParser(
         prog="summarystore",
-        description="Get files out of TensorBoard logs, whoever wrote them.",
+        description="Find what went wrong in any TensorBoard log, and get files out of it.",
         epilog=_EPILOG,
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )

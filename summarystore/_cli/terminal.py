@@ -37,7 +37,7 @@ class Exit(enum.IntEnum):
     FAILED = 1
     USAGE = 2
     DAMAGED = 3
-    DIFFERENT = 4
+    FOUND = DIFFERENT = 4
     INTERRUPTED = 130
     BROKEN_PIPE = 141
 

@@ -18,8 +18,8 @@ from summarystore._read.contents import (
     torn_calls,
 )
 from summarystore._read.files import expecting
+from summarystore._read.findings import Finding, Findings, Growth, find_growth
 from summarystore._read.grouping import Columns
-from summarystore._read.growth import Growth, find_growth
 from summarystore._read.items import Items, list_items
 from summarystore._read.losses import TORN, Loss
 from summarystore._read.measures import list_summaries, statistics_blocks
@@ -44,6 +44,8 @@ __all__ = [
     "TORN",
     "Body",
     "Columns",
+    "Finding",
+    "Findings",
     "Growth",
     "Items",
     "Loss",

@@ -19,10 +19,9 @@ from summarystore._read.restarts import Restarts
 from summarystore._read.selection import SelectedRows
 from summarystore._read.summary import Summary
 
-# A place has a habit if it recovered so many times.
-_HABIT = 2
 # A loss that is NaN at a greater share of its steps is not defined at all of them.
 _RARE = 0.1
+_MAY_LACK_A_VALUE = Role.EXEMPT, Role.METRIC
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -175,7 +174,10 @@ def _stretches(track: Track, run_steps: np.ndarray, unkept: PassedOver | None) -
             is_outset=is_outset and start == 0,
             is_usual=is_undefined
             if ends[stop] is not None
-            else is_outset and start == 0 and stop > 0 and (is_mask or track.role is Role.EXEMPT),
+            else is_outset
+            and start == 0
+            and stop > 0
+            and (is_mask or track.role in _MAY_LACK_A_VALUE),
         )
         for start, stop in zip(starts, stops, strict=True)
     ]
@@ -190,14 +192,14 @@ def _lasting(stretches: list[_Stretch]) -> list[_Stretch]:
     for stretch in stretches:
         if stretch.end is not None and (stretch.role is not Role.LOSS or stretch.is_usual):
             recovered[family(stretch)][stretch.first] = stretch.length
-    habit = {key: 2 * max(of.values()) for key, of in recovered.items() if len(of) >= _HABIT}
-    return [
-        stretch
-        for stretch in stretches
-        if stretch.end is None
-        and not stretch.is_usual
-        and stretch.length > habit.get(family(stretch), 0)
-    ]
+
+    def is_habit(stretch: _Stretch) -> bool:
+        lengths = recovered[family(stretch)].values()
+        # The waits between a better agent's episodes grow, while a scaler's overflows stay short.
+        times, slack = (1, 10) if stretch.role in _MAY_LACK_A_VALUE else (2, 2)
+        return len(lengths) >= times and stretch.length <= slack * max(lengths)
+
+    return [s for s in stretches if s.end is None and not s.is_usual and not is_habit(s)]
 
 
 def _leading_into(lead: _Stretch, stretches: list[_Stretch], steps: np.ndarray) -> set[_Stretch]:

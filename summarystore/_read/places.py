@@ -31,11 +31,13 @@ class Role(enum.Enum):
     """What a place's values are, which decides how far they may move in a healthy run."""
 
     LOSS = enum.auto()
+    SHIFTING_LOSS = enum.auto()
+    """A held-out loss, which rises as a model overfits, or an agent's, whose data changes."""
     GRADIENT = enum.auto()
     VALUES = enum.auto()
     """Activations, parameters and other arrays, and the curves of their norms."""
     METRIC = enum.auto()
-    """A curve whose name says nothing."""
+    """Any other curve. Little is known of how it should move."""
     EXEMPT = enum.auto()
     """Schedules, rewards, accuracies, counters, timings, integers and media, which move freely."""
 
@@ -44,44 +46,40 @@ def _words(pattern: str) -> re.Pattern[str]:
     return re.compile(rf"\b({pattern})s?\b")
 
 
-REWARD = _words("reward|rew|return|advantage|episode|episodic")
-LOSS_SCALE = _words("loss scale|loss scaling|loss scaler|grad scale|grad scaler|scaler")
-_LOSS = _words(r"\w*loss|losses|cost|nll|xent|cross ?entropy|perplexity|ppl|mse|objective")
+_REWARD = _words("reward|rew|return|advantage|episode|episodic")
+_LOSS_SCALE = _words("loss scale|loss scaling|grad scale|scaler")
+_LOSS = _words(r"\w*loss|losses|cost|nll|xent|cross ?entropy|perplexity|ppl|mse")
+_HELD_OUT = _words("val|valid|validation|eval|evaluation|test|dev")
 _GRADIENT = _words("grad|gradient|gradnorm|gnorm|update")
 _MAGNITUDE = _words("norm|rms|std|max|absmax|logit|act|activation|param|weight")
-_RESULT = _words(r"acc|accuracy|precision|recall|f1|auc|iou|bleu|success|done|lr|learning ?rate")
-_BOOKKEEPING = _words(
-    "rate|schedule|epsilon|eps|temperature|momentum|decay|beta|alpha|coef|scale|score|"
-    "step|epoch|iter|iteration|count|num|total|seen|token|sample|example|frame|length|len|size|"
-    "time|timing|sec|second|ms|duration|runtime|speed|throughput|fps|sps|flop|flo|mfu|memory|mem|"
-    "byte|frac|fraction|clipfrac"
+_RESULT = _words("acc|accuracy|precision|recall|f1|auc|iou|bleu|success|done|lr|learning ?rate")
+_SETTING_OR_TIME = _words(
+    "rate|schedule|epsilon|temperature|momentum|decay|coeff?|loss weight|count|num|frac|fraction|"
+    "time|timing|sec|second|ms|duration|runtime|speed|throughput|fps|sps|flop|flo|mfu|memory|mem"
 )
+# These also occur in the names of losses, such as "loss/total" and "train_loss_epoch".
+_COUNTER = _words("step|epoch|iter|iteration|total|token|sample|example|frame|length|len|size|byte")
 
 
-def words_of(tag: str) -> str:
-    """Return a tag's words in lower case, with a space between them."""
-    return " ".join(re.findall(r"[A-Z]?[a-z]+1?\b|[A-Z]?[a-z]+|[A-Z]+(?![a-z])", tag)).lower()
+def _in_words(tag: str) -> str:
+    """A tag's words in lower case, with a space between them."""
+    return " ".join(re.findall(r"[fF]1|[A-Z]?[a-z]+|[A-Z]+(?![a-z])", tag)).lower()
 
 
-def _role(tag: str, *, is_curve: bool) -> Role:
-    words = words_of(tag)
+def _role(tag: str, *, is_curve: bool, has_rewards: bool) -> Role:
+    words, last = _in_words(tag), _in_words(tag.rpartition("/")[2])
     # An array's path names the modules around it, so only its last part says what it holds.
-    own = words if is_curve else words_of(tag.rpartition("/")[2])
-    if LOSS_SCALE.search(own):
+    own = words if is_curve else last
+    is_result = (_REWARD.search(own) or _RESULT.search(own)) and not _LOSS.search(last)
+    if is_result or _LOSS_SCALE.search(own) or (is_curve and _SETTING_OR_TIME.search(words)):
         return Role.EXEMPT
-    if _GRADIENT.search(words) and not (is_curve and _BOOKKEEPING.search(words_of(_last(tag)))):
+    if _GRADIENT.search(words):
         return Role.GRADIENT
-    if REWARD.search(own) or _RESULT.search(own):
-        return Role.EXEMPT
     if _LOSS.search(own):
-        return Role.LOSS
+        return Role.SHIFTING_LOSS if has_rewards or _HELD_OUT.search(words) else Role.LOSS
     if not is_curve or _MAGNITUDE.search(own):
         return Role.VALUES
-    return Role.EXEMPT if _BOOKKEEPING.search(own) else Role.METRIC
-
-
-def _last(tag: str) -> str:
-    return tag.rpartition("/")[2]
+    return Role.EXEMPT if _COUNTER.search(words) else Role.METRIC
 
 
 def describe_place(tag: str, at: Sequence[int]) -> str:
@@ -124,6 +122,7 @@ def tracks(rows: SelectedRows) -> Iterator[Track]:
     infos = contents.describe(rows)
     lasts = {last.tag: last for last in contents.last_summaries(rows) if last}
     measured = {info.tag for info in infos if info.kind in (_kinds.SCALAR, _kinds.STATISTICS)}
+    has_rewards = any(_REWARD.search(_in_words(tag)) for tag in rows.index.tags)
     counts: Counter[str] = Counter()
     for info in infos:
         counts[info.tag] += info.count
@@ -134,9 +133,10 @@ def tracks(rows: SelectedRows) -> Iterator[Track]:
             last = lasts[tag]
             dtype, is_curve = last.source_dtype or last.dtype.name, not last.shape
             has_level = last.kind in _KINDS_WITH_A_LEVEL and not re.match("u?int|bool", dtype)
+            role = _role(tag, is_curve=is_curve, has_rewards=has_rewards)
             yield Track(
                 place=(tag, at),
-                role=_role(tag, is_curve=is_curve) if has_level else Role.EXEMPT,
+                role=role if has_level else Role.EXEMPT,
                 dtype=dtype,
                 is_curve=is_curve,
                 has_only_arrays=tag not in measured,

@@ -28,8 +28,8 @@ from summarystore._errors import SummaryStoreError
 from summarystore._kinds import dialects
 from summarystore._read import (
     contents,
+    findings,
     grouping,
-    growth,
     items,
     lookup,
     measures,
@@ -38,7 +38,7 @@ from summarystore._read import (
     scalars,
 )
 from summarystore._read.contents import TagInfo
-from summarystore._read.growth import Growth
+from summarystore._read.findings import Findings, Growth
 from summarystore._read.items import Items
 from summarystore._read.lookup import Lookup
 from summarystore._read.losses import Loss
@@ -586,6 +586,47 @@ class Reader:
             found |= dialects.settings(each.tag, each.read())
         return found
 
+    def check(
+        self,
+        run: Patterns = None,
+        *,
+        tag: Patterns = None,
+        steps: Steps = None,
+        at: At = None,
+        current: bool = True,
+        job: str | None = None,
+    ) -> Findings:
+        """Return what went wrong: a NaN or Inf, a spike, growth, a dead layer or a near overflow.
+
+        It reads the curves and statistics of any writer, and no arrays. One event is one `Finding`,
+        however many places it touched. Schedules, rewards, accuracies and a loss scaler's
+        overflows are not faults.
+
+        Args:
+            run: A run, a glob or several. By default, all runs.
+            tag: A tag, a glob or several. By default, all tags.
+            steps: A step, a range or a slice, or several.
+            at: The positions in the loops around the write, such as a layer.
+            current: Leave out what a restart abandoned.
+            job: Keep only what this job wrote.
+
+        Returns:
+            A list by run and step, which prints as a report. Its `too_short` names the runs that
+            have too few steps to be called healthy.
+
+        Raises:
+            KeyError: There is no such run, tag or job.
+
+        Example:
+            ```python
+            for finding in ss.Reader("runs/a").check():
+                print(finding.rule, finding.step, finding.tag, finding.at, finding.kept)
+            ```
+        """
+        selection = Selection(tags=tag, steps=steps, at=at, current=current, job=job)
+        lookup = Lookup(self.log.runs, run, selection.tags, selection, required=True)
+        return findings.check(lookup.rows)
+
     def first_nonfinite(
         self,
         run: Patterns = None,
@@ -640,10 +681,10 @@ class Reader:
             current: Leave out what a restart abandoned.
             job: Keep only what this job wrote.
         """
-        selection = Selection(steps=steps, at=at, current=current, job=job)
-        selected = Lookup(self.log.runs, run, tag, selection, required=True).only()
+        selection = Selection(tags=tag, steps=steps, at=at, current=current, job=job)
+        selected = Lookup(self.log.runs, run, selection.tags, selection, required=True).only()
         rows, found = nonfinite.leading(selected)
-        return growth.find_growth(rows, found.failure.first) if found.failure else None
+        return findings.find_growth(rows, found.failure) if found.failure else None
 
     @property
     def losses(self) -> list[Loss]:

@@ -7,7 +7,9 @@ import pytest
 from support.command import run
 
 
-@pytest.mark.parametrize("command", ["extract", "ls", "verify", "repair", "nans", "diff", "runs"])
+@pytest.mark.parametrize(
+    "command", ["extract", "ls", "verify", "repair", "check", "nans", "diff", "runs"]
+)
 def test_help_ends_with_examples_that_the_command_accepts(command, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     examples = run(command, "--help").out.partition("\nexamples:\n")[2].splitlines()

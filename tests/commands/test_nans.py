@@ -112,7 +112,7 @@ def test_a_value_that_crept_up_until_it_or_its_gradient_failed_is_named(tmp_path
         for step, size in enumerate(np.geomspace(4, 49, 60)):
             writer.write(step, {"scores": np.array([size, 0])}, at=2, **ALONE)
         writer.write(60, {failing: np.array([np.nan, 0])}, at=2, **ALONE)
-    assert growth(tmp_path) == ("scores", (2,), 11)
+    assert growth(tmp_path) == ("scores", (2,), 0)
 
 
 @pytest.mark.parametrize("steps", [1, 30, 200])

@@ -1,0 +1,432 @@
+"""Says what went wrong in a run, for `Reader.check` and `Reader.growth`.
+
+places.py reads a track for each tag and `at`, rules.py finds the signs in each track, and
+nonfinite.py finds the NaN or Inf that matters. One fault shows at many places: a bad batch lifts
+every layer after it, the loss and all gradients. So this joins the signs that begin together into
+one event, names its first place in execution order, and puts it into words.
+"""
+
+import bisect
+import dataclasses
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
+
+from summarystore import _kinds
+from summarystore._read import contents, nonfinite, places, rules
+from summarystore._read.nonfinite import Failure
+from summarystore._read.places import Place, Role, describe_place
+from summarystore._read.rules import Rule, Sign
+from summarystore._read.scalars import Curves
+from summarystore._read.selection import SelectedRows, Selection
+
+# Signs that lie within so many writes of each other belong to one event.
+_TOGETHER = 16
+# Which rule names an event that has signs of several.
+_PRECEDENCE: tuple[Rule, ...] = "dead", "growth", "spike", "range"
+_KEPT_SHOWN = 3
+_LINE_WIDTH = 100
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Finding:
+    """Describes one thing that went wrong in a run. Its `str` is its `message`.
+
+    Attributes:
+        rule: "nonfinite" for a NaN or Inf; "spike" for a jump that came back; "growth" for a rise
+            that did not; "dead" for values or gradients that stay zero; "range" for float16 or
+            float8 within a factor of 2 of overflowing.
+        run: The name of the run.
+        tag: Where it began, which is the first place in execution order.
+        at: That place's positions in the loops around the write, such as a layer.
+        step: The step at which it began.
+        end: The step by which it was over, or None.
+        also: The other places that it touched, as pairs of a tag and an `at`.
+        kept: For "nonfinite" and "spike", the tags whose tensors are stored at `step`, as `keep=`
+            and `on_nonfinite` store them. `Reader.get` and `Reader.tree` read them.
+        message: A sentence with the numbers.
+    """
+
+    rule: Rule
+    run: str
+    tag: str
+    at: tuple[int, ...]
+    step: int
+    end: int | None
+    also: tuple[tuple[str, tuple[int, ...]], ...]
+    kept: tuple[str, ...]
+    message: str
+
+    def __str__(self) -> str:
+        return self.message
+
+
+class Findings(list[Finding]):
+    """Lists what `Reader.check` found, by run and step. It prints as the command's report.
+
+    An empty list means that the runs are healthy only if `too_short` is empty too.
+
+    Attributes:
+        runs: The runs that were checked.
+        too_short: Those in which no loss, norm or statistic has enough steps to show its level.
+            Only the rules "nonfinite" and "range" could be applied to them.
+        abandoned: The NaNs and Infs of jobs whose steps were left out because of a restart.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.runs: list[str] = []
+        self.too_short: list[str] = []
+        self.abandoned: list[Finding] = []
+
+    def __repr__(self) -> str:
+        return "\n".join(report(self))
+
+
+@dataclasses.dataclass(frozen=True)
+class Growth:
+    """Says which values began to grow first before a NaN or Inf, and when.
+
+    Attributes:
+        tag: The tag of those values.
+        at: Their positions in the loops around the write, such as a layer.
+        step: The step at which they began to grow.
+        before: Their usual largest magnitude until then.
+        after: The largest magnitude that they reached while they were finite.
+    """
+
+    tag: str
+    at: tuple[int, ...]
+    step: int
+    before: float
+    after: float
+
+
+def check(selected: Iterable[SelectedRows]) -> Findings:
+    """Return the findings of these runs."""
+    result = Findings()
+    for rows in selected:
+        current = rows.current()
+        found, is_judged = _examine(current)
+        if rows.selection.current:
+            for job, each in nonfinite.abandoned_failures(rows):
+                if each.failure and each.failure.is_fault:
+                    result.abandoned.append(_nonfinite_finding(job, each.failure, None, []))
+        else:
+            # Each job is judged by itself, since their steps overlap.
+            for job in places.abandoned_jobs(rows):
+                of_job, is_job_judged = _examine(job)
+                known = {(each.rule, each.tag, each.at, each.step) for each in found}
+                found += [f for f in of_job if (f.rule, f.tag, f.at, f.step) not in known]
+                is_judged |= is_job_judged
+        result += sorted(found, key=lambda finding: finding.step)
+        result.runs.append(rows.run)
+        if not is_judged:
+            result.too_short.append(rows.run)
+    return result
+
+
+def find_growth(rows: SelectedRows, failure: Failure) -> Growth | None:
+    """Return the growth that led up to a NaN or Inf, or None if there is none."""
+    rises = [
+        rise
+        for track in places.tracks(rows.narrow(steps=slice(None, failure.step + 1)))
+        if track.role is not Role.EXEMPT
+        and (rise := _rise_until(track, rules.estimate(track, track.peak), failure.step))
+    ]
+    cause = _cause(rows, rises)
+    return cause and Growth(*cause.place, cause.step, cause.before, cause.after)
+
+
+def _rise_until(track: places.Track, level: rules.Level, step: int) -> Sign | None:
+    level = level.until(int(level.steps.searchsorted(step, "right")))
+    rise = rules.growth(track, level, failed=True)
+    # A place that had long stopped being written did not lead there.
+    return rise if rise and step - level.steps.item(-1) <= _TOGETHER * rise.stride else None
+
+
+def _cause(rows: SelectedRows, rises: list[Sign]) -> Sign | None:
+    """Of the rises before a NaN or Inf, the one that began it."""
+    if any(rise.is_strong for rise in rises):
+        return _first_of_each(rows, [rises])[0]
+    # Moderate values overflow too, in an exponential or in float16.
+    large = [rise for rise in rises if rise.after >= rules.LARGE]
+    return max(large, key=lambda rise: rise.after / rise.before, default=None)
+
+
+def _examine(rows: SelectedRows) -> tuple[list[Finding], bool]:
+    """The findings in one unbroken history of steps, and whether it was long enough to judge."""
+    failure = nonfinite.find_nonfinite(rows).failure
+    failure = failure if failure and failure.is_fault else None
+    signs: list[Sign | None] = []
+    rises: list[Sign | None] = []
+    losses: set[Place] = set()
+    is_judged = has_live_gradient = False
+    for track in places.tracks(rows):
+        signs.append(rules.near_limit(track))
+        if track.role is Role.EXEMPT:
+            continue
+        is_judged |= len(track.steps) >= rules.WINDOW
+        has_live_gradient |= track.role is Role.GRADIENT and bool((track.peak > 0).any())
+        if track.role in (Role.LOSS, Role.SHIFTING_LOSS):
+            losses.add(track.place)
+        peak = rules.estimate(track, track.peak)
+        rms = peak if track.is_curve else rules.estimate(track, track.rms)
+        signs += [*rules.spikes(track, rms), rules.growth(track, peak), rules.dead(track)]
+        if failure:
+            rises.append(_rise_until(track, peak, failure.step))
+    left = [s for s in signs if s and (s.rule != "dead" or s.before or has_live_gradient)]
+
+    found = []
+    if failure:
+        cause = _cause(rows, [rise for rise in rises if rise])
+        is_fatal = failure.end is None and bool(cause or losses.intersection(failure.places))
+        joined = [s for s in left if _is_part_of(s, failure, cause, is_fatal=is_fatal)]
+        found.append(_nonfinite_finding(rows, failure, cause, joined))
+        left = [s for s in left if not _is_part_of(s, failure, cause, is_fatal=is_fatal)]
+    events = _events(left)
+    firsts = _first_of_each(rows, [_of_leading_rule(event) for event in events])
+    found += [_finding(rows, first, event) for first, event in zip(firsts, events, strict=True)]
+    return found, is_judged
+
+
+def _is_part_of(sign: Sign, failure: Failure, cause: Sign | None, *, is_fatal: bool) -> bool:
+    margin = _TOGETHER * sign.stride
+    if sign.step > (failure.step if failure.end is None else failure.end) + margin:
+        return is_fatal
+    if cause and (sign.rule == "growth" or sign.step >= cause.step):
+        return True
+    if sign.rule == "range" and sign.place in failure.places and failure.end is None:
+        return True
+    return (sign.end if sign.rule == "spike" and sign.end else sign.step) >= failure.step - margin
+
+
+def _events(signs: list[Sign]) -> list[list[Sign]]:
+    """Join the strong signs into events, and add to each the weak signs of the same time."""
+    events: list[list[Sign]] = []
+    untils: list[int] = []
+    # Once values grow or near their limit, the same at another place later is no news.
+    lasting: dict[Rule, int] = {}
+    signs = sorted(signs, key=lambda sign: sign.step)
+    grown = min((s.clear_step for s in signs if s.rule == "growth" and s.is_strong), default=None)
+    for sign in (sign for sign in signs if sign.is_strong):
+        until = (sign.end if sign.rule == "spike" and sign.end else sign.step) + _margin(sign)
+        follows_growth = "growth" in lasting and grown is not None and sign.step >= grown
+        if sign.rule in lasting:
+            number = lasting[sign.rule]
+        elif follows_growth and sign.rule != "spike":
+            number = lasting["growth"]
+        elif events and sign.step <= untils[-1] and (sign.before or not events[-1][0].before):
+            number = len(events) - 1
+            untils[-1] = max(untils[-1], until)
+        else:
+            number = len(events)
+            events.append([])
+            untils.append(until)
+        events[number].append(sign)
+        if sign.rule in ("growth", "range"):
+            lasting.setdefault(sign.rule, number)
+
+    for sign in (sign for sign in signs if not sign.is_strong):
+        if sign.rule == "growth":
+            if "growth" in lasting:
+                events[lasting["growth"]].append(sign)
+            continue
+        number = bisect.bisect_left(untils, sign.step)
+        # A spike must still have been up when the event began.
+        if number < len(events) and (sign.end is None or sign.end > events[number][0].step):
+            events[number].append(sign)
+    return events
+
+
+def _margin(sign: Sign) -> int:
+    return _TOGETHER * sign.stride
+
+
+def _of_leading_rule(event: list[Sign]) -> list[Sign]:
+    strong = [sign for sign in event if sign.is_strong]
+    at_outset = {sign.rule for sign in strong if sign.step <= strong[0].step + _margin(sign)}
+    rule = min(at_outset, key=_PRECEDENCE.index)
+    return [sign for sign in event if sign.rule == rule]
+
+
+def _first_of_each(rows: SelectedRows, events: list[list[Sign]]) -> list[Sign]:
+    """Of the places that may have begun by the time one surely had, the first to be computed."""
+    choices = []
+    for signs in events:
+        step = min(sign.clear_step for sign in signs if sign.is_strong)
+        began = min(sign.step for sign in signs if sign.is_strong)
+        # A weak sign that was clear long before the strong ones began is not their cause.
+        near = [s for s in signs if s.step <= step and s.clear_step >= began - _margin(s)]
+        choices.append((step, near))
+    tags = {sign.place[0] for _, near in choices for sign in near}
+    orders = places.execution_orders(rows, tags, {step for step, _ in choices}) if tags else {}
+
+    def rank(step: int, sign: Sign) -> tuple[object, ...]:
+        order = orders.get((step, sign.place))
+        # Where the order is not known, the one that was clear first, and then moved most.
+        factor = sign.after / sign.before if sign.before else 0
+        return order is None, order, not sign.is_strong, sign.clear_step, -factor, sign.place
+
+    return [min(near, key=lambda sign: rank(step, sign)) for step, near in choices]
+
+
+# The rest puts findings into words.
+
+
+def _finding(rows: SelectedRows, first: Sign, event: list[Sign]) -> Finding:
+    own = [sign for sign in event if sign.rule == first.rule]
+    ends = [sign.end for sign in own if sign.is_strong or sign is first]
+    end = None if None in ends else max(end for end in ends if end is not None)
+    where, sizes = describe_place(*first.place), _sizes(first)
+    loss = next((s for s in own if s.role is Role.LOSS and s.place != first.place), None)
+    match first.rule:
+        case "spike":
+            back = "not back by the last step" if end is None else f"back by step {end:,}"
+            clauses = [f"{where} jumped ({sizes}, {back})"]
+            if loss and first.role is not Role.LOSS:
+                clauses = [f"{describe_place(*loss.place)} jumped from {_sizes(loss)}"]
+                clauses.append(f"first in {where} ({sizes}, {back})")
+        case "growth":
+            clauses = [f"{where} began to grow ({sizes})"]
+            if loss:
+                clauses.append(f"{describe_place(*loss.place)} rose from {_sizes(loss)}")
+        case "dead" if first.before:
+            measure = "it" if first.is_curve else "its rms"
+            clauses = [f"{where} became zero for good ({measure} was {_number(first.before)})"]
+        case "dead":
+            clauses = [f"{where} is zero at every step, though other gradients are not"]
+        case _:
+            clauses = [f"{where} neared overflow ({_share_of_limit(first)})"]
+    near = next((sign for sign in event if sign.rule == "range"), None)
+    if near and first.rule != "range":
+        clauses.append(f"{describe_place(*near.place)} neared overflow ({_share_of_limit(near)})")
+    also = [sign.place for sign in sorted(event, key=lambda sign: sign.step)]
+    return _worded(rows, first.rule, first.place, first.step, end, also, clauses)
+
+
+def _nonfinite_finding(
+    rows: SelectedRows, failure: Failure, cause: Sign | None, joined: list[Sign]
+) -> Finding:
+    first = failure.first[0]
+    nans, infs = (first.stats.nan_count, first.stats.inf_count) if first.stats else (0, 0)
+    counts = [f"{count:,} {name}" for count, name in ((nans, "NaN"), (infs, "Inf")) if count]
+    holds = f"held {' and '.join(counts)}" if first.shape else f"was {'NaN' if nans else 'Inf'}"
+    over = "did not recover" if failure.end is None else f"recovered by step {failure.end:,}"
+    clauses = [f"{describe_place(first.tag, first.at)} {holds}, and the run {over}"]
+    if cause:
+        where = describe_place(*cause.place)
+        clauses.append(f"growth began at step {cause.step:,} in {where} ({_sizes(cause)})")
+    also = [*failure.places, *(sign.place for sign in joined if sign.is_strong)]
+    place = first.tag, first.at
+    return _worded(rows, "nonfinite", place, failure.step, failure.end, also, clauses)
+
+
+def _worded(
+    rows: SelectedRows,
+    rule: Rule,
+    place: Place,
+    step: int,
+    end: int | None,
+    touched: list[Place],
+    clauses: list[str],
+) -> Finding:
+    also = tuple(other for other in dict.fromkeys(touched) if other != place)
+    kept = _kept_tags(rows, step) if rule in ("nonfinite", "spike") else ()
+    if also:
+        others = describe_place(*also[0]) if len(also) == 1 else f"{len(also):,} other places"
+        clauses = [*clauses, f"also in {others}"]
+    if roots := _roots(kept):
+        more = f" and {len(roots) - _KEPT_SHOWN:,} more" if roots[_KEPT_SHOWN:] else ""
+        names = ", ".join(f'"{root}"' for root in roots[:_KEPT_SHOWN])
+        clauses = [*clauses, f"this step's arrays were kept under {names}{more}"]
+    return Finding(
+        rule=rule,
+        run=rows.run,
+        tag=place[0],
+        at=place[1],
+        step=step,
+        end=end,
+        also=also,
+        kept=kept,
+        message=f"{_opening(step)}{'; '.join(clauses)}.",
+    )
+
+
+def _kept_tags(rows: SelectedRows, step: int) -> tuple[str, ...]:
+    """The filters on tags do not apply, because what was kept explains the selected places too."""
+    chosen = rows.selection
+    wanted = Selection(steps=step, kinds=_kinds.Tensor.kind, job=chosen.job, current=chosen.current)
+    tags = (info.tag for info in contents.describe(wanted.rows(rows.index)))
+    return tuple(tag for tag in tags if tag not in rows.index.cached(Curves).of_tag)
+
+
+def _roots(tags: Sequence[str]) -> list[str]:
+    """The tags that the pytrees were written under, of which these are the leaves."""
+    trees: dict[str, list[list[str]]] = {}
+    for parts in (tag.split("/") for tag in tags):
+        trees.setdefault(parts[0], []).append(parts)
+    shared = (
+        itertools.takewhile(lambda names: len(set(names)) == 1, zip(*paths, strict=False))
+        for paths in trees.values()
+    )
+    return ["/".join(names[0] for names in levels) for levels in shared]
+
+
+def _opening(step: int) -> str:
+    return f"At step {step:,}, "
+
+
+def _sizes(sign: Sign) -> str:
+    measure = "" if sign.is_curve else "rms " if sign.rule == "spike" else "largest magnitude "
+    return f"{measure}{_number(sign.before)} to {_number(sign.after)}"
+
+
+def _share_of_limit(sign: Sign) -> str:
+    return f"up to {_number(sign.after)}, where {sign.dtype} ends at {_number(sign.before)}"
+
+
+def _number(value: float) -> str:
+    return f"{value:,.0f}" if 100 <= value < 1e6 else f"{value:.{3 if 1 <= value < 100 else 2}g}"
+
+
+def report(findings: Findings) -> Iterator[str]:
+    """Yield the lines that the `check` command prints."""
+    is_one = len(findings.runs) == 1
+    width = max((len(f"{finding.step:,}") for finding in findings), default=0)
+    by_run: dict[str, list[str]] = {run: [] for run in findings.runs}
+    for finding in findings:
+        by_run[finding.run] += _table_row(finding, width)
+    for run in findings.too_short:
+        by_run[run].append(
+            f"Too short to judge: no loss, norm or statistic has {rules.WINDOW} steps. "
+            "Only NaN, Inf and overflow were looked for."
+        )
+    quiet = [run for run, lines in by_run.items() if not lines]
+    for each in findings.abandoned:
+        where = describe_place(each.tag, each.at)
+        by_run[each.run].append(
+            f"Before a restart, a job had NaN or Inf at step {each.step:,}: {where}"
+        )
+    for run, lines in by_run.items():
+        if lines and not is_one:
+            yield f"Run {run!r}:"
+        yield from (line if is_one else f"  {line}" for line in lines)
+    if not findings.runs:
+        yield "There is no run to judge."
+    elif quiet:
+        other = "other " if len(quiet) < len(findings.runs) else ""
+        runs = "" if is_one else f" in {len(quiet):,} {other}run{'s' * (len(quiet) > 1)}"
+        yield f"No findings{runs}: no lasting NaN, spike, growth, dead layer or near overflow."
+
+
+def _table_row(finding: Finding, width: int) -> list[str]:
+    """The finding's clauses, on as few lines as they fit on."""
+    head = f"step {finding.step:>{width},}  {finding.rule:<9}  "
+    first, *rest = finding.message.removeprefix(_opening(finding.step))[:-1].split("; ")
+    lines = [head + first]
+    for clause in rest:
+        if len(lines[-1]) + len(clause) + 2 <= _LINE_WIDTH:
+            lines[-1] += f"; {clause}"
+        else:
+            lines.append(" " * len(head) + clause)
+    return lines

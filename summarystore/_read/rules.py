@@ -1,0 +1,338 @@
+"""The rules of `check`. Each is a pure function from one place's track to the signs in it.
+
+Magnitudes are judged by their logarithms, so that no rule depends on a unit. `estimate` gives the
+usual level and the noise before each point, and both `spikes` and `growth` measure against that.
+
+A strong sign is enough for a finding. A weak one is not, since among thousands of places some
+always move by chance. It can still be where an event began, if a strong sign elsewhere shows that
+there was one. findings.py joins signs into events.
+"""
+
+import dataclasses
+import math
+from typing import Literal
+
+import ml_dtypes
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+
+from summarystore._format import dtypes
+from summarystore._read.places import Place, Role, Track
+
+Rule = Literal["nonfinite", "spike", "growth", "dead", "range"]
+
+WINDOW = 32
+"""How many points give a level. A place with fewer is too short to judge."""
+
+LARGE = 10
+"""A magnitude that values do not reach just by leaving a start near zero."""
+
+_BLOCK = 8  # The level is worked out afresh after so many points.
+_NEIGHBOURHOOD = 256  # How many points around a spike show what is usual, and may hold its end.
+
+# The factors by which each role must move for a strong sign: in a spike, and in growth.
+_STRONG = {
+    Role.LOSS: (1.5, 3),
+    Role.VALUES: (4, 16),
+    Role.SHIFTING_LOSS: (20, 1000),
+    Role.METRIC: (20, 1000),
+    Role.GRADIENT: (30, 1000),
+}
+_WEAK_SPIKE, _WEAK_GROWTH = 1.5, 8
+_EXPLOSION = 100
+_STEADY = 1.5  # A level that moves by less has held.
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Sign:
+    """What one rule saw at one place.
+
+    Attributes:
+        step: The step at which it began.
+        clear_step: The step by which it was beyond doubt. Noise hides when a slow rise begins.
+        end: The step by which it was over, or None.
+        stride: How many steps lie between two writes of the place.
+        before: The usual magnitude until then.
+        after: The magnitude that it reached.
+    """
+
+    rule: Rule
+    place: Place
+    role: Role
+    dtype: str
+    is_curve: bool
+    is_strong: bool
+    step: int
+    clear_step: int
+    end: int | None
+    stride: int
+    before: float
+    after: float
+
+
+def _sign(
+    rule: Rule,
+    track: Track,
+    step: int,
+    before: float,
+    after: float,
+    *,
+    is_strong: bool = True,
+    clear_step: int | None = None,
+    end: int | None = None,
+) -> Sign:
+    return Sign(
+        rule=rule,
+        place=track.place,
+        role=track.role,
+        dtype=track.dtype,
+        is_curve=track.is_curve,
+        is_strong=bool(is_strong),
+        step=step,
+        clear_step=step if clear_step is None else clear_step,
+        end=end,
+        stride=(track.steps.item(-1) - track.steps.item(0)) // max(1, len(track.steps) - 1) or 1,
+        before=float(before),
+        after=float(after),
+    )
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
+class Level:
+    """The points of a track that are finite and not zero.
+
+    Attributes:
+        logs: The logarithms of the `magnitudes`.
+        usual: For each point, the median of the `WINDOW` logarithms before it.
+        noise: For each point, about the standard deviation of those.
+    """
+
+    steps: np.ndarray
+    magnitudes: np.ndarray
+    logs: np.ndarray
+    usual: np.ndarray
+    noise: np.ndarray
+
+    def until(self, count: int) -> "Level":
+        """Return the first points. No estimate looks ahead, so theirs stay as they are."""
+        return Level(**{name: column[:count] for name, column in vars(self).items()})
+
+
+def estimate(track: Track, magnitudes: np.ndarray) -> Level:
+    """Return the level and noise of a track's `rms` or `peak`."""
+    is_usable = ~track.is_nonfinite & (magnitudes > 0) & (magnitudes < np.inf)
+    magnitudes = magnitudes[is_usable]
+    # A curve that crosses zero would seem to fall and rise without bound there.
+    crosses = track.is_curve and 0 < track.is_negative[is_usable].sum() < len(magnitudes)
+    logs = np.log(magnitudes + np.median(magnitudes) if crosses else magnitudes).astype(np.float32)
+    return Level(
+        steps=track.steps[is_usable],
+        magnitudes=magnitudes,
+        logs=logs,
+        usual=_trailing_median(logs),
+        # Differences, because a trend must not count as noise.
+        noise=_trailing_median(np.abs(np.diff(logs, prepend=logs[:1]))),
+    )
+
+
+def _trailing_median(values: np.ndarray) -> np.ndarray:
+    count = len(values)
+    anchors = np.append(np.arange(min(count, WINDOW)), np.arange(WINDOW, count, _BLOCK))
+    padded = np.append(np.full(WINDOW, np.inf, values.dtype), values)
+    windows = np.sort(sliding_window_view(padded, WINDOW)[anchors], axis=1)
+    medians = windows[np.arange(len(anchors)), (anchors.clip(1, WINDOW) - 1) // 2]
+    medians[:1] = values[:1]
+    return np.repeat(medians, np.diff(anchors, append=count))
+
+
+def spikes(track: Track, level: Level) -> list[Sign]:
+    """Find each sudden jump far out of the level and noise, from which the place comes back.
+
+    A loss that jumps and stays up has diverged, which is a sign of growth.
+    """
+    logs, excess = level.logs, level.logs - level.usual
+    jumps = np.flatnonzero(excess >= np.maximum(math.log(_WEAK_SPIKE), 6 * level.noise))
+    jumps = jumps[jumps >= WINDOW // 2]
+    if not len(jumps) or len(logs) < WINDOW:
+        return []
+    habit = _habitual_excess(excess)
+    is_sudden = 2 * (logs[jumps] - logs[jumps - 4]) >= excess[jumps]
+    found, stop = [], 0
+    for start in jumps[is_sudden & (excess[jumps] >= 1.5 * habit[jumps])].tolist():
+        if start < stop:
+            continue
+        usual, noise = level.usual[start], level.noise[start]
+        is_back = logs[start : start + _NEIGHBOURHOOD] <= usual + max(math.log(1.25), 3 * noise)
+        stop = start + int(is_back.argmax() if is_back.any() else len(is_back))
+        top = start + int(logs[start:stop].argmax())
+        least = max(math.log(_STRONG[track.role][0]), 10 * noise, 3 * habit[start])
+        is_strong, step = logs[top] - usual >= least, level.steps.item(start)
+        sizes = _usual_magnitude(level, start), level.magnitudes[top]
+        if is_back.any() or len(is_back) < _BLOCK:  # The log may end within a spike.
+            end = level.steps.item(stop) if is_back.any() else None
+            found.append(_sign("spike", track, step, *sizes, is_strong=is_strong, end=end))
+        elif track.role is Role.LOSS and is_strong:
+            if (later := np.flatnonzero(logs[stop:] <= usual + math.log(_STEADY))).size:
+                end = level.steps.item(stop + later[0])
+                found.append(_sign("spike", track, step, *sizes, end=end))
+            elif logs[-_BLOCK:].min() - usual >= math.log(2):
+                found.append(_sign("growth", track, step, *sizes))
+            else:
+                found.append(_sign("spike", track, step, *sizes))
+    return _without_periodic(found)
+
+
+def _usual_magnitude(level: Level, point: int) -> float:
+    return float(np.median(level.magnitudes[max(0, point - WINDOW) : max(1, point)]))
+
+
+def _habitual_excess(excess: np.ndarray) -> np.ndarray:
+    """For each point, how far above its level the place often goes in that neighbourhood.
+
+    Some places have rare large values all the time, as a loss near zero does.
+    """
+    tops = np.maximum.reduceat(excess, np.arange(0, len(excess), _BLOCK)).clip(0)
+    reach = _NEIGHBOURHOOD // _BLOCK
+    around = np.sort(sliding_window_view(np.pad(tops, reach), 2 * reach + 1), axis=1)
+    return np.repeat(around[:, -min(6, max(4, len(tops) // 8))], _BLOCK)
+
+
+def _without_periodic(signs: list[Sign]) -> list[Sign]:
+    """Leave out spikes that come like clockwork, as at each epoch's end or each evaluation."""
+    steps = np.array([sign.step for sign in signs], np.int64)
+    gaps, counts = np.unique(np.diff(steps), return_counts=True)
+    if not len(gaps) or counts.max() < max(3, len(steps) / 4):
+        return signs
+    phases = steps % gaps[counts.argmax()]
+    values, counts = np.unique(phases, return_counts=True)
+    is_periodic = phases == values[counts.argmax()]
+    return [sign for sign, drop in zip(signs, is_periodic, strict=True) if not drop]
+
+
+def growth(track: Track, level: Level, *, failed: bool = False) -> Sign | None:
+    """Find where a place left its level for good, to rise until its last point.
+
+    Args:
+        track: The place.
+        level: The estimate of its `peak`.
+        failed: A NaN or Inf follows the last point, so even a rise of one step counts.
+    """
+    logs = level.logs
+    if len(logs) < (4 if failed else WINDOW):
+        return None
+    strong = math.log(_STRONG[track.role][1])
+    least = min(math.log(_WEAK_GROWTH), strong)
+    if logs[-1] - logs.min() < least:
+        return None
+    start = _departure(level, least) or 0
+    if not start and not _keeps_pace(logs, least):
+        return None
+    after = float(level.magnitudes[start:].max())
+    # A rise may pause. It then began with the earliest part that is a strong sign by itself.
+    if start and (earlier := growth(track, level.until(start))) and earlier.is_strong:
+        return dataclasses.replace(earlier, after=max(after, earlier.after))
+
+    prior, risen = logs[: max(1, start)], logs[start:]
+    usual, noise = np.median(prior[-WINDOW:]), level.noise[start]
+    top = risen.max() if failed else risen[-_BLOCK:].min()
+    rise = top - usual
+    is_explosion = rise >= math.log(_EXPLOSION)
+    is_rising = len(risen) < _BLOCK or 10 * _gain(risen[2 * len(risen) // 3 :]) >= rise
+    # A model that learns also takes its values to a new level, but not in one leap.
+    is_leap = is_explosion and 2 * (risen[:_BLOCK].max() - usual) >= math.log(_EXPLOSION)
+    # What only returns to where it was before, or to the height of its spikes, has not grown.
+    known = max(level.usual[: start + 1].max(), prior[-2 * WINDOW :].max())
+    is_new = top >= known + math.log(3) and (after >= LARGE or 4 * start >= len(logs))
+    if rise < max(least, 6 * noise):
+        return None
+    if track.role is not Role.LOSS and not (is_new and (is_rising or is_leap)):
+        return None
+    clear = start + np.argmax(risen >= min(top, usual + max(math.log(_STEADY), 4 * noise)))
+    return _sign(
+        "growth",
+        track,
+        level.steps.item(start),
+        _usual_magnitude(level, start),
+        after,
+        is_strong=(rise >= strong and (start > 0 or is_explosion)) or (failed and is_explosion),
+        clear_step=level.steps.item(clear),
+    )
+
+
+def _departure(level: Level, least: float) -> int | None:
+    """The first point of the last rise by `least` that starts from a level and never comes back.
+
+    A level counts if it held for a third of the time that the rise took. That leaves out warm-ups,
+    counters and weights that start at zero, which all rise fastest at first.
+    """
+    logs, usual = level.logs, level.usual
+    earliest = min(WINDOW, max(3, len(logs) // 2))
+    points = np.arange(earliest, len(logs))
+    lowest_from = np.minimum.accumulate(logs[::-1])[::-1]
+    reached = lowest_from.searchsorted(usual[points] + least)
+    took = reached - points + points.clip(max=WINDOW) // 2  # A trailing median lags.
+    earlier = points - (took // 3).clip(2)
+    has_held = (earlier > 0) & (usual[points] - usual[earlier.clip(0)] <= math.log(_STEADY))
+    found = np.flatnonzero(has_held & (points <= reached) & (reached < len(logs)))
+    if not len(found):
+        return None
+    stop = reached.item(found[-1]) + 1
+    first = max(0, stop - 2 * took.item(found[-1]) - 2)
+    start = first + _bend(logs[first:stop])
+    # The fit is early for a rise that slows down, which shows where there is little noise.
+    is_low = logs[start:stop] <= usual[start] - 2 * level.noise[start]
+    start += int(is_low.argmin())
+    return start if start >= earliest else None
+
+
+def _bend(logs: np.ndarray) -> int:
+    """Fit a flat line that turns into a rising one, and return the first point of the rise."""
+    centred = logs.astype(np.float64) - logs.mean()
+    lengths = np.arange(len(logs) - 1, 0, -1, dtype=np.float64)
+    # For each bend: the sums of the ramp 1, 2, 3, ..., of its squares, and of it times the data.
+    ramp, squares = lengths * (lengths + 1) / 2, lengths * (lengths + 1) * (2 * lengths + 1) / 6
+    products = np.cumsum(np.cumsum(centred[::-1]))[::-1][1:]
+    return 1 + int(np.argmax(products / np.sqrt(squares - ramp**2 / len(logs))))
+
+
+def _keeps_pace(logs: np.ndarray, least: float) -> bool:
+    """Whether it grows by a steady factor from its very start, and so never had a level."""
+    half = len(logs) // 2
+    first, second = _gain(logs[: half + 1]), _gain(logs[half:])
+    return first + second >= least and 3 * second >= 2 * first > 0
+
+
+def _gain(logs: np.ndarray) -> float:
+    ends = max(1, len(logs) // 8)
+    return float(np.median(logs[-ends:]) - np.median(logs[:ends]))
+
+
+def dead(track: Track) -> Sign | None:
+    """Find where a place became all zero for good. `before` is 0 for a gradient that always was."""
+    is_usable = ~track.is_nonfinite & ~np.isnan(track.peak)
+    steps, peak = track.steps[is_usable], track.peak[is_usable]
+    if track.role not in (Role.VALUES, Role.GRADIENT) or len(peak) < WINDOW or peak[-1]:
+        return None
+    alive = np.flatnonzero(peak)
+    if not len(alive):
+        return _sign("dead", track, steps.item(0), 0, 0) if track.role is Role.GRADIENT else None
+    # A sparse place, such as a rarely chosen expert, has been zero for long before.
+    start, longest_pause = alive.item(-1) + 1, np.diff(alive, prepend=alive[0] - 1).max() - 1
+    if len(peak) - start < max(WINDOW // 2, 4 * longest_pause):
+        return None
+    before = np.median(track.rms[is_usable][alive[-WINDOW:]])
+    return _sign("dead", track, steps.item(start), before, 0)
+
+
+def near_limit(track: Track) -> Sign | None:
+    """Find where float16 or float8 came within a factor of 2 of `before`, their largest value."""
+    # A loss scaler pushes gradients to the limit on purpose.
+    if not track.dtype.startswith(("float16", "float8")) or track.role is Role.GRADIENT:
+        return None
+    limit = float(ml_dtypes.finfo(dtypes.from_name(track.dtype)).max)
+    near = np.flatnonzero(2 * track.peak >= limit)
+    is_mask = (track.is_negative & (track.peak >= 0.99 * limit))[near].all()
+    if not len(near) or is_mask:
+        return None
+    end = track.steps.item(near[-1] + 1) if near[-1] + 1 < len(track.steps) else None
+    return _sign("range", track, track.steps.item(near[0]), limit, track.peak[near].max(), end=end)
