@@ -4,7 +4,7 @@
 transformation, so a `cond` here stays a branch even under `vmap`. At run time, one write makes up
 to three sorts of call, in this order:
 
-1. If it is due only for a NaN or Inf, it asks whether `max_nonfinite` allows the step.
+1. If it is due only as a bad step, it asks whether `max_nonfinite` allows the step.
 2. It sends its statistics and its bare values, whole. The host answers with the call's identity.
 3. Each device sends its own shards of the `Sharded` values, along with that identity.
 
@@ -141,11 +141,10 @@ class _CallbackStager:
         if not math.prod(lanes):
             return []
         controls, mains = {**spec.known, **traced}, reduce.measured_arrays(spec, values)
-        controls["suspect"] = spec.checks_nonfinite and both(
-            spec.host_holds_nonfinite or reduce.holds_nonfinite(spec, lanes, mains),
-            controls["on_nonfinite"],
+        holds_nonfinite = spec.checks_nonfinite and (
+            spec.host_holds_nonfinite or reduce.holds_nonfinite(spec, lanes, mains)
         )
-        controls["on_nonfinite"] = True  # It has gone into `suspect`.
+        controls["is_bad"] = spec.may_keep and spec.is_bad(controls, holds_nonfinite)
         signals = {}
         if self._manual_axes:
             place = {name: lax.axis_index(name) for name in self._manual_axes}
@@ -210,7 +209,7 @@ class _CallbackStager:
 
         The devices write one summary between them, so each must know which others take part.
         """
-        names = ("step", "when", "suspect", *(self._spec.at or ()))
+        names = ("step", "when", "is_bad", *(self._spec.at or ()))
         traced = [name for name in names if is_tracer(controls[name])]
         if not (traced and self._manual_axes):
             return ()
@@ -230,7 +229,7 @@ class _CallbackStager:
 
     def _arrays_due(self, controls: Mapping[str, Any], signals: _Signals, lanes: Shape) -> Flag:
         due = self._spec.arrays_due(controls)
-        suspect = self._spec.due_for_nonfinite(controls, controls["suspect"])
+        suspect = self._spec.due_if_admitted(controls, controls["is_bad"])
         if suspect is False:
             return due
         # The host is asked first, so that no array moves once its allowance is used up.
@@ -530,7 +529,7 @@ class _CallbackHost:
         return run
 
     def admit(self, signals: _Signals, _: Sequence[np.ndarray]) -> np.ndarray:
-        """Return which lanes belong to a kept step. Those that hold a NaN or Inf are `due`."""
+        """Return which lanes belong to a kept step. Those that are bad are `due`."""
         spec, granted = self.spec, np.zeros(signals["due"].shape, np.uint32)
         for group in unbatch.lane_groups(spec, self.lanes, signals):
             target = queue.resolve(group.controls["writer"], spec.tags)

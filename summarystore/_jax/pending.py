@@ -189,7 +189,8 @@ def with_ready_arrays_on_host(
     if "step" in controls and "step" in known:
         target.failures.check_step(spec.tags[0], known["step"])
     spec = dataclasses.replace(spec, known=known)
-    if spec.is_never_due:
+    # With `keep`, the arrays are looked at anyway. A donated one would else show at the bad step.
+    if spec.is_never_due and "keep" not in controls:
         return spec, traced
 
     def viewed(array: Any, tag: str) -> Any:
@@ -228,7 +229,7 @@ def submit_eagerly(spec: WriteSpec, operands: Sequence[jax.Array]) -> None:
     )
     checks, measures = spec.checks_nonfinite, spec.statistics_due(spec.known) is not False
     with jax.transfer_guard("allow"):
-        if checks or spec.arrays_due(spec.known) is not False:
+        if spec.may_keep or spec.arrays_due(spec.known) is not False:
             sent = map(reduce.to_send, spec.device_values, values)
             pending.values = [[Outgoing(array=array) for array in arrays] for arrays in sent]
         # The next step may donate the caller's arrays, so the queue holds copies on the device.
@@ -418,7 +419,7 @@ class _Fetch:
     def _writes(self) -> Iterator[tuple[int, WriteQueue, Write]]:
         """Yield each write that was due, after its place in the program and its queue."""
         tables = {pending: self._controls(pending) for pending in self.pendings}
-        self._keep_nonfinite_steps(tables)
+        self._keep_bad_steps(tables)
         if not self._is_dropped and jax.default_backend() != "cpu":
             for pending, table in tables.items():
                 for each in pending.value_arrays() if _any(table["due"]) else ():
@@ -455,7 +456,7 @@ class _Fetch:
             holds_nonfinite = holds_nonfinite | self._column(pending, each)
         table["due"] = pending.values is not None and spec.arrays_due(table)
         table["measured"] = pending.has_statistics and spec.statistics_due(table)
-        table["suspect"] = spec.due_for_nonfinite(table, holds_nonfinite)
+        table["suspect"] = spec.due_if_admitted(table, spec.is_bad(table, holds_nonfinite))
         return table
 
     def _column(self, pending: Pending, each: Outgoing) -> Any:
@@ -472,8 +473,8 @@ class _Fetch:
         devices = math.prod(size for _, size in pending.spec.manual)
         return array.reshape(positions, devices, *pending.lanes)
 
-    def _keep_nonfinite_steps(self, tables: dict[Pending, dict[str, Any]]) -> None:
-        """Mark as due the steps that hold a NaN or Inf, as far as `max_nonfinite` allows.
+    def _keep_bad_steps(self, tables: dict[Pending, dict[str, Any]]) -> None:
+        """Mark as due the steps that `keep` or `on_nonfinite` asks for, within `max_nonfinite`.
 
         A step that is kept has every iteration of its loops, since the cause is in a finite one.
         """

@@ -111,6 +111,54 @@ def words(spec: WriteSpec, lanes: Shape, arrays: dict[int, jax.Array]) -> jax.Ar
     return _all_words(spec.mapped, mapped, axes, lanes, list(arrays.values()))
 
 
+def words_by_block(spec: WriteSpec, lanes: Shape, arrays: dict[int, jax.Array]) -> jax.Array:
+    """Return `words`, but with a first axis over blocks of the batch if devices may share that.
+
+    Statistics of a sharded array take several collectives. In a scan those would run for each
+    layer. A block lies on one device, so it needs none, and `merge_blocks` runs after the loop.
+    """
+    mesh = jax.typeof(next(iter(arrays.values()))).sharding.mesh
+    blocks = math.gcd(mesh.size or 1, *[x.shape[0] if x.ndim else 1 for x in arrays.values()])
+    is_plain = not (lanes or spec.manual or mesh.explicit_axes) and spec.stats_axis is None
+    if blocks == 1 or not is_plain or not all(0 < x.size < 1 << 32 for x in arrays.values()):
+        return words(spec, lanes, arrays)
+    cut = {i: x.reshape(blocks, x.shape[0] // blocks, *x.shape[1:]) for i, x in arrays.items()}
+    return jax.vmap(functools.partial(words, spec, lanes))(cut)
+
+
+def merge_blocks(by_block: jax.Array, rows: Sequence[Row]) -> jax.Array:
+    """Return the words of whole arrays, from words in the shape (..., blocks, rows, WORDS)."""
+    types = [dtypes.from_name(row.dtype) for row in rows]
+    return jnp.stack([_merged(dtype, by_block[..., i, :]) for i, dtype in enumerate(types)], -2)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _merged(dtype: np.dtype, lines: jax.Array) -> jax.Array:
+    real, kind, word = _real(dtype), dtypes.widened(dtype).kind, lines.dtype
+
+    def column(number: int, dtype: Any) -> jax.Array:
+        bits = lines[..., number].astype(f"u{np.dtype(dtype).itemsize}")
+        return lax.bitcast_convert_type(bits, np.dtype(dtype))
+
+    total, squares = column(2, real), column(3, real)
+    if kind in "biu":
+        exact = f"{'i' if kind == 'i' else 'u'}{word.itemsize}"
+        low, high = column(0, exact).min(-1), column(1, exact).max(-1)
+    else:
+        lows, highs = (_mirrored(column(number, f"i{real.itemsize}")) for number in (0, 1))
+        low, high = _mirrored(lows.min(-1)), _mirrored(highs.max(-1))
+        # Each block has scaled its sums by its own peak.
+        peaks = jnp.maximum(-lows, highs)
+        common, own = (
+            _scale(lax.bitcast_convert_type(peak, real), real, jnp)
+            for peak in (peaks.max(-1, keepdims=True), peaks)
+        )
+        ratio = common / own
+        total, squares = total * ratio, squares * ratio * ratio
+    numbers = [_bits(x).astype(word) for x in (low, high, total.sum(-1), squares.sum(-1))]
+    return jnp.concatenate([jnp.stack(numbers, -1), lines[..., 4:].sum(-2, dtype=word)], -1)
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class RowLayout:
     """How one array's rows of statistics lie in it.
@@ -299,6 +347,11 @@ def _words(width: int, data: Any) -> Any:
     return jnp.stack([each.astype(word) for each in (low, high, *sums, *counts)])
 
 
+def _mirrored(bits: Any) -> Any:
+    """Turn a float's sign and magnitude into two's complement, or back."""
+    return jnp.where(bits < 0, np.iinfo(bits.dtype).min - bits, bits)
+
+
 def _bounds_and_scaled(values: Any, finite: Any) -> tuple[Any, Any, Any]:
     """Return the bits of the least and the greatest finite value, and those values times `_scale`.
 
@@ -308,11 +361,7 @@ def _bounds_and_scaled(values: Any, finite: Any) -> tuple[Any, Any, Any]:
     real, signed = np.dtype(values.dtype), np.dtype(f"i{values.dtype.itemsize}")
     floats, integers = np.finfo(real), np.iinfo(signed)
 
-    def mirrored(bits: Any) -> Any:
-        """Turn sign and magnitude into two's complement, or back."""
-        return jnp.where(bits < 0, integers.min - bits, bits)
-
-    keys = mirrored(lax.bitcast_convert_type(values, signed))
+    keys = _mirrored(lax.bitcast_convert_type(values, signed))
     lowest = jnp.min(jnp.where(finite, keys, integers.max))
     highest = jnp.max(jnp.where(finite, keys, -integers.max))
     scale = _scale(lax.bitcast_convert_type(jnp.maximum(-lowest, highest), real), real, jnp)
@@ -322,7 +371,7 @@ def _bounds_and_scaled(values: Any, finite: Any) -> tuple[Any, Any, Any]:
     least = real.type(math.ldexp(_largest_scale(real), floats.minexp - floats.nmant))
     subnormal = keys.astype(real) * jnp.where(scale == _largest_scale(real), least, 0)
     scaled = jnp.where(abs(keys) < 1 << floats.nmant, subnormal, values * scale)
-    return _bits(mirrored(lowest)), _bits(mirrored(highest)), jnp.where(finite, scaled, 0)
+    return _bits(_mirrored(lowest)), _bits(_mirrored(highest)), jnp.where(finite, scaled, 0)
 
 
 class WordDecoder:

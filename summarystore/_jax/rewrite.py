@@ -66,6 +66,10 @@ def evaluate(
     if not (pendings := collector.pendings):
         return results, None, []
     _warn_of_reserve(pendings)
+    for pending in pendings:
+        for words, decoder in pending.statistics:
+            if words.array.ndim > len(words.axes) + len(pending.lanes) + 2:
+                words.array = reduce.merge_blocks(words.array, decoder.rows)
     if not collector.marks:
         pendings = _with_joined_statistics(pendings)
     if all(x.array is None for p in pendings for x in p.small_arrays() + p.value_arrays()):
@@ -118,6 +122,7 @@ class _Collector:
         self.marks: list[Pending] = []
         self.count = 0
         self._on_host, self._level, self._parent = on_host, level, parent
+        self._is_in_scan: bool = parent is not None and parent._is_in_scan
         self._outgoing: list[Outgoing] = []
         # Tracers are not hashable, so these two go by id. Each entry holds on to its tracer, which
         # keeps that id from being used again.
@@ -169,8 +174,8 @@ class _Collector:
             for period in spec.known.keys() & {"every", "stats_every"}:
                 controls[period] = int(0 < controls[period] <= self._level)
         due, measured = spec.arrays_due(controls), spec.statistics_due(controls)
-        checks = spec.checks_nonfinite
-        if not math.prod(lanes) or (due is measured is False and not checks):
+        checks, may_keep = spec.checks_nonfinite, spec.may_keep
+        if not math.prod(lanes) or (due is measured is False and not may_keep):
             return []
 
         pending = Pending(
@@ -183,21 +188,22 @@ class _Collector:
         mains = reduce.measured_arrays(spec, values)
         if checks and (flag := reduce.holds_nonfinite(spec, lanes, mains)) is not False:
             pending.nonfinite.append(self._output(flag))
-        if checks or due is not False:
-            pending.is_reserved, pending.values = checks or due is not True, []
+        if may_keep or due is not False:
+            pending.is_reserved, pending.values = may_keep or due is not True, []
             for value, arrays in zip(spec.device_values, values, strict=True):
                 if value.reduce:
                     shrink = functools.partial(reduce.to_send, value, arrays)
                     schedule = _schedule(controls, "every")
-                    outputs = self._reduced(checks or due, schedule, shrink, arrays, len(arrays))
+                    outputs = self._reduced(may_keep or due, schedule, shrink, arrays, len(arrays))
                 else:
                     outputs = [self._output(array) for array in arrays]
                 pending.values.append(outputs)
         if pending.has_statistics and mains:
+            measure = reduce.words_by_block if self._is_in_scan else reduce.words
             (words,) = self._reduced(
                 measured,
                 _schedule(controls, "stats_every"),
-                lambda: [reduce.words(spec, lanes, mains)],
+                lambda: [measure(spec, lanes, mains)],
                 list(mains.values()),
                 count=1,
             )
@@ -248,6 +254,7 @@ class _Collector:
 
         def body(*arrays: Any) -> list[Any]:
             children.append(child := self._child(constants, constants))
+            child._is_in_scan = True
             return [*child.evaluate(*inner, *arrays), *child._release()]
 
         results, own = jaxprs.scan(body, params, operands), len(jaxprs.opened(inner[0]).outvars)
@@ -423,8 +430,8 @@ def _warn_of_reserve(pendings: Sequence[Pending]) -> None:
         warn(
             f"Every step reserves {size_bytes:,} bytes for writes such as {spec.tags[0]!r}, since "
             f"only the device knows if they are due. That is over max_queue_bytes ({limit:,}), so "
-            "steps will wait for each other. Pass the step as a Python int, and watch with "
-            "stats_every in place of on_nonfinite or `when`."
+            "steps will wait for each other. Raise max_queue_bytes, keep fewer arrays, or pass the "
+            "step as a Python int and use stats_every in place of keep, on_nonfinite or when."
         )
 
 
@@ -469,7 +476,7 @@ def _take_statistics(group: Sequence[Pending]) -> Pending:
     return Pending(
         spec=dataclasses.replace(
             first.spec,
-            known={**first.spec.known, "every": 0, "on_nonfinite": False},
+            known={**first.spec.known, "every": 0, "keep": False, "on_nonfinite": False},
             at=first.spec.at and (),
             ignores_inf=False,
         ),

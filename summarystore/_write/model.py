@@ -8,7 +8,7 @@ The step and the options are the call's *controls*. Each is a Python int or bool
 
 - `step`, and `at0`, `at1` and so on for a given `at`;
 - `every` and `stats_every`, where 0 means never;
-- `when` and `on_nonfinite`;
+- `when`, `keep` and `on_nonfinite`;
 - `writer`, which is the writer's queue, or its handle if the writer is a function's argument;
 - `anchor`, which means nothing. `_jax/control_flow.py` adds it to hold a write inside a loop.
 """
@@ -36,7 +36,7 @@ from summarystore._kinds import ArrayLike, Kind, Value, value_of
 from summarystore._write.failures import CallSite, describe
 
 OPTIONS = frozenset(
-    {"at", "every", "stats_every", "stats_axis", "when", "on_nonfinite", "wall_time"}
+    {"at", "every", "stats_every", "stats_axis", "when", "keep", "on_nonfinite", "wall_time"}
 )
 PADDING_ID = -1
 
@@ -177,6 +177,7 @@ def check_controls(
     stats_every: Any = None,
     stats_axis: Any = None,
     when: Any = None,
+    keep: Any = False,
     on_nonfinite: Any = False,
     wall_time: Any = None,
 ) -> dict[str, Any]:
@@ -190,6 +191,7 @@ def check_controls(
         "every": _period("`every`", every, tags),
         "stats_every": _period("`stats_every`", stats_every, tags),
         "when": when is None or _flag("`when`", when, tags, "one bool"),
+        "keep": _keep(keep, tags),
         "on_nonfinite": _flag(
             "`on_nonfinite`", on_nonfinite, tags, "one bool, or 'nan' to ignore infinities"
         ),
@@ -269,6 +271,17 @@ def _flag(name: str, given: Any, tags: Sequence[str], wanted: str) -> bool | Arr
     return given if given.dtype == bool else given.astype(bool)
 
 
+def _keep(given: Any, tags: Sequence[str]) -> bool | ArrayLike:
+    """Take nothing but a bool, since a loss that is passed by mistake would always be true."""
+    if given is None or type(given) is bool:
+        return bool(given)
+    wanted = "one bool, as in keep=~jnp.isfinite(loss) or keep=(losses > 10).any()"
+    if not (_arrays.is_array(given) or isinstance(given, np.ndarray | np.generic)):
+        raise TypeError(f"`keep` for {describe(tags)} is {given!r:.80}. Pass {wanted}.")
+    _check_scalar("`keep`", given, "b", tags, wanted)
+    return given if _arrays.is_array(given) else bool(given)
+
+
 def _check_scalar(
     name: str, array: ArrayLike, kinds: str, tags: Sequence[str], wanted: str
 ) -> None:
@@ -344,16 +357,24 @@ class WriteSpec:
         is_time = is_multiple(controls.get("step"), controls.get("stats_every"))
         return both(is_time, controls.get("when"))
 
-    def due_for_nonfinite(self, controls: Controls, holds_nonfinite: Flag) -> Flag:
-        """Return whether the arrays are due only for a NaN or Inf, if `max_nonfinite` allows."""
+    def is_bad(self, controls: Controls, holds_nonfinite: Flag) -> Flag:
+        """Return whether the step is one to keep: `keep` says so, or `on_nonfinite` finds it so."""
+        return either(controls.get("keep"), both(controls.get("on_nonfinite"), holds_nonfinite))
+
+    def due_if_admitted(self, controls: Controls, is_bad: Flag) -> Flag:
+        """Return whether the arrays are due only for a bad step, which takes `max_nonfinite`."""
         is_time = is_multiple(controls.get("step"), controls.get("every"))
-        is_asked = both(controls.get("on_nonfinite"), controls.get("when"))
-        return both(both(is_asked, None if is_time is None else is_time ^ True), holds_nonfinite)
+        return both(both(controls.get("when"), None if is_time is None else is_time ^ True), is_bad)
+
+    @property
+    def may_keep(self) -> bool:
+        """Whether the arrays could be due beyond the schedule, so that they must be at hand."""
+        return self.due_if_admitted(self.known, self.is_bad(self.known, None)) is not False
 
     @property
     def checks_nonfinite(self) -> bool:
         """Whether a NaN or Inf could make a difference, so that the arrays must be searched."""
-        return self.due_for_nonfinite(self.known, None) is not False
+        return self.known.get("on_nonfinite") is not False and self.may_keep
 
     @property
     def is_never_due(self) -> bool:
@@ -361,7 +382,7 @@ class WriteSpec:
         return not self.values or (
             self.arrays_due(self.known) is False
             and self.statistics_due(self.known) is False
-            and not self.checks_nonfinite
+            and not self.may_keep
         )
 
     @property
@@ -505,6 +526,17 @@ def both(first: Flag, second: Flag) -> Flag:
     if first is True or second is True:
         return second if first is True else first
     return first & second
+
+
+def either(first: Flag, second: Flag) -> Flag:
+    """Return `first | second`, as a Python bool where one of them settles it."""
+    if first is True or second is True:
+        return True
+    if first is None or second is None:
+        return None
+    if first is False or second is False:
+        return second if first is False else first
+    return first | second
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

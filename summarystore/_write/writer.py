@@ -66,7 +66,7 @@ class Writer:
         on_full: What a write does when the queue is full. With "block" it waits. With "drop" it is
             left out, counted in `dropped` and noted in the log.
         flush_secs: Data this old is made durable without a call of `flush`.
-        max_nonfinite: How many steps `on_nonfinite` keeps of each unbroken stretch of bad steps,
+        max_nonfinite: How many steps `keep` or `on_nonfinite` keeps of each stretch of bad steps,
             for each call site, meaning a line of code and its tags. Where bad steps are frequent,
             about one step in 100 is kept, and any stretch that outlasts the earlier ones.
         handle_signals: Whether SIGTERM, by which a scheduler preempts a job, is held back for up
@@ -131,6 +131,7 @@ class Writer:
         stats_every: int | None = None,
         stats_axis: int | None = None,
         when: Any = None,
+        keep: Any = False,
         on_nonfinite: bool | str = False,
         wall_time: float | None = None,
     ) -> None:
@@ -153,8 +154,11 @@ class Writer:
                 The devices of a `shard_map` and the axes of `vmap` come first, as they are stored.
                 A negative axis counts from the end. An array without the axis gets one row.
             when: A bool, traced or not, without which nothing is due.
-            on_nonfinite: Whether the arrays are stored at any other step too if one of them holds
-                a NaN or Inf, within the writer's `max_nonfinite`. "nan" ignores infinities.
+            keep: A bool, traced or not. Where it is true the arrays are stored, whatever `every`
+                says, within the writer's `max_nonfinite`. If it is traced, every step of
+                `summarystore.jit` holds a copy of the arrays on the device until the flag is read.
+            on_nonfinite: Whether a step is kept, as by `keep`, if one of the arrays holds a NaN or
+                Inf. "nan" ignores infinities.
             wall_time: The time to record, in seconds since 1970, if it is not the present.
 
         Raises:
@@ -167,6 +171,7 @@ class Writer:
             ```python
             writer.write(step, {"loss": loss})
             writer.write(step, {"grad": grads}, every=100, stats_every=1, on_nonfinite=True)
+            writer.write(step, {"inputs": (params, batch)}, every=None, keep=~jnp.isfinite(loss))
             ```
         """
         is_traced = _arrays.tracing()
@@ -176,7 +181,7 @@ class Writer:
             _raise_if_unusable(target, values)
             is_every_step = type(every) is int and every == 1
             has_options = not (at is None and when is None and stats_axis is None)
-            has_checks = stats_every is not None or on_nonfinite is not False
+            has_checks = stats_every is not None or keep is not False or on_nonfinite is not False
             is_plain = is_every_step and not (is_traced or has_options or has_checks)
             if is_plain and _queue_floats(target, step, values, wall_time):
                 return
@@ -189,6 +194,7 @@ class Writer:
             stats_every=stats_every,
             stats_axis=stats_axis,
             when=when,
+            keep=keep,
             on_nonfinite=on_nonfinite,
             wall_time=wall_time,
         )
@@ -212,6 +218,7 @@ class Writer:
         stats_every: int | None = None,
         stats_axis: int | None = None,
         when: Any = None,
+        keep: Any = False,
         on_nonfinite: bool | str = False,
         wall_time: float | None = None,
         grad: bool = False,
@@ -230,6 +237,8 @@ class Writer:
                 The devices of a `shard_map` and the axes of `vmap` come first, as they are stored.
                 A negative axis counts from the end. An array without the axis gets one row.
             when: A bool, traced or not, without which nothing is due.
+            keep: A bool, traced or not. Where it is true `x` and its gradient are stored, whatever
+                `every` says, within the writer's `max_nonfinite`.
             on_nonfinite: Whether `x` is stored at any other step too if it holds a NaN or Inf,
                 within the writer's `max_nonfinite`. "nan" ignores infinities. The gradient gets a
                 check of its own.
@@ -250,7 +259,7 @@ class Writer:
             hidden = writer.tap(step, "hidden", jnp.tanh(x @ w), every=10, grad=True)
             ```
         """
-        options = {"at": at, "every": every, "stats_every": stats_every, "when": when}
+        options = {"at": at, "every": every, "stats_every": stats_every, "when": when, "keep": keep}
         options |= {"on_nonfinite": on_nonfinite, "wall_time": wall_time, "stats_axis": stats_axis}
         self.write(step, {tag: x}, **options)
         if grad and _arrays.tracing():
@@ -478,9 +487,9 @@ def _write_eagerly(target: WriteQueue, spec: WriteSpec, controls: dict[str, Any]
 def _write_from_host(target: WriteQueue, spec: WriteSpec) -> None:
     """Queue a call whose arrays and options are all on the host, so that all of it is known."""
     known, failures, step = spec.known, target.failures, spec.known["step"]
+    is_bad = spec.is_bad(known, spec.checks_nonfinite and spec.host_holds_nonfinite)
     stores_arrays = spec.arrays_due(known) or (
-        spec.checks_nonfinite
-        and spec.host_holds_nonfinite
+        spec.due_if_admitted(known, is_bad)
         and failures.admit_nonfinite(spec.call_site, step, counts=True)
     )
     number = order.now()

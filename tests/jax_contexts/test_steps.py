@@ -174,3 +174,27 @@ def test_collected_writes_that_are_dropped_are_warned_of(writer, stored, outer):
     (warning,) = caught
     assert "'x'" in str(warning.message) and "pending.store()" in str(warning.message)
     assert stored("x") == [(0, 1), (1, 1)]
+
+
+@pytest.mark.parametrize("step_of", [int, jnp.int32], ids=["host step", "device step"])
+def test_devices_combine_the_statistics_of_layers_after_the_loop(writer, read, mesh, step_of):
+    scales = np.ones((5, 8, 1), np.float32)
+    scales[1, :4], scales[2, 3], scales[3], scales[4, :7] = 2.0**31, 1e30, 1e-30, np.nan
+    rng = np.random.default_rng(0)
+    floats = rng.normal(size=(5, 8, 6)).astype(np.float32) * scales
+    floats[0, 0, :2] = 0, np.inf
+    arrays = {"float": floats, "int": rng.integers(-99, 99, (5, 8, 6), np.int32)}
+    sharded = jax.device_put(arrays, jax.NamedSharding(mesh, jax.P(None, "data")))
+    options = {"every": None, "stats_every": 2}
+
+    f = ss.jit(lambda step, xs: lax.map(lambda x: writer.write(step, {"got": x}, **options), xs))
+    f(step_of(2), sharded)
+    for layer in range(5):
+        writer.write(2, {"want": jax.tree.map(lambda x, i=layer: x[i], arrays)}, **options)
+
+    in_loops = f.lower(step_of(2), sharded).compile().as_text().partition("\nENTRY")[0]
+    assert " all-reduce(" not in in_loops and " all-gather(" not in in_loops
+    for tag in arrays:
+        got, want = (read().statistics(f"{side}/{tag}") for side in ("got", "want"))
+        for name in ("min", "max", "mean", "rms", "zero_fraction", "nan_count", "inf_count"):
+            np.testing.assert_allclose(got[name], want[name], rtol=1e-4, err_msg=name)
