@@ -23,7 +23,7 @@ from summarystore._extract.plan import ItemFile, ShardFile, loss_of, spans_of
 from summarystore._format import codecs
 from summarystore._kinds import ExportError, registry
 from summarystore._read import Loss, Summary, body_of, expecting
-from summarystore._storage import Buffer, Location
+from summarystore._storage import Buffer, Location, WithCredentials
 
 # A task is large enough to pay for a trip to a cluster, and small enough to share out and to redo.
 _TASK_ITEMS, _TASK_BYTES = 64, 16 << 20
@@ -88,7 +88,8 @@ class Workers:
         for task in self._tasks(files):
             while self._are_busy():
                 yield from self._finished()
-            self._pending[self.executor.submit(run, self.root, task.files)] = task
+            work = WithCredentials(functools.partial(run, self.root, task.files))
+            self._pending[self.executor.submit(work)] = task
         while self._pending:
             yield from self._finished()
 

@@ -627,7 +627,7 @@ class _CallbackHost:
                 call_id=call_id,
                 order=(number,),
             )
-            target.deliver(write)
+            target.put_from_device(write)
 
 
 def _is_first(lanes: np.ndarray, device: int) -> bool:

@@ -35,6 +35,7 @@ from summarystore._jax import jaxprs, rewrite, sharding, steps
 from summarystore._jax.pending import OutputPlan, StackAxis
 from summarystore._write.failures import describe
 from summarystore._write.model import WriteSpec, is_multiple
+from summarystore._write.queue import wait_for_overfull_queues
 
 _Argument = tuple[int | str, int]
 """A position or a keyword, and the number of a leaf of the pytree that is passed there."""
@@ -121,6 +122,7 @@ class Jitted:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if tracing() or _config.jax_disable_jit:
             return self._plain(*args, **kwargs)
+        wait_for_overfull_queues()
         while True:
             for argument, tag in self._narrowed.items():
                 _check_fits(_leaf_at(argument, args, kwargs), tag)
@@ -281,6 +283,7 @@ class _Stage:
         return _Stage(self._stage.compile(*args, **options))
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        wait_for_overfull_queues()
         result, pending = self._stage(*args, **kwargs)
         if pending is not None:
             pending.store()

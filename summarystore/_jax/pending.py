@@ -409,7 +409,7 @@ class _Fetch:
                 found = sorted(self._writes(), key=lambda each: each[0])
             for _, target, write in found:
                 if target is not self.target:
-                    target.deliver(write)
+                    target.put_from_device(write)
             return [write for _, target, write in found if target is self.target]
         except Exception as error:  # Most likely the step itself has failed.
             tags = [tag for pending in self.pendings for tag in pending.spec.tags]

@@ -16,6 +16,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from summarystore._errors import SummaryStoreError
 from summarystore._format.framing import Buffer
 from summarystore._format.records import Frozen
+from summarystore._storage.outage import FailedAttempt, OnFailure
 
 _IOV_MAX = 1024  # The most buffers for one `writev`, on Linux, macOS and the BSDs.
 _MAX_CALL_BYTES = 1 << 30  # macOS refuses, and Linux shortens, a call for 2 GiB or more.
@@ -109,7 +110,10 @@ def read(path: str, offset: int, size: int | None) -> bytes:
 
 
 class Appender:
-    """Writes buffers to a descriptor without copying them, and starts their write-back early."""
+    """Writes buffers to a descriptor without copying them, and starts their write-back early.
+
+    `size_bytes` counts every byte that the file has taken, also those of an `append` that failed.
+    """
 
     def __init__(self, descriptor: int, size_bytes: int = 0) -> None:
         self.descriptor = descriptor
@@ -132,13 +136,20 @@ class Appender:
         total = sum(map(len, buffers))
         gathers = hasattr(os, "writev") and total <= _MAX_CALL_BYTES
         done = os.writev(self.descriptor, buffers) if gathers else 0
-        if done < total:
-            for buffer in buffers:
-                rest = memoryview(buffer)[done:]
-                done = max(done - len(buffer), 0)
-                while rest:
-                    rest = rest[os.write(self.descriptor, rest[:_MAX_CALL_BYTES]) :]
-        self.size_bytes += total
+        self.size_bytes += done
+        for rest in map(memoryview, after(buffers, done) if done < total else ()):
+            while rest:
+                done = os.write(self.descriptor, rest[:_MAX_CALL_BYTES])
+                self.size_bytes, rest = self.size_bytes + done, rest[done:]
+
+
+def after(buffers: Sequence[Buffer], offset: int) -> Sequence[Buffer]:
+    """Return the buffers without their first `offset` bytes."""
+    for number, buffer in enumerate(buffers):
+        if offset < len(buffer):
+            return [memoryview(buffer)[offset:], *buffers[number + 1 :]]
+        offset -= len(buffer)
+    return []
 
 
 def write(path: str, buffers: Iterable[Buffer], *, overwrite: bool, durable: bool) -> None:
@@ -312,6 +323,8 @@ def _unescape(path: str) -> str:
     return re.sub(r"\\([0-7]{3})", lambda escape: chr(int(escape[1], 8)), path)
 
 
+# A full disk, and what a network filesystem or a mounted bucket says while its server is away.
+_TRANSIENT = {errno.ENOSPC, errno.EDQUOT, errno.EIO, errno.ETIMEDOUT, errno.ENOTCONN}
 _NO_ROOM = " Free some space, or write somewhere else."
 _NO_RIGHT = " Choose a folder that this user may write to."
 _REMEDIES = {
@@ -332,9 +345,14 @@ def failure(verb: str, path: str, error: OSError) -> SummaryStoreError:
 
 
 @contextlib.contextmanager
-def reporting(verb: str, path: str) -> Iterator[None]:
-    """Turn an OSError into its `failure`."""
+def reporting(verb: str, path: str, on_failure: OnFailure | None = None) -> Iterator[None]:
+    """Turn an OSError into its `failure`, of which `on_failure` is told first."""
+    began = time.monotonic()
     try:
         yield
     except OSError as error:
-        raise failure(verb, path, error) from error
+        failed = failure(verb, path, error)
+        if on_failure:
+            is_transient = error.errno in _TRANSIENT
+            on_failure(FailedAttempt(message=str(failed), began=began, is_transient=is_transient))
+        raise failed from error

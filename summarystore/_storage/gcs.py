@@ -41,6 +41,11 @@ class GcsStore(Store):
     def __init__(self, options: Mapping[str, Any]) -> None:
         super().__init__(GCSFileSystem(**options))
         self._has_timeouts = True
+        # An object that was uploaded with `Content-Encoding: gzip` is read as the bytes that are
+        # stored, since its listed size and its ranges refer to those. Readers unpack it themselves.
+        settings = self.filesystem.session_kwargs
+        headers = {**settings.get("headers", {}), "Accept-Encoding": "identity"}
+        self.filesystem.session_kwargs = {**settings, "headers": headers, "auto_decompress": False}
         # Six retries of its own, inside ours, would turn every cause into a time-out.
         if once := getattr(GCSFileSystem._request, "__wrapped__", None):
             self.filesystem._request = types.MethodType(once, self.filesystem)
@@ -98,8 +103,10 @@ class GcsStore(Store):
         return True
 
     def read(self, path: str, start: int, end: int, timeout: float) -> bytes:
+        # Unless gzip is accepted, the server unpacks such an object and ignores the range.
+        headers = {"Range": f"bytes={start}-{end - 1}", "Accept-Encoding": "gzip"}
         try:
-            return super().read(path, start, end, timeout)
+            return self._call("call", timeout, "GET", self.filesystem.url(path), headers=headers)[1]
         except HttpError as error:
             if error.code == 416:
                 return b""

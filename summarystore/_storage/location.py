@@ -10,8 +10,9 @@ from typing import Any
 
 from summarystore._errors import SummaryStoreError
 from summarystore._format.framing import Buffer
-from summarystore._storage import disk, urls
+from summarystore._storage import credentials, disk, urls
 from summarystore._storage.disk import FileStatus
+from summarystore._storage.outage import OnFailure
 from summarystore._storage.remote import Remote
 
 OnError = Callable[["Location", SummaryStoreError], None]
@@ -20,8 +21,8 @@ OnError = Callable[["Location", SummaryStoreError], None]
 class Location:
     """A file or folder. It is immutable, hashable and picklable, and usable after a fork.
 
-    Its methods raise `SummaryStoreError`, and neither that nor `str` shows credentials. A pickle
-    does hold them, since the process that loads it needs them.
+    Its methods raise `SummaryStoreError`, and neither that nor `str` shows credentials. Nor does a
+    pickle hold them: `credentials` says how another process gets them.
 
     Args:
         path: A local path, an fsspec URL, a `UPath`, or another `Location`.
@@ -45,10 +46,16 @@ class Location:
         self._address = urls.parse(os.fsdecode(path))
         self._remote = Remote(storage_options or {})
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        address, key = self._address, ""
+        if isinstance(address, urls.Url):
+            public = address.without_credentials()
+            key = "" if public == address else credentials.keep((address.user, address.tail))
+            address = public
+        return _unpickled, (address, self._remote, key)
+
     def _at(self, address: str | urls.Url) -> "Location":
-        location = Location.__new__(Location)
-        location._address, location._remote = address, self._remote
-        return location
+        return _location(address, self._remote)
 
     @property
     def local_path(self) -> str | None:
@@ -116,15 +123,27 @@ class Location:
         except OSError as error:
             raise disk.failure("write", self._address, error) from error
 
-    def commit(self, segment: memoryview, patience_secs: float) -> None:
+    def commit(self, segment: memoryview, patience_secs: float, on_failure: OnFailure) -> None:
         """Store a segment whose name nobody else has, retrying for up to `patience_secs`.
 
         Unlike `write`, this neither copies the bytes nor looks first whether the name is free.
+        `on_failure` is told of each attempt that fails.
         """
         if isinstance(self._address, urls.Url):
-            self._remote.put(self._address, segment, overwrite=False, patience_secs=patience_secs)
-        else:
-            self.write([segment], overwrite=False, durable=True)
+            return self._remote.put(
+                self._address,
+                segment,
+                overwrite=False,
+                patience_secs=patience_secs,
+                on_failure=on_failure,
+            )
+        with disk.reporting("write", self._address, on_failure):
+            try:
+                disk.write(self._address, [segment], overwrite=False, durable=True)
+            except FileExistsError:
+                # An earlier attempt may have failed only after the mount had stored it.
+                if self.read() != segment:
+                    raise
 
     def remove(self) -> None:
         """Remove the file, if it is there."""
@@ -161,6 +180,24 @@ class Location:
         if isinstance(self._address, urls.Url):
             return self._remote.find(self._address)
         return disk.walk(self._address, report)
+
+
+def _unpickled(address: str | urls.Url, remote: Remote, key: str) -> Location:
+    if key and isinstance(address, urls.Url):
+        if (kept := credentials.kept(key)) is None:
+            remote.missing = tuple(dict.fromkeys([*remote.missing, "those in the URL"]))
+        else:
+            address = address.replace(user=kept[0], tail=kept[1])
+    return _location(address, remote)
+
+
+def _location(address: str | urls.Url, remote: Remote) -> Location:
+    location = Location.__new__(Location)
+    location._address, location._remote = address, remote
+    return location
+
+
+credentials.send_to_workers(Location, lambda each: (_location, (each._address, each._remote)))
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -1,7 +1,8 @@
 """Operations on URLs, retried under our own deadline, with errors that show no credentials.
 
 The clients' own retries nest, last minutes and turn every cause into a time-out. So each `Store`
-makes single attempts, and `Remote._retry` is the one place that decides how long to go on.
+makes single attempts, and `Remote._retry` decides how long to go on. Only a writer goes on beyond
+that, which `outage` explains.
 """
 
 import contextlib
@@ -12,18 +13,24 @@ import math
 import mmap
 import operator
 import os
-import random
 import tempfile
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
 from summarystore._errors import SummaryStoreError
 from summarystore._format.framing import Buffer
-from summarystore._storage import disk, urls
+from summarystore._storage import credentials, disk, urls
 from summarystore._storage.disk import FileStatus
+from summarystore._storage.outage import (
+    RETRY_VARIABLE,
+    FailedAttempt,
+    OnFailure,
+    Pauses,
+    retry_secs,
+)
 from summarystore._storage.urls import Url
 
 if TYPE_CHECKING:
@@ -31,38 +38,32 @@ if TYPE_CHECKING:
 
 _T = TypeVar("_T")
 
-RETRY_VARIABLE = "SUMMARYSTORE_RETRY_SECS"
 FIRST_CONTACT_SECS = 15.0  # A server that has never answered is more likely a typo than an outage.
-SEGMENT_SECS = 300.0
 _OTHER_SECS = 60.0
 _ANSWER_SECS = 10.0
+_MAX_SLOWDOWN = 8  # How far a time-out grows. More would be slow to see that a server is back.
 _SLOWEST_BYTES_PER_SEC = 1 << 20
 _IN_MEMORY_BYTES = 64 << 20
 _COMPARE_BYTES = 8 << 20
 _PAGE_FILES = 1000
-_jitter = random.SystemRandom()  # This leaves the program's seeded generator alone.
-
-
-def retry_secs(default: float) -> float:
-    """Return how long to go on trying: what the environment says, or else `default`."""
-    text = os.environ.get(RETRY_VARIABLE)
-    if not text:
-        return default
-    with contextlib.suppress(ValueError):
-        if float(text) > 0:
-            return float(text)
-    raise SummaryStoreError(f"{RETRY_VARIABLE} is {text!r}; expected a positive number of seconds.")
 
 
 class Remote:
-    """The options behind a URL, and a `Store` made from them on first use in each process."""
+    """The options behind a URL, and a `Store` made from them on first use in each process.
 
-    def __init__(self, options: Mapping[str, Any]) -> None:
-        self._options = dict(options)
+    Args:
+        options: What fsspec is given.
+        missing: The names of those that a pickle has left behind, for error messages.
+    """
+
+    def __init__(self, options: Mapping[str, Any], missing: Sequence[str] = ()) -> None:
+        self.options, self.missing = dict(options), tuple(missing)
         self._stores: dict[int, Store] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Remote, (self._options,)
+        public, secret_names = credentials.split(self.options)
+        key = credentials.keep(self.options) if secret_names else ""
+        return _unpickled, (public, (*self.missing, *secret_names), key)
 
     def stat(self, url: Url) -> FileStatus | None:
         def attempt(store: "Store", timeout: float) -> FileStatus | None:
@@ -178,6 +179,7 @@ class Remote:
         *,
         overwrite: bool,
         patience_secs: float | None = None,
+        on_failure: OnFailure | None = None,
     ) -> None:
         """Store bytes, or the local file at a path. Storing the same bytes twice is no error."""
         size = len(source) if isinstance(source, memoryview) else os.path.getsize(source)
@@ -194,7 +196,7 @@ class Remote:
                 return is_ours
             return True
 
-        if not self._retry("write", url, attempt, size, patience_secs):
+        if not self._retry("write", url, attempt, size, patience_secs, on_failure):
             raise _exists(url)
 
     def remove(self, url: Url) -> None:
@@ -210,13 +212,13 @@ class Remote:
             from summarystore._storage.store import connect
 
             try:
-                store = self._stores[os.getpid()] = connect(url, self._options)
+                store = self._stores[os.getpid()] = connect(url, self.options)
             except SummaryStoreError:
                 raise
             except Exception as error:
                 raise SummaryStoreError(
                     f"Cannot open {url}: {self._cause(url, error)}. "
-                    "Check the URL and storage_options."
+                    f"Check the URL and storage_options.{credentials.note_on(self.missing)}"
                 ) from None
         return store
 
@@ -227,50 +229,61 @@ class Remote:
         attempt: Callable[["Store", float], _T],
         size: int = 0,
         patience_secs: float | None = None,
+        on_failure: OnFailure | None = None,
     ) -> _T:
         """Call `attempt` with the store and a time-out until it succeeds or fails for good.
 
-        An attempt that moves `size` bytes gets time for them on top of the deadline.
+        An attempt that moves `size` bytes gets time for them on top of the deadline. `on_failure`
+        is told of each attempt that fails.
         """
         store = self._store(url)
         default = patience_secs or (_OTHER_SECS if store.has_answered else FIRST_CONTACT_SECS)
         patience = retry_secs(default)
         start = time.monotonic()
         transfer = size / _SLOWEST_BYTES_PER_SEC
-        timeout = _ANSWER_SECS + transfer
-        pause = 0.1
+        slowdown, pauses = 1, Pauses()
         while True:
-            left = start + patience - time.monotonic()
+            began = time.monotonic()
+            left = max(start + patience - began, min(patience, 2.0))
             try:
-                result = attempt(store, min(timeout, max(left, min(patience, 2.0)) + transfer))
+                result = attempt(store, min(slowdown * (_ANSWER_SECS + transfer), left + transfer))
             except SummaryStoreError as error:
                 raise SummaryStoreError(f"Cannot {verb} {url}: {error}") from None
             except Exception as error:
                 # The client's exception stays out of the traceback: it may quote credentials.
-                failure = f"Cannot {verb} {url}: {self._cause(url, error)}."
-                if not store.is_transient(error):
-                    raise SummaryStoreError(failure + _remedy(verb, error)) from None
-                elapsed = time.monotonic() - start
-                if elapsed >= patience:
-                    raise SummaryStoreError(
-                        f"{failure} Gave up after {math.floor(elapsed)} s. Check the address and "
-                        f"the network, or set {RETRY_VARIABLE} to wait longer."
-                        + _remedy(verb, error)
-                    ) from None
+                failure = f"Cannot {verb} {url}: {self._cause(url, error)}.{_remedy(verb, error)}"
+                failure += credentials.note_on(self.missing)
+                is_transient = store.is_transient(error)
                 if isinstance(error, TimeoutError):
-                    timeout *= 2  # The link may be slow rather than dead.
+                    slowdown = min(2 * slowdown, _MAX_SLOWDOWN)  # The link may be slow, not dead.
             else:
                 store.has_answered = True
                 return result
-            time.sleep(min(pause * _jitter.uniform(0.5, 1.0), patience - elapsed))
-            pause = min(2 * pause, 4.0)
+            if on_failure:
+                on_failure(FailedAttempt(message=failure, began=began, is_transient=is_transient))
+            if not is_transient:
+                raise SummaryStoreError(failure)
+            if (elapsed := time.monotonic() - start) >= patience:
+                raise SummaryStoreError(
+                    f"{failure} Gave up after {math.floor(elapsed)} s. Check the address and the "
+                    f"network, or set {RETRY_VARIABLE} to wait longer."
+                )
+            pauses.sleep(patience)
 
     def _cause(self, url: Url, error: Exception) -> str:
         text = str(getattr(error, "strerror", None) or error).strip()
         if isinstance(error, TimeoutError) and not text:
             return "the server did not answer in time"
-        text = " ".join(urls.scrub(text, url, self._options).split()).rstrip(".")
+        text = " ".join(urls.scrub(text, url, self.options).split()).rstrip(".")
         return f"{type(error).__name__}: {text[:500]}" if text else type(error).__name__
+
+
+credentials.send_to_workers(Remote, lambda remote: (Remote, (remote.options, remote.missing)))
+
+
+def _unpickled(public: dict[str, Any], missing: Sequence[str], key: str) -> Remote:
+    options = credentials.kept(key)
+    return Remote(public, missing) if options is None else Remote(options)
 
 
 def _holds(store: "Store", path: str, source: memoryview | str, size: int, timeout: float) -> bool:

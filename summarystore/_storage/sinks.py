@@ -1,7 +1,12 @@
-"""Where a writer's files go: growing files on a disk, or immutable segments in a bucket."""
+"""Where a writer's files go: growing files on a disk, or immutable segments in a bucket.
+
+While the disk is full or the bucket is down, a sink keeps its bytes and waits: see `outage`.
+It raises only where trying again could not mend the log.
+"""
 
 import collections
 import concurrent.futures
+import functools
 import os
 from collections.abc import Iterator, Sequence
 from typing import Protocol
@@ -10,6 +15,7 @@ from summarystore._errors import SummaryStoreError, warn
 from summarystore._format.framing import Buffer
 from summarystore._storage import disk, remote
 from summarystore._storage.location import Location
+from summarystore._storage.outage import OUTAGE_SECS, OnFailure, Outage
 from summarystore._storage.remote import Staged
 from summarystore._threads import Pool
 
@@ -49,16 +55,16 @@ class Sink(Protocol):
         """Let go of files and threads. Only what `sync` covered is sure to be stored."""
 
 
-def open_sink(folder: Location) -> Sink:
+def open_sink(folder: Location, outage: Outage) -> Sink:
     """Return the sink that suits `folder`.
 
-    Only a stored file proves that a folder can be written to, so write the first one at once: a
-    bucket's first segment is given up on quickly, and `finish` waits for it.
+    Only a stored file proves that a folder can be written to, so write the first one at once,
+    before `outage` is made patient. `finish` waits for a bucket's first segment.
     """
     path = folder.local_path
     if path is None or disk.is_bucket(path):
-        return SegmentSink(folder)
-    return DiskSink(path)
+        return SegmentSink(folder, outage)
+    return DiskSink(path, outage)
 
 
 # A file is readable so that it can be restored, and appending so that truncation shows in its size.
@@ -79,25 +85,36 @@ class DiskSink:
 
     _file: disk.Appender
 
-    def __init__(self, folder: str) -> None:
+    def __init__(self, folder: str, outage: Outage) -> None:
         self.stored_files = 0
+        self._outage = outage
         self._folder = self._path = folder
         self._is_open = self._name_is_durable = self._has_identity = False
 
     def begin(self, name: str) -> None:
         self._path = os.path.join(self._folder, name)
-        with disk.reporting("write to", self._folder):
-            disk.make_folders(self._folder, durable=True)
+        self._outage.outlast(self._create)
+        self._is_open, self._name_is_durable = True, False
         with disk.reporting("write", self._path):
-            self._file = disk.Appender(os.open(self._path, _FLAGS | os.O_CREAT | os.O_EXCL, 0o666))
-            self._is_open, self._name_is_durable = True, False
             # Some network filesystems give a file a new inode number at each look.
             self._has_identity = self._is_at(self._path)
 
+    def _create(self, on_failure: OnFailure) -> None:
+        with disk.reporting("write to", self._folder, on_failure):
+            disk.make_folders(self._folder, durable=True)
+        with disk.reporting("write", self._path, on_failure):
+            self._file = disk.Appender(os.open(self._path, _FLAGS | os.O_CREAT | os.O_EXCL, 0o666))
+
     def append(self, buffers: Sequence[Buffer]) -> None:
         assert self._is_open
-        with disk.reporting("write", self._path):
-            self._file.append(buffers)
+        start = self._file.size_bytes
+
+        def append_the_rest(on_failure: OnFailure) -> None:
+            # A disk that fills up takes a part, which may end in the middle of a record.
+            with disk.reporting("write", self._path, on_failure):
+                self._file.append(disk.after(buffers, self._file.size_bytes - start))
+
+        self._outage.outlast(append_the_rest)
 
     def finish(self) -> None:
         self.sync()
@@ -108,6 +125,8 @@ class DiskSink:
         if not self._is_open:
             return
         with disk.reporting("write", self._path):
+            # This is not tried again. After a failed fsync, Linux takes the pages for written, and
+            # a second fsync would report success for data that never reached the disk.
             disk.sync_file(self._file.descriptor)
             self._check_intact()
             if self._has_identity and not self._is_at(self._path) and not self._follow_rename():
@@ -160,7 +179,12 @@ class DiskSink:
         is_our_copy = is_replaced and self._starts_with(path)
         if is_replaced and not is_our_copy:
             path += f".{os.urandom(4).hex()}"  # What is there is somebody's data.
-        disk.write(path, self._blocks(), overwrite=is_our_copy, durable=True)
+
+        def copy(on_failure: OnFailure) -> None:
+            with disk.reporting("write", path, on_failure):
+                disk.write(path, self._blocks(), overwrite=is_our_copy, durable=True)
+
+        self._outage.outlast(copy)
         old, self._file = self._file, disk.Appender(os.open(path, _FLAGS), self._file.size_bytes)
         os.close(old.descriptor)
         warn(
@@ -198,8 +222,9 @@ class SegmentSink:
     segmented = True
     max_file_bytes = 32 << 20
 
-    def __init__(self, folder: Location) -> None:
+    def __init__(self, folder: Location, outage: Outage) -> None:
         self.stored_files = 0
+        self._outage = outage
         self._folder = self._file = folder
         self._segment = Staged()
         self._pool = Pool(_UPLOADS, "summarystore-upload")
@@ -215,7 +240,7 @@ class SegmentSink:
     def finish(self) -> None:
         file, segment, self._segment = self._file, self._segment, Staged()
         if not self.stored_files:  # A wrong URL should fail at once, and in the caller's thread.
-            _commit(file, segment, remote.FIRST_CONTACT_SECS)
+            self._commit(file, segment, remote.FIRST_CONTACT_SECS)
             self.stored_files = 1
             return
         self.check()
@@ -229,7 +254,7 @@ class SegmentSink:
         def upload() -> None:
             while earlier:
                 earlier.pop().result()
-            _commit(file, segment, remote.SEGMENT_SECS)
+            self._commit(file, segment, OUTAGE_SECS)
 
         self._uploads.append(self._pool.submit(upload))
 
@@ -250,11 +275,12 @@ class SegmentSink:
         self._segment.discard()
         self._pool.shutdown(wait=False)
 
-
-def _commit(file: Location, segment: Staged, patience_secs: float) -> None:
-    try:
-        file.commit(segment.view(), patience_secs)
-    except FileExistsError:
-        raise SummaryStoreError(f"Cannot write {file}: a different file has that name.") from None
-    finally:
-        segment.discard()
+    def _commit(self, file: Location, segment: Staged, patience_secs: float) -> None:
+        try:
+            self._outage.outlast(functools.partial(file.commit, segment.view(), patience_secs))
+        except FileExistsError:
+            raise SummaryStoreError(
+                f"Cannot write {file}: a different file has that name."
+            ) from None
+        finally:
+            segment.discard()

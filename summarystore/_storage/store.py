@@ -25,7 +25,8 @@ from summarystore._storage.urls import Url
 from summarystore._threads import Pool
 
 PART_BYTES = 16 << 20
-RETRY_STATUSES = {408, 409, 429, 499, 500, 502, 503, 504}
+# Gateways make up statuses of their own, such as 522. 501 says that the server lacks a feature.
+RETRY_STATUSES = {408, 409, 429, 499, *range(500, 600)} - {501}
 _NETWORK_ERRNOS = {errno.EAGAIN, errno.EBUSY, errno.EHOSTUNREACH, errno.ENETDOWN, errno.ENETUNREACH}
 _VERSION_FIELDS = ("generation", "ETag", "etag", "mtime", "LastModified", "created")
 _memory_locks: dict[int, threading.Lock] = {}  # By process: a child must not inherit a held one.

@@ -24,7 +24,7 @@ _USER = re.compile(r"(?<=://)[^/@:\s]*:(?!:|\d+/)[^@\s]*@")
 _QUERY = re.compile(r"(://[^\s?]*)\?[^\s'\"]+")
 _SECRET_NAME = re.compile(r"key|secret|token|pass|credential|auth|sig|cookie|connection", re.I)
 _SECRET_VARIABLE = re.compile(r"(AWS|AZURE|FSSPEC|GOOGLE|HF)_.*(KEY|SECRET|TOKEN|PASS|CONNECTION)")
-_NOT_SECRET = {"anon", "browser", "cache", "cloud", "google_default"}  # gcsfs's kinds of `token`.
+TOKEN_KINDS = {"anon", "browser", "cache", "cloud", "google_default"}  # gcsfs's kinds of `token`.
 
 
 class Url(Frozen, frozen=True, kw_only=True):
@@ -47,11 +47,20 @@ class Url(Frozen, frozen=True, kw_only=True):
         """Return the URL to make a filesystem from, with credentials and no "::" but a chain's."""
         return f"{self.links}{self.scheme}://{self.user}{_COLONS.sub('_', self.path)}{self.tail}"
 
+    @property
+    def _has_secret_user(self) -> bool:
+        return ":" in self.user or bool(self.user and self.scheme.startswith("http"))
+
+    def without_credentials(self) -> "Url":
+        """Return the URL without a password or a query, which may be a signature."""
+        tail = "" if self.tail.startswith("?") else _QUERY.sub(r"\1", _USER.sub("", self.tail))
+        return self.replace(user="" if self._has_secret_user else self.user, tail=tail)
+
     def __repr__(self) -> str:
         """Show the URL without its credentials. This is its `str` too."""
-        is_secret = ":" in self.user or (self.user and self.scheme.startswith("http"))
+        user = "***@" if self._has_secret_user else self.user
         tail = "?***" if self.tail.startswith("?") else _hide_in_urls(self.tail)
-        return f"{self.links}{self.scheme}://{'***@' if is_secret else self.user}{self.path}{tail}"
+        return f"{self.links}{self.scheme}://{user}{self.path}{tail}"
 
 
 def parse(text: str) -> Url | str:
@@ -96,7 +105,7 @@ def scrub(text: str, url: Url, options: Mapping[str, Any]) -> str:
     if url.tail.startswith("?"):
         secrets.add(url.tail[1:])
     text = _hide_in_urls(text)
-    for secret in sorted(secrets - _NOT_SECRET, key=len, reverse=True):
+    for secret in sorted(secrets - TOKEN_KINDS, key=len, reverse=True):
         if len(secret) >= 4:
             text = text.replace(secret, "***")
     return text

@@ -2,7 +2,10 @@
 
 Most of a write happens where nothing may raise: on a background thread, or in a callback, where an
 exception would fail the training step. So whatever goes wrong is recorded here. It is logged at
-once, noted in the log at the next flush, and raised by the user's next call on the host.
+once, noted in the log at the next flush, and raised by the user's next call on the host. If no
+such call comes, `shutdown` finds it still `unraised`, and the process does not exit with 0.
+
+An outage is not recorded here, since it costs no data while the writer is open: see `queue`.
 """
 
 import copy
@@ -11,6 +14,7 @@ import logging
 import threading
 import time
 from collections.abc import Hashable, Iterable, Sequence
+from typing import ClassVar
 
 from summarystore._errors import SummaryStoreError, warn
 from summarystore._format import records
@@ -52,11 +56,16 @@ class Failures:
     flush from a signal handler ends wherever the signal has interrupted the main thread.
 
     Attributes:
-        broken: The failure of storage, after which nothing more is written.
-        unraised: What the next call on the host should raise.
+        broken: The failure after which nothing more is written.
+        unraised: The failure of which no call on the host has told the user yet.
         dropped: How many summaries a full queue has cost.
         warned: The keys of the warnings that have been given.
+        ownerless: The error for a write that reached no open writer. It belongs to the process,
+            and the next call of any writer raises it.
     """
+
+    ownerless: ClassVar[SummaryStoreError | None] = None
+    _ownerless_logged: ClassVar[set[str]] = set()
 
     def __init__(self, max_nonfinite: int) -> None:
         self.broken: SummaryStoreError | None = None
@@ -68,7 +77,6 @@ class Failures:
         self._budgets: dict[CallSite, Budget] = {}
         self._last_steps: dict[str, int] = {}
         self._wrapped_tags: set[str] = set()
-        self._kinds: dict[str, str] = {}
         # Both are by a reason, and the tag or call site that it concerns.
         self._omissions: dict[tuple[str, str | CallSite], _Omissions] = {}
         self._noted: dict[tuple[str, str | CallSite], int] = {}
@@ -91,15 +99,6 @@ class Failures:
             raise OverflowError(
                 f"The step of {tag!r} has wrapped past 32 bits, and now reads {step}. Count in "
                 "larger units, pass it to summarystore.jit as a numpy int64, or enable x64."
-            )
-
-    def check_kind(self, tag: str, kind: str) -> None:
-        """Warn if a tag is written as another kind than at first."""
-        if (first := self._kinds.setdefault(tag, kind)) != kind:
-            self.warn_once(
-                (tag, "kind"),
-                f"{tag!r} was written as {first} and now as {kind}. Both are stored, but stock "
-                "TensorBoard shows only one kind for a tag, or fails. Give each a tag of its own.",
             )
 
     def admit_nonfinite(self, site: CallSite, step: int, *, counts: bool) -> bool:
@@ -140,16 +139,39 @@ class Failures:
         self.unraised = self.unraised or failure
         _logger.error("%s", failure)
 
+    @classmethod
+    def lose(cls, message: str) -> None:
+        """Record that a write has reached no writer. Each message is logged once."""
+        cls.ownerless = cls.ownerless or SummaryStoreError(message)
+        if message not in cls._ownerless_logged:
+            cls._ownerless_logged.add(message)
+            _logger.error("%s", message)
+
+    def overflow(self, error: SummaryStoreError) -> None:
+        """Record that a callback, where nothing may raise, has stopped waiting for room.
+
+        The caller then counts its write with `drop`.
+        """
+        message = f"Writes under jax.jit, which cannot raise, are being dropped. {error}"
+        self.unraised = self.unraised or SummaryStoreError(message)
+        if "overflow" not in self.warned:
+            self.warned |= {"overflow", "dropped"}  # The advice of that warning does not apply.
+            _logger.error("%s", message)
+
     def break_down(self, error: SummaryStoreError) -> None:
-        """Record that storage has failed for good."""
+        """Record a failure that trying again cannot mend, such as a file that was deleted."""
         self.broken = self.unraised = error
         _logger.error("%s", error)
 
     def raise_if_failed(self) -> None:
-        """Raise a failure of storage every time, and the failure of a single write once."""
-        failure, self.unraised = self.broken or self.unraised, self.broken
-        if failure is not None:
-            raise copy.copy(failure) from failure.__cause__
+        """Raise a breakdown every time, and the failure of a single write once."""
+        if failure := self.broken or self.unraised:
+            self.unraised = None
+        elif failure := Failures.ownerless:
+            Failures.ownerless = None
+        else:
+            return
+        raise copy.copy(failure) from failure.__cause__
 
     def report(self) -> None:
         """Tell the caller of `flush` or `close` about all that is missing."""

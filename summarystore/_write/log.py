@@ -3,6 +3,9 @@
 A `Log` has `_format.Encoder` number and frame each record, and appends the bytes to a sink from
 `_storage`: a growing file on a disk, or a segment that is uploaded whole to a bucket. It starts a
 new file when one is full, and ends each with an index.
+
+A record goes from `add` to `_buffer`, where small ones gather, and from `_write_buffered` to the
+sink. `sync` then makes it durable. Any of these may stand still for as long as storage is away.
 """
 
 import collections
@@ -17,7 +20,7 @@ from summarystore._format.encoder import Encoder
 from summarystore._format.framing import Buffer
 from summarystore._format.records import OPENED, Chunk, Note, Scalars, StepStatistics, StockCopy
 from summarystore._format.statistics import Gatherer
-from summarystore._storage import DeletedError, Location, Sink, open_sink
+from summarystore._storage import Location, Outage, Sink, open_sink
 
 _APPEND_BYTES = 1 << 20  # Smaller records wait for each other, to share a system call.
 _CHECK_UPLOADS_SECS = 0.25
@@ -50,13 +53,15 @@ class Log:
 
     _sink: Sink
 
-    def __init__(self, folder: Location, job: str | None = None) -> None:
+    def __init__(
+        self, folder: Location, job: str | None = None, outage: Outage | None = None
+    ) -> None:
         self.is_open = False
-        self._folder = folder
+        self._folder, self._outage = folder, outage or Outage()
         self._encoder = Encoder(job)
         self._in_file = False
-        self._waiting: list[Buffer] = []
-        self._waiting_bytes = 0
+        self._buffered: list[Buffer] = []
+        self._buffered_bytes = 0
         self._finished_files = 0
         self._gatherers: dict[tuple[str, int], Gatherer] = {}
         self._gathered_rows = self._gathered_calls = 0
@@ -67,7 +72,7 @@ class Log:
 
     def open(self) -> None:
         """Store a first file, which is the only proof that the folder can be written to."""
-        self._sink = open_sink(self._folder)
+        self._sink = open_sink(self._folder, self._outage)
         self.is_open = True
         try:
             self.add(Note(wall_time=time.time(), fields={"event": OPENED}))
@@ -79,7 +84,7 @@ class Log:
     def add_scalars(self, batch: Sequence[Scalars]) -> None:
         """Add the scalars of many calls, which costs much less than adding each by itself."""
         self._make_room(batch[0].values[0].tag, batch[0].call.step)
-        self._hold(self._encoder.scalars(batch))
+        self._buffer(self._encoder.scalars(batch))
 
     def add(self, record: Chunk | StockCopy | Note | StepStatistics) -> None:
         """Add a record. The `values` of statistics are kept, and must not change afterwards."""
@@ -90,13 +95,13 @@ class Log:
             self._make_room(record.array.tag, record.array.call.step)
         else:
             self._make_room()
-        self._hold(self._encoder.record(record))
+        self._buffer(self._encoder.record(record))
 
     def push(self) -> None:
-        """Hand the sink what was held back and the statistics that are due, and check uploads."""
+        """Hand the sink what is buffered and the statistics that are due, and check uploads."""
         if self._secs_to_gather() == 0:
             self._add_blocks()
-        self._append()
+        self._write_buffered()
         self._sink.check()
 
     def secs_to_push(self) -> float:
@@ -110,26 +115,24 @@ class Log:
         self._add_blocks()
         if self._sink.segmented and self._in_file:
             self._end(closed=False)
-        self._append()
+        self._write_buffered()
         if wait or not self._sink.segmented:
             self._sink.sync()
             self._at_risk.clear()
         self.unsynced_since = None
 
-    def what_is_safe(self, error: BaseException) -> str:
-        """Say, after a failure, up to where the log is durable."""
-        if isinstance(error, DeletedError):
-            return "What it held may be gone, flushed or not"
+    def what_is_safe(self) -> str:
+        """Say up to where the log is durable. Any thread may ask."""
         if not self.is_open:
             return "Nothing that this process wrote is stored"
-        for first in self._at_risk:
+        for first in self._at_risk.copy():
             if first.file_number >= self._sink.stored_files:
                 return (
                     f"Everything written before {first.tag!r} at step {first.step} is safe, "
-                    "including all that flush() acknowledged; that write and later ones may be "
-                    "missing"
+                    "including all that flush() acknowledged; that write and later ones may not "
+                    "be stored"
                 )
-        return "All that flush() acknowledged is safe; later writes may be missing"
+        return "All that flush() acknowledged is safe; later writes may not be stored"
 
     def close(self) -> None:
         """End the last file with its index, durably."""
@@ -144,7 +147,7 @@ class Log:
 
     def abandon(self) -> None:
         """Let go of the sink without writing more."""
-        self._waiting, self._gatherers = [], {}
+        self._buffered, self._gatherers = [], {}
         if self.is_open:
             with contextlib.suppress(SummaryStoreError):  # It is synced, or has been reported.
                 self._sink.close()
@@ -165,7 +168,7 @@ class Log:
         is_full = self._gathered_rows >= _GATHER_ROWS or self._gathered_calls >= _GATHER_CALLS
         if is_full or self._secs_to_gather() == 0:
             self._add_blocks()
-            self._append()
+            self._write_buffered()
 
     def _secs_to_gather(self) -> float:
         """Return how much longer the rows of statistics wait, which may be for ever."""
@@ -180,7 +183,7 @@ class Log:
         self._gathered_rows = self._gathered_calls = 0
         for gatherer in gatherers.values():
             for block in gatherer.blocks():
-                self._hold(self._encoder.record(block))
+                self._buffer(self._encoder.record(block))
 
     def _make_room(self, tag: str | None = None, step: int = 0) -> None:
         """See that a file with room is open for a record, which may be a summary's."""
@@ -203,23 +206,29 @@ class Log:
         name, buffers = self._encoder.begin()
         self._sink.begin(name)
         self._in_file = True
-        self._hold(buffers)
+        self._buffer(buffers)
 
     def _end(self, *, closed: bool) -> None:
-        self._hold(self._encoder.end(closed=closed, rolls_up=self._sink.segmented))
-        self._append()
+        self._buffer(self._encoder.end(closed=closed, rolls_up=self._sink.segmented))
+        self._write_buffered()
         self._in_file = False
         self._sink.finish()
         self._finished_files += 1
         self.unsynced_since = None
 
-    def _hold(self, buffers: list[Buffer]) -> None:
-        self._waiting += buffers
-        self._waiting_bytes += sum(map(len, buffers))
-        if self._waiting_bytes >= _APPEND_BYTES:
-            self._append()
+    def _buffer(self, buffers: list[Buffer]) -> None:
+        """Keep framed bytes back until there are enough for a system call.
 
-    def _append(self) -> None:
-        if self._waiting:
-            buffers, self._waiting, self._waiting_bytes = self._waiting, [], 0
+        Fewer are written by `push`, which the queue's thread calls whenever it runs out of work,
+        and by `sync` and the end of a file.
+        """
+        self._buffered += buffers
+        self._buffered_bytes += sum(map(len, buffers))
+        if self._buffered_bytes >= _APPEND_BYTES:
+            self._write_buffered()
+
+    def _write_buffered(self) -> None:
+        """Hand the buffered bytes to the sink, which writes them or adds them to its segment."""
+        if self._buffered:
+            buffers, self._buffered, self._buffered_bytes = self._buffered, [], 0
             self._sink.append(buffers)

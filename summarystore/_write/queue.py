@@ -7,8 +7,14 @@ they came, and hands them to `encode.WriteAppender`, where the path of a write g
 An entry's arrays may still be on a device. The background thread never waits for those, because
 that device may be blocked in a callback, which in turn waits for room in this queue. Instead it
 *sets the entry aside*, along with those that follow it, while a second thread fetches the arrays.
-A callback's write passes whatever is set aside, and those bytes do not count against it. So a
+A callback's write *overtakes* whatever is set aside, and those bytes do not count against it. So a
 callback only ever waits for storage, and never for a device.
+
+    put → `_inbox` → (`_aside`, until it is fetched) → `_ready` → `_store` → `WriteAppender.add`
+
+While storage is away, the background thread stands still inside the sink, and the queue fills up.
+A caller who waits, for room or for a request, gets an error once the outage is older than the
+deadline. The entries stay where they are, and are stored when storage is back.
 
 The background thread and `request` never wait for a lock. A signal handler can therefore drain the
 queue wherever it has interrupted a caller.
@@ -17,6 +23,7 @@ queue wherever it has interrupted a caller.
 import collections
 import dataclasses
 import functools
+import logging
 import math
 import queue
 import threading
@@ -28,8 +35,8 @@ from typing import Any, Literal
 
 import msgspec
 
-from summarystore._errors import SummaryStoreError, warn
-from summarystore._storage import Location
+from summarystore._errors import SummaryStoreError
+from summarystore._storage import DeletedError, Location, Outage
 from summarystore._threads import Pool
 from summarystore._write import shutdown
 from summarystore._write.encode import Storable, WriteAppender
@@ -44,7 +51,7 @@ ENTRY_BYTES = 1024
 # it lingers for more to come, unless the queue holds this many bytes or someone is waiting.
 _LINGER_SECS = 0.02
 _HURRY_BYTES = 256 << 10
-_RECHECK_ROOM_SECS = 0.1
+_RECHECK_SECS = 0.1  # How often a caller who waits looks for room, and for an outage.
 
 Request = Literal["arrive", "flush", "close"]
 """What to wait for: that earlier entries are on the host, durable, or durable in a closed log."""
@@ -68,7 +75,8 @@ class _QueueEntry(msgspec.Struct, kw_only=True, gc=False):
         items: What to store.
         size_bytes: The room that it takes, from when it is queued until it is in the log.
         fetch: Waits for a device, and returns the items. It is None once they are here.
-        passes: Whether it goes ahead of the entries that are set aside.
+        overtakes: Whether it goes ahead of the entries that are set aside.
+        ignores_limit: Whether it gets in although there is no room.
         request: What to do when the entry's turn comes.
         done: Is set once the request has been met.
     """
@@ -76,7 +84,8 @@ class _QueueEntry(msgspec.Struct, kw_only=True, gc=False):
     items: Sequence[Storable] = ()
     size_bytes: int = 0
     fetch: Callable[[], Sequence[Write]] | None = None
-    passes: bool = False
+    overtakes: bool = False
+    ignores_limit: bool = False
     request: Request | None = None
     done: threading.Event | None = None
 
@@ -133,15 +142,17 @@ class WriteQueue:
         self._running = threading.Lock()  # This is held while there is a background thread.
         self._work, self._hurry, self._room = _Bell(), _Bell(), _Bell()
         self._added_bytes = 0
+        self._is_overfull = False
         # Only the background thread changes the rest.
         self._released_bytes = self._aside_bytes = 0
         self._aside: collections.deque[_QueueEntry] = collections.deque()
         self._ready: collections.deque[_QueueEntry] = collections.deque()
         self._appender: WriteAppender | None = None
+        self._outage = Outage(logging.getLogger("summarystore").warning)
 
     def open(self) -> None:
         """Store a first file from the calling thread, so that a bad folder raises here."""
-        log = Log(self.folder, self.job)
+        log = Log(self.folder, self.job, self._outage)
         log.open()
         self._appender = WriteAppender(log, self.failures, self._is_awaited)
         self._start()
@@ -149,55 +160,91 @@ class WriteQueue:
 
     # The callers' side.
 
-    def put(self, make: Callable[[], Storable], size_bytes: int, *, passes: bool = False) -> bool:
-        """Queue what `make` returns, once there is room. Return False if it is dropped instead."""
-        return self._admit(_QueueEntry(size_bytes=size_bytes, passes=passes), make)
+    def put(self, make: Callable[[], Storable], size_bytes: int) -> bool:
+        """Queue what `make` returns, once there is room. Return False if it is dropped instead.
+
+        Raises:
+            SummaryStoreError: There is no room, and an outage is older than the deadline.
+        """
+        return self._admit(_QueueEntry(size_bytes=size_bytes), make, time.monotonic())
 
     def put_fetch(self, fetch: Callable[[], Sequence[Write]], size_bytes: int) -> bool:
-        """Queue writes that are still on a device. `fetch` waits for them, and must not raise."""
-        return self._admit(_QueueEntry(size_bytes=size_bytes, fetch=fetch), None)
+        """Queue writes that are still on a device. `fetch` waits for them, and must not raise.
 
-    def deliver(self, write: Write) -> None:
-        """Queue a write that a device has brought, without waiting for any other device work."""
+        Their step has been dispatched, so an error now would cost the caller its results, and its
+        arguments may have been donated. Where `put` would raise, this lets one entry in beyond the
+        limit. The error then comes before the next step, from `wait_for_overfull_queues`.
+        """
+        entry = _QueueEntry(size_bytes=size_bytes, fetch=fetch)
+        self._wait_if_overfull()
+        try:
+            return self._admit(entry, None, time.monotonic())
+        except SummaryStoreError:
+            self._is_overfull = entry.ignores_limit = True
+            return self._admit(entry, None, time.monotonic())
+
+    def put_from_device(self, write: Write) -> None:
+        """Queue a write that a device has brought, ahead of those that still wait for one."""
         arrays = [array for each in write.values for array in each.value.arrays.values()]
         size_bytes = sum([array.nbytes for array in arrays]) + ENTRY_BYTES * max(1, len(arrays))
-        if not self.put(lambda: write, size_bytes, passes=True):
-            self.failures.drop(write.tags(), write.call.step)
+        entry = _QueueEntry(size_bytes=size_bytes, overtakes=True)
+        try:
+            # Past the deadline it does not wait at all, or the job would crawl from write to write.
+            if self._admit(entry, lambda: write, waiting_since=-math.inf):
+                return
+        except SummaryStoreError as error:
+            self.failures.overflow(error)
+        self.failures.drop(write.tags(), write.call.step)
 
-    def _admit(self, entry: _QueueEntry, make: Callable[[], Storable] | None) -> bool:
-        size_bytes = entry.size_bytes
-        while not self.is_closed:
-            with self._admitting:
-                # Ctrl-C can come between appending an entry and counting it, and then more is
-                # released than was added. In this order, an interrupt never takes room away.
-                released = self._released_bytes
-                added = self._added_bytes if self._added_bytes > released else released
-                used = added - released - (self._aside_bytes if entry.passes else 0)
-                # What is larger than the whole queue gets in when the queue is empty.
-                if used <= 0 or not size_bytes or used + size_bytes <= self.options.max_bytes:
-                    entry.items = (make(),) if make else ()
-                    self._inbox.append(entry)
-                    self._added_bytes = added + size_bytes
-                    break
+    def _wait_if_overfull(self) -> None:
+        if self._is_overfull and not self.is_closed:
+            self._admit(_QueueEntry(size_bytes=1), None, time.monotonic())
+            self._is_overfull = False
+
+    def _admit(
+        self, entry: _QueueEntry, make: Callable[[], Storable] | None, waiting_since: float
+    ) -> bool:
+        """Wait for room and append the entry. Return False if it must be counted as dropped."""
+        while not self._append_if_room(entry, make):
             self._wake(hurry=True)
+            if self.is_closed:
+                Failures.lose(f"A write was not stored: the writer for {self.folder} was closed.")
+                return True
             if not self.options.blocks:
                 return False
+            self._raise_if_overdue(waiting_since, "The queue is full, and takes no more writes. ")
             # One ring wakes one caller, so others that would fit too look again by themselves.
-            self._room.wait(_RECHECK_ROOM_SECS)
+            self._room.wait(_RECHECK_SECS)
         self._wake(hurry=self._added_bytes - self._released_bytes >= self._hurry_bytes)
-        if self.is_closed:
-            warn(f"A write may not be stored: the writer for {self.folder} was closed meanwhile.")
-            self.request("close")
-        elif not self._running.locked():
+        if not self._running.locked():
             shutdown.opened(self)
             self._start()
+        if self.is_closed:  # Another thread has closed it just now, perhaps ahead of this entry.
+            self.request("close")
         return True
 
-    def request(self, request: Request, *, passes: bool = False) -> threading.Event:
+    def _append_if_room(self, entry: _QueueEntry, make: Callable[[], Storable] | None) -> bool:
+        size_bytes = entry.size_bytes
+        with self._admitting:
+            # Ctrl-C can come between appending an entry and counting it, and then more is
+            # released than was added. In this order, an interrupt never takes room away.
+            released = self._released_bytes
+            added = self._added_bytes if self._added_bytes > released else released
+            used = added - released - (self._aside_bytes if entry.overtakes else 0)
+            # What is larger than the whole queue gets in when the queue is empty.
+            fits = used <= 0 or not size_bytes or used + size_bytes <= self.options.max_bytes
+            if self.is_closed or not (fits or entry.ignores_limit):
+                return False
+            entry.items = (make(),) if make else ()
+            self._inbox.append(entry)
+            self._added_bytes = added + size_bytes
+            return True
+
+    def request(self, request: Request, *, overtakes: bool = False) -> threading.Event:
         """Queue a request behind the entries so far, and return what is set once it is met."""
         done = threading.Event()
         if self._inbox or self._running.locked():
-            self._inbox.append(_QueueEntry(request=request, done=done, passes=passes))
+            self._inbox.append(_QueueEntry(request=request, done=done, overtakes=overtakes))
             self._wake(hurry=True)
             self._start()
         else:
@@ -214,10 +261,24 @@ class WriteQueue:
                 self.is_closed = True
                 if _by_handle.get(self.handle) is self:
                     del _by_handle[self.handle]
-            self.request("close" if close else "flush").wait()
+            self.wait(self.request("close" if close else "flush"))
             if close:
                 shutdown.closed(self)
         self.failures.report()
+
+    def wait(self, done: threading.Event) -> None:
+        """Wait until a request is met, or raise once an outage is older than the deadline."""
+        since = time.monotonic()
+        while not done.wait(_RECHECK_SECS):
+            self._raise_if_overdue(since)
+
+    def _raise_if_overdue(self, waiting_since: float, effect: str = "") -> None:
+        if (failure := self._outage.overdue(waiting_since)) and (appender := self._appender):
+            raise SummaryStoreError(
+                f"{effect}{failure} {appender.log.what_is_safe()} yet. The writer keeps those, and "
+                "stores them if storage comes back before the process ends. Set "
+                "SUMMARYSTORE_RETRY_SECS to wait longer."
+            )
 
     def take_handle(self) -> None:
         """Get the number by which `by_handle` finds this queue until it is closed.
@@ -230,7 +291,6 @@ class WriteQueue:
             while _by_handle.setdefault(handle, self) is not self:
                 handle = (handle + 1) % (1 << 31)
             self.handle = handle
-            _warned_of.pop(handle, None)
 
     def _wake(self, *, hurry: bool) -> None:
         self._work.ring()
@@ -242,6 +302,7 @@ class WriteQueue:
         if not self._running.acquire(blocking=False):
             return
         if not shutdown.is_over:
+            self._outage.is_patient = True
             try:
                 threading.Thread(target=self._run, name="summarystore-write", daemon=True).start()
             except RuntimeError:  # Python 3.12 starts no threads during shutdown.
@@ -249,8 +310,10 @@ class WriteQueue:
             else:
                 return
         # Nothing will drain the queue later, so the caller stores its write and ends the log.
+        self._outage.is_patient = False
         self._inbox.append(_QueueEntry(request="close"))
         self._run()
+        shutdown.fail_if_untold([self])
 
     # The background thread's side.
 
@@ -258,11 +321,11 @@ class WriteQueue:
         """Store entries until there are none and the log is closed."""
         fetcher = Pool(1, "summarystore-fetch")
         while True:
-            self._sort(fetcher)
+            self._take_new_entries(fetcher)
             if self._ready:
                 self._store(self._ready.popleft())
             elif self._appender or self._aside:
-                self._rest()
+                self._wait_for_work()
             else:
                 self._running.release()
                 # A caller that has queued an entry just now may have seen this thread running.
@@ -271,11 +334,11 @@ class WriteQueue:
             if self._appender and self._flush_time() <= time.monotonic():
                 self._guarded(WriteAppender.start_sync)
 
-    def _sort(self, fetcher: Pool) -> None:
-        """Find the entries that can be stored, and set aside those that must wait for a device."""
+    def _take_new_entries(self, fetcher: Pool) -> None:
+        """Move new entries to `_ready`, by way of `_aside` if they must wait for a device."""
         while self._inbox:
             entry = self._inbox.popleft()
-            if entry.passes or not (entry.fetch or self._aside):
+            if entry.overtakes or not (entry.fetch or self._aside):
                 self._ready.append(entry)
                 continue
             self._aside.append(entry)
@@ -295,10 +358,10 @@ class WriteQueue:
             self._work.ring()
 
     def _store(self, entry: _QueueEntry) -> None:
+        """Hand an entry's items to the appender, meet its request, and give its room back."""
         if entry.items and self._appender is None:
-            self._appender = WriteAppender(
-                Log(self.folder, self.job), self.failures, self._is_awaited
-            )
+            log = Log(self.folder, self.job, self._outage)
+            self._appender = WriteAppender(log, self.failures, self._is_awaited)
             self._guarded(WriteAppender.open)
         for item in entry.items:
             self._guarded(WriteAppender.add, item)
@@ -318,7 +381,7 @@ class WriteQueue:
         self._released_bytes += size_bytes
         self._room.ring()
 
-    def _rest(self) -> None:
+    def _wait_for_work(self) -> None:
         """Finish what is under way, and sleep until there is more to do."""
         self._guarded(WriteAppender.settle, lambda: bool(self._inbox))
         secs = threading.TIMEOUT_MAX
@@ -340,7 +403,7 @@ class WriteQueue:
         return bool(latest) and latest[-1].request is not None
 
     def _guarded(self, method: Callable[..., None], *args: object) -> None:
-        """Run a method of the appender unless storage has failed. The queue drains either way."""
+        """Run a method of the appender unless the log is broken. The queue drains either way."""
         if self.failures.broken or self._appender is None:
             return
         try:
@@ -348,9 +411,11 @@ class WriteQueue:
         except BaseException as error:
             is_ours = isinstance(error, SummaryStoreError)
             cause = str(error) if is_ours else f"Writing failed: {error!r}."
+            safe = self._appender.log.what_is_safe()
+            if isinstance(error, DeletedError):
+                safe = "What it held may be gone, flushed or not"
             broken = SummaryStoreError(
-                f"{cause} {self._appender.log.what_is_safe(error)}. "
-                "This writer stores nothing more: open a new one to go on."
+                f"{cause} {safe}. This writer stores nothing more: open a new one to go on."
             )
             broken.__cause__ = error.__cause__ if is_ours else error
             self.failures.break_down(broken)
@@ -362,7 +427,6 @@ class WriteQueue:
 by_job: "weakref.WeakValueDictionary[str, WriteQueue]" = weakref.WeakValueDictionary()
 
 _by_handle: dict[int, WriteQueue] = {}
-_warned_of: dict[int | str, object] = {}
 _latest_handle = -1
 
 
@@ -375,20 +439,24 @@ def open_queues() -> list[WriteQueue]:
     return sorted(_by_handle.copy().values(), key=lambda each: each.handle != _latest_handle)
 
 
+def wait_for_overfull_queues() -> None:
+    """Wait or raise as a write would, before a step is dispatched. See `WriteQueue.put_fetch`."""
+    for each in _by_handle.copy().values():
+        each._wait_if_overfull()
+
+
 def resolve(writer: WriteQueue | int, tags: Sequence[str]) -> WriteQueue | None:
-    """Return the open queue that a write's `writer` control names, or warn once that none is."""
+    """Return the open queue that a write's `writer` control names, or record the write as lost."""
     global _latest_handle
     found = _by_handle.get(writer) if isinstance(writer, int) else writer
     if found is not None and not found.is_closed:
         if isinstance(writer, int):
             _latest_handle = writer
         return found
-    key = writer if isinstance(writer, int) else writer.job
-    if _warned_of.setdefault(key, mine := object()) is mine:  # Only one thread finds its own.
-        warn(
-            f"DATA IS BEING LOST: a compiled function wrote {describe(tags)} to a closed writer"
-            f"{f' for {found.folder}' if found else ''}. A jitted function keeps the writer that "
-            "it was traced with, and a restored state names that of the folder it was saved with. "
-            "Pass the open writer as an argument, or put it in the state. This is the only warning."
-        )
+    Failures.lose(
+        f"A compiled function wrote {describe(tags)} to a closed writer"
+        f"{f' for {found.folder}' if found else ''}, and that was not stored. A jitted function "
+        "keeps the writer that it was traced with, and a restored state names that of the folder "
+        "it was saved with. Pass the open writer as an argument, or put it in the state."
+    )
     return None

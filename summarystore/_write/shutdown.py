@@ -2,7 +2,8 @@
 
 A process can end in three ways that leave time to store its last writes: by returning, where exit
 handlers run; as a child of `multiprocessing`, which skips them; and by SIGTERM, which is how a
-scheduler preempts a job. The first half of this module serves the first two.
+scheduler preempts a job. The first half of this module serves the first two. If writes are missing
+in the end, it sees to it that the exit status is not 0.
 
 On SIGTERM we drain, and then let the signal do what it would have done without us. `signal.signal`
 alone would get two things wrong. It cannot see a handler that C code has installed, such as the one
@@ -15,6 +16,7 @@ set up in a process whose writers all have `handle_signals=False`.
 import atexit
 import contextlib
 import ctypes
+import faulthandler
 import functools
 import os
 import select
@@ -23,15 +25,21 @@ import sys
 import threading
 import time
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from types import FrameType
 from typing import TYPE_CHECKING, Any
 
+from summarystore._errors import SummaryStoreError
+from summarystore._write.failures import Failures
+
 if TYPE_CHECKING:
-    from summarystore._write.queue import WriteQueue
+    from summarystore._write.queue import Request, WriteQueue
 
 DRAIN_SECS = 10.0
 """How long SIGTERM is held back for the queues to drain."""
+
+LOST_DATA_STATUS = 120
+"""The exit status that Python itself gives a process whose buffered output could not be written."""
 
 _BEFORE_JAX_SECS = 1.0  # JAX's preemption checkpoint comes first. The drain goes on beside it.
 _WATCH_SECS = 0.25
@@ -55,8 +63,7 @@ def opened(queue: "WriteQueue") -> None:
     # Exit handlers run last to first, so this one comes before jax shuts its devices down.
     atexit.unregister(_flush_at_exit)
     atexit.register(_flush_at_exit)
-    processes = sys.modules.get("multiprocessing")
-    if processes is not None and processes.parent_process() is not None:
+    if _is_multiprocessing_child():
         from multiprocessing import util
 
         # Such a child ends in os._exit, which skips atexit.
@@ -78,13 +85,8 @@ def wait_for_devices(own: "WriteQueue | None" = None) -> None:
     if wait_for_callbacks:
         wait_for_callbacks()
     queues = [each for each in _open.copy() if own is None or each is own or each.holds_for_others]
-    _wait([each.request("arrive") for each in queues])
-
-
-def _wait(events: list[threading.Event], timeout_secs: float | None = None) -> bool:
-    """Return whether all events were set in time. Each queue reports its own failures."""
-    deadline = None if timeout_secs is None else time.monotonic() + timeout_secs
-    return all(event.wait(deadline and max(deadline - time.monotonic(), 0)) for event in events)
+    for each, done in [(each, each.request("arrive")) for each in queues]:
+        each.wait(done)
 
 
 def _drain_at_exit(*, close: bool) -> None:
@@ -94,8 +96,65 @@ def _drain_at_exit(*, close: bool) -> None:
             if _open:
                 wait_for_devices()
     finally:
-        _wait([each.request("close" if close else "flush") for each in _open.copy()])
-    is_over = is_over or close
+        request: Request = "close" if close else "flush"
+        for queue, done in [(each, each.request(request)) for each in _open.copy()]:
+            try:
+                queue.wait(done)
+            except (SummaryStoreError, KeyboardInterrupt) as error:
+                if close:
+                    _fail_process(f"The writes that are not stored yet are lost. {error}")
+    if close:
+        is_over = True
+        fail_if_untold(_open.copy())
+
+
+def fail_if_untold(queues: Iterable["WriteQueue"]) -> None:
+    """Fail the process for a lost write that no call has raised an error for, as it ends."""
+    for error in [each.failures.unraised for each in queues] + [Failures.ownerless]:
+        if error:
+            _fail_process(str(error))
+
+
+def _fail_process(reason: str) -> None:
+    _say(f"summarystore: exiting with status {LOST_DATA_STATUS}, since data is missing. {reason}\n")
+    if _is_multiprocessing_child():
+        from multiprocessing import util
+
+        if threading.current_thread() is not threading.main_thread():
+            _exit_child()
+        util.Finalize(None, _exit_child, exitpriority=-1000)  # Its queues are emptied first.
+    sys.stderr = _UnflushableStream(sys.stderr)
+
+
+def _exit_child() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        with contextlib.suppress(Exception):
+            stream.flush()
+    os._exit(LOST_DATA_STATUS)
+
+
+class _UnflushableStream:
+    """Stands in for sys.stderr, and fails the flush with which the interpreter ends.
+
+    An exit handler cannot set the exit status, and `os._exit` would skip the program's other exit
+    handlers and leave its files unflushed. But Python exits with 120 if that last flush fails.
+    """
+
+    def __init__(self, stream: Any) -> None:
+        self._stream = stream
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+    def flush(self) -> None:
+        self._stream.flush()
+        if sys.is_finalizing():
+            raise OSError("summarystore could not store all that was written")
+
+
+def _is_multiprocessing_child() -> bool:
+    processes = sys.modules.get("multiprocessing")
+    return processes is not None and processes.parent_process() is not None
 
 
 def _flush_at_exit() -> None:
@@ -124,6 +183,7 @@ def _close_after_other_threads() -> None:
 def _after_fork_in_child() -> None:
     global is_over, wait_for_callbacks
     is_over, wait_for_callbacks = False, None  # A child has no device, and none of JAX's threads.
+    Failures.ownerless = None
     _open.clear()
     for queue in list(_inheritable):
         queue.reset()
@@ -142,13 +202,50 @@ atexit.register(_close_at_exit)
 
 
 def _drain_for_signal(timeout_secs: float, *, close: bool) -> bool:
-    """Flush or close the queues, and return whether that ended in time."""
+    """Flush or close the queues, and return whether all was stored in time."""
     queues = [each for each in _open.copy() if each.options.handle_signals]
-    end = time.monotonic() + timeout_secs
-    # The device may never finish. It gets half of the time, and then the request passes its writes.
-    _wait([each.request("arrive") for each in queues], timeout_secs / 2)
-    requests = [each.request("close" if close else "flush", passes=True) for each in queues]
-    return _wait(requests, max(0, end - time.monotonic()))
+    start = time.monotonic()
+    # A device may never finish the steps that were dispatched. It gets half of the time, and then
+    # the request overtakes their writes.
+    halfway, end = start + timeout_secs / 2, start + timeout_secs
+    have_arrived = _wait_until(halfway, _callbacks_ending() if timeout_secs else [])
+    have_arrived &= _wait_until(halfway, [each.request("arrive") for each in queues])
+    # A log that lacks those writes is left unfinished, so that readers see that it was cut off.
+    request: Request = "close" if close and have_arrived else "flush"
+    are_stored = _wait_until(end, [each.request(request, overtakes=True) for each in queues])
+    return have_arrived and are_stored
+
+
+def _callbacks_ending() -> list[threading.Event]:
+    """Return what is set once the dispatched callbacks have run. JAX's own wait has no time-out."""
+    if not (wait := wait_for_callbacks):
+        return []
+    ended = threading.Event()
+
+    def watch() -> None:
+        wait()
+        ended.set()
+
+    with contextlib.suppress(RuntimeError):  # Python 3.12 starts no threads during shutdown.
+        threading.Thread(target=watch, name="summarystore-steps", daemon=True).start()
+    return [ended]
+
+
+def _wait_until(deadline: float, events: list[threading.Event]) -> bool:
+    return all(event.wait(max(deadline - time.monotonic(), 0)) for event in events)
+
+
+def _drain_and_terminate(*, dies: bool) -> None:
+    # A container's first process is not ended by a signal that it has no handler for.
+    dies = dies and os.getpid() != 1
+    if not _drain_for_signal(DRAIN_SECS, close=dies):
+        _say(
+            "summarystore: the latest writes could not be stored in the time that SIGTERM leaves. "
+            "What flush() acknowledged is safe.\n"
+        )
+    if dies:
+        _SignalAction(default=True).restore()
+        os.kill(os.getpid(), signal.SIGTERM)
 
 
 @functools.cache
@@ -217,16 +314,7 @@ class _SigtermHandler:
                     self._native.restore()
                     os.kill(os.getpid(), signal.SIGTERM)
                 return False
-            # A container's first process is not ended by a signal that it has no handler for.
-            dies = not callable(self._earlier) and os.getpid() != 1
-            if not _drain_for_signal(DRAIN_SECS, close=dies):
-                _say(
-                    f"summarystore: {DRAIN_SECS:.0f} s after SIGTERM, the latest writes are still "
-                    "not stored. What flush() acknowledged is safe.\n"
-                )
-            if dies:
-                _SignalAction(default=True).restore()
-                os.kill(os.getpid(), signal.SIGTERM)
+            _drain_and_terminate(dies=not callable(self._earlier))
             return callable(self._earlier)
 
     def step_in_front_of_jax(self) -> None:
@@ -250,6 +338,33 @@ class _SigtermHandler:
             signal.signal(signal.SIGTERM, self._earlier)
 
 
+class _ThreadHandler:
+    """Handles SIGTERM for a writer that was opened off the main thread, where nothing else does.
+
+    `signal.signal` refuses to work there. `faulthandler` does not, and its handler writes a
+    traceback to a descriptor and returns. We discard the text, and take it as the news.
+    """
+
+    def __init__(self) -> None:
+        self.reading, self._writing = os.pipe()
+        os.set_blocking(self._writing, False)
+        threading.Thread(target=self._watch, name="summarystore-signals", daemon=True).start()
+        faulthandler.register(signal.SIGTERM, self._writing, all_threads=True)
+        self._ours = _SignalAction()
+
+    def _watch(self) -> None:
+        while os.read(self.reading, 1 << 16):
+            _drain_and_terminate(dies=True)
+        os.close(self.reading)
+
+    def withdraw(self) -> None:
+        current = _SignalAction()
+        faulthandler.unregister(signal.SIGTERM)
+        if current.handler != self._ours.handler:
+            current.restore()  # Someone else has taken the signal since.
+        os.close(self._writing)
+
+
 class _SigtermGuard:
     """Installs the handler, and watches for the signal on a thread of its own.
 
@@ -260,6 +375,7 @@ class _SigtermGuard:
     def __init__(self) -> None:
         self.lock = threading.RLock()
         self._pipe: tuple[int, int] | None = None
+        self._thread_handler: _ThreadHandler | None = None
         self._forking = threading.local()
         if hasattr(os, "register_at_fork"):
             os.register_at_fork(
@@ -269,9 +385,16 @@ class _SigtermGuard:
             )
 
     def arm(self) -> None:
-        """Take SIGTERM over, which Python allows only on the main thread."""
-        if not _may_set_handlers() or _SignalAction().handler == signal.SIG_IGN:
+        """Take SIGTERM over. Off the main thread, a handler of the program's is left alone."""
+        if os.name != "posix" or _SignalAction().handler == signal.SIG_IGN:
             return
+        if not _may_set_handlers():
+            with self.lock, contextlib.suppress(RuntimeError):  # No thread starts during shutdown.
+                if not is_over and _SignalAction().handler == signal.SIG_DFL:
+                    self._withdraw_thread_handler()
+                    self._thread_handler = _ThreadHandler()
+            return
+        self._withdraw_thread_handler()
         if handler := _installed():
             handler.resume()
         else:
@@ -280,6 +403,7 @@ class _SigtermGuard:
 
     def disarm(self) -> None:
         """Put back what was there, unless someone else has taken the signal since."""
+        self._withdraw_thread_handler()
         if not _may_set_handlers() or self._pipe is None:
             return
         with self.lock:
@@ -289,6 +413,12 @@ class _SigtermGuard:
             if (taken := signal.set_wakeup_fd(-1)) != writing:
                 signal.set_wakeup_fd(taken)
             os.close(writing)
+
+    def _withdraw_thread_handler(self) -> None:
+        with self.lock:
+            handler, self._thread_handler = self._thread_handler, None
+        if handler:
+            handler.withdraw()
 
     def _before_fork(self) -> None:
         # Until the child has let go of the descriptor, its SIGTERM would end the parent.
@@ -303,6 +433,8 @@ class _SigtermGuard:
         try:
             if self._pipe:
                 os.close(self._pipe[0])  # No thread is left to do it.
+            if self._thread_handler:
+                os.close(self._thread_handler.reading)
             self.disarm()
         finally:
             self._after_fork_in_parent()

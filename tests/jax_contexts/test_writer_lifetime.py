@@ -3,7 +3,6 @@
 import gc
 import logging
 import threading
-import warnings
 
 import jax
 import jax.numpy as jnp
@@ -77,29 +76,21 @@ def test_write_itself_can_be_jitted_with_wrappers_as_arguments(writer, read, pro
 
 
 @pytest.mark.parametrize("as_argument", [False, True])
-def test_a_cached_step_that_writes_to_a_closed_writer_warns_once(tmp_path, as_argument):
-    with ss.Writer(tmp_path) as writer:
+def test_a_cached_step_that_writes_to_a_closed_writer_fails_the_next_run(
+    tmp_path, as_argument, caplog
+):
+    with ss.Writer(tmp_path / "a") as writer:
         f = jit(lambda x, given: (given or writer).tap(0, "x", x) + 1)
         given = writer if as_argument else None
         f(1, given)
 
-    with pytest.warns(RuntimeWarning, match="wrote 'x' to a closed writer") as caught:
-        assert [f(2, given), f(3, given)] == [3, 4]
-        jax.effects_barrier()
+    second = ss.Writer(tmp_path / "b")
+    assert [f(2, given), f(3, given)] == [3, 4]
+    with pytest.raises(ss.SummaryStoreError, match="wrote 'x' to a closed writer"):
+        second.close()
 
-    assert len(caught) == 1
-    assert values(tmp_path) == [1]
-
-
-def test_warnings_as_errors_do_not_fail_the_step(tmp_path, caplog):
-    with ss.Writer(tmp_path) as writer:
-        f = jit(lambda x: writer.tap(0, "x", x)).lower(1).compile()
-
-    with warnings.catch_warnings(action="error"):
-        assert f(1) == 1
-        jax.effects_barrier()
-
-    assert "closed writer" in caplog.text
+    assert len(caplog.records) <= 1
+    assert values(tmp_path / "a") == [1]
 
 
 def test_tracing_with_a_closed_writer_raises(writer):

@@ -220,7 +220,101 @@ def test_sigterm_ends_the_process_during_an_outage_and_says_what_is_safe(s3, pro
     assert "What flush() acknowledged is safe" in errors
 
 
-def test_sigterm_is_left_alone_on_request_off_the_main_thread_and_after_the_last_close(tmp_path):
+OFF_THE_MAIN_THREAD = f"""
+def train():
+    exec({WRITE!r}, globals())
+    if "then on the main thread" in sys.argv:
+        return
+    os.kill(os.getpid(), signal.SIGTERM)
+    time.sleep(99)
+thread = threading.Thread(target=train)
+thread.start(), thread.join()
+second = ss.Writer(logdir)
+os.kill(os.getpid(), signal.SIGTERM)
+time.sleep(99)
+"""
+
+
+@pytest.mark.parametrize("how", ["alone", "then on the main thread"])
+def test_sigterm_drains_a_writer_that_was_opened_on_another_thread(tmp_path, how):
+    assert scripts.run(OFF_THE_MAIN_THREAD, tmp_path, how, status=-signal.SIGTERM) == ("", "")
+    assert_all_stored(tmp_path)
+
+
+@pytest.mark.slow
+def test_sigterm_waits_for_the_steps_that_have_been_dispatched(tmp_path):
+    script = """
+    import jax, jax.numpy as jnp
+    writer = ss.Writer(logdir)
+    @jax.jit
+    def train(step, x):
+        x = jax.lax.fori_loop(0, 4, lambda _, y: jnp.tanh(y @ y), x)
+        writer.write(step, {"loss": x.mean()})
+        return x
+    both = jax.NamedSharding(jax.sharding.Mesh(jax.devices()[:2], "d"), jax.P())
+    x = train(0, jax.device_put(jnp.ones((400, 400)), both)).block_until_ready()
+    for step in range(1, 8):
+        x = train(step, x)
+    os.kill(os.getpid(), signal.SIGTERM)
+    time.sleep(99)
+    """
+    scripts.run(script, tmp_path, status=-signal.SIGTERM)
+    assert ss.Reader(tmp_path).steps().tolist() == list(range(8))
+
+
+LOSE_A_WRITE = """
+import resource
+os.environ["SUMMARYSTORE_RETRY_SECS"] = "0.1"
+def lose_a_write():
+    writer = ss.Writer(logdir)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (10_000, 10_000))
+    writer.write(0, {"x": np.ones(10_000)})
+    return writer
+"""
+
+
+def test_a_failed_drain_fails_the_process_and_spares_its_other_exit_handlers(tmp_path):
+    script = "import atexit; atexit.register(print, 'tidied up')" + LOSE_A_WRITE + "lose_a_write()"
+    output, errors = scripts.run(script, tmp_path, status=120)
+    assert output == "tidied up\n"
+    assert "data is missing" in errors
+    assert "File too large" in errors
+    assert "Traceback" not in errors
+
+
+def test_a_failed_write_of_a_late_exit_handler_fails_the_process(tmp_path):
+    script = """
+import atexit
+atexit.register(lambda: writer.write(0, {"x": np.ones(10_000)}))
+writer = ss.Writer(logdir)
+import resource
+resource.setrlimit(resource.RLIMIT_FSIZE, (10_000, 10_000))
+"""
+    assert "data is missing" in scripts.run(script, tmp_path, status=120)[1]
+
+
+def test_a_failed_drain_fails_a_child_of_multiprocessing(tmp_path):
+    script = """
+import multiprocessing
+child = multiprocessing.get_context("fork").Process(target=lose_a_write)
+child.start(), child.join()
+say(child.exitcode)
+"""
+    assert scripts.run(LOSE_A_WRITE + script, tmp_path)[0] == "120\n"
+
+
+@pytest.mark.slow
+def test_a_compiled_write_to_a_closed_writer_fails_the_process(tmp_path):
+    script = """
+    with ss.Writer(logdir) as writer:
+        step = ss.jit(lambda x: writer.write(0, {"x": x}))
+        step(1.0)
+    step(2.0)
+    """
+    assert "wrote 'x' to a closed writer" in scripts.run(script, tmp_path, status=120)[1]
+
+
+def test_sigterm_is_left_alone_on_request_and_after_the_last_close(tmp_path):
     script = """
     def is_default():
         return signal.getsignal(signal.SIGTERM) == signal.SIG_DFL

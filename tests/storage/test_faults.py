@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import summarystore as ss
-from summarystore._storage import remote, sinks
+from summarystore._storage import outage, remote, sinks
 from support import scripts, servers
 from support.buckets import slow
 
@@ -31,7 +31,7 @@ def assert_stored_once(url, count, size=2000):
 
 @pytest.fixture(autouse=True)
 def short_pauses(monkeypatch):
-    monkeypatch.setattr(remote._jitter, "uniform", lambda low, high: 0.1)
+    monkeypatch.setattr(outage._jitter, "uniform", lambda low, high: 0.1)
 
 
 @pytest.fixture
@@ -39,7 +39,9 @@ def short_time_outs(monkeypatch):
     monkeypatch.setattr(remote, "_ANSWER_SECS", 1.0)
 
 
-@pytest.mark.parametrize("fault", [503, 499, "lose_ack", *map(slow, [500, 429, "reset", "silent"])])
+@pytest.mark.parametrize(
+    "fault", [503, 499, 522, "lose_ack", *map(slow, [500, 429, "reset", "silent"])]
+)
 def test_nothing_is_lost_or_doubled_through_a_fault(bucket, proxied, fault, short_time_outs):
     proxy = proxied(bucket)
     with ss.Writer(bucket.url) as writer:
@@ -130,77 +132,38 @@ def test_an_outage_loses_nothing_and_memory_stays_bounded(bucket, proxied):
 
 
 @pytest.mark.parametrize("fault", [403, slow(503), slow("silent")])
-def test_a_lasting_failure_is_sticky_and_says_what_is_safe(bucket, proxied, fault, monkeypatch):
+def test_flush_raises_after_the_deadline_and_the_writer_outlives_the_outage(
+    bucket, proxied, fault, monkeypatch, short_time_outs
+):
     proxy = proxied(bucket)
-    writer = ss.Writer(bucket.url)
-    for step in range(3):
-        writer.write(step, {"x": tensor(step)})
-    writer.flush()
-    proxy.outage = fault
-    with monkeypatch.context() as patch:
-        patch.setenv("SUMMARYSTORE_RETRY_SECS", "1")
-        writer.write(3, {"x": tensor(3)})
-        with pytest.raises(ss.SummaryStoreError, match="written before 'x' at step 3 is safe"):
-            writer.flush()
+    with ss.Writer(bucket.url) as writer:
+        for step in range(3):
+            writer.write(step, {"x": tensor(step)})
+        writer.flush()
+        proxy.outage = fault
+        with monkeypatch.context() as patch:
+            patch.setenv("SUMMARYSTORE_RETRY_SECS", "0.3")
+            for step in (3, 4):
+                writer.write(step, {"x": tensor(step)})
+                with pytest.raises(ss.SummaryStoreError, match="before 'x' at step 3 is safe"):
+                    writer.flush()
+        proxy.outage = None
+        scripts.eventually(lambda: 4 in ss.Reader(bucket.url, live=True).steps())
+        writer.write(5, {"x": tensor(5)})
+    assert_stored_once(bucket.url, 6)
 
-    proxy.outage = None
-    for call in (lambda: writer.write(4, {"x": 1.0}), writer.flush, writer.close, writer.close):
-        with pytest.raises(ss.SummaryStoreError, match=re.escape(bucket.url)):
-            call()
-    assert_stored_once(bucket.url, 3)
 
-
-def test_a_background_failure_is_logged_and_raised_by_a_later_write(s3, proxied, caplog):
+def test_a_background_failure_is_logged_and_writes_go_on(s3, proxied, caplog):
     proxy = proxied(s3)
-    writer = ss.Writer(s3.url, flush_secs=0.05)
-    proxy.outage = 403
-    writer.write(0, {"x": 1.0})
-    scripts.eventually(lambda: "stores nothing more" in caplog.text)
-    for call in (lambda: writer.write(1, {"x": 1.0}), writer.close):
-        with pytest.raises(ss.SummaryStoreError, match="before 'x' at step 0"):
-            call()
-
-
-def test_a_full_disk_is_sticky_and_spares_what_was_flushed(tmp_path):
-    script = """
-    import errno
-    writer = ss.Writer(logdir, max_queue_bytes=1 << 16)
-    def write(step):
-        writer.write(step, {"x": np.random.default_rng(step).random(2000, np.float32)})
-    for step in range(5):
-        write(step)
-    writer.flush()
-    def full(descriptor, buffers):
-        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
-    os.writev = full
-    try:
-        for step in range(5, 10**6):
-            write(step)
-    except ss.SummaryStoreError as error:
-        print(error)  # Apart from stderr, where the background thread logs at the same moment.
-    write(0)
-    """
-    raised, errors = scripts.run(script, tmp_path, status=1)
-    assert re.search("No space left.*Free.*'x' at step 5 is safe", raised)
-    assert "SummaryStoreError" in errors
-    assert errors.count(raised.strip()) >= 2, "It is logged, and raised again by the next write."
-    assert_stored_once(tmp_path, 5)
-
-
-def test_a_write_that_the_kernel_cuts_short_is_reported(tmp_path):
-    script = """
-    import resource
-    resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, 100_000))
-    with ss.Writer(logdir) as writer:
-        for step in range(100):
-            writer.write(step, {"x": np.zeros(1000)})
-            writer.flush()
-            say(step)
-    """
-    output, errors = scripts.run(script, tmp_path, status=1)
-    flushed = len(output.split())
-    assert f"'x' at step {flushed} is safe" in errors
-    assert ss.Reader(tmp_path).steps().tolist() == list(range(flushed))
+    with ss.Writer(s3.url, flush_secs=0.05) as writer:
+        proxy.outage = 403
+        writer.write(0, {"x": tensor(0)})
+        scripts.eventually(lambda: "keeps its data, and tries again" in caplog.text)
+        writer.write(1, {"x": tensor(1)})
+        proxy.outage = None
+    assert s3.url in caplog.text
+    assert "Storage works again" in caplog.text
+    assert_stored_once(s3.url, 2)
 
 
 def test_flush_does_not_acknowledge_a_file_that_was_deleted(tmp_path):

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import summarystore as ss
-from summarystore._storage import Location, remote
+from summarystore._storage import Location, outage
 from summarystore._storage import gcs as gcs_client
 
 NO_RIGHT_TO_DELETE = (403, "me@lab does not have storage.objects.delete access to the object.")
@@ -96,7 +96,7 @@ class FlakyToken(google.auth.credentials.Credentials):
 
 
 def test_a_token_that_fails_to_refresh_is_retried_until_the_deadline(gcs, monkeypatch):
-    monkeypatch.setattr(remote._jitter, "uniform", lambda low, high: 0.001)
+    monkeypatch.setattr(outage._jitter, "uniform", lambda low, high: 0.001)
     token = FlakyToken()
     writer = ss.Writer(gcs.url, storage_options={"token": token})
     token.failures = 50
