@@ -8,6 +8,11 @@ With --resume, one job is killed again and again instead, and each time skips wh
 lists. In the end `extract --one-per-name` must give every input once, with its own score, and
 exit 0.
 
+With --outage, storage fails instead of the process, for longer than the writer's deadline, and then
+comes back. S3 is behind a proxy that gives errors or no answer. The disk is made full by a limit on
+the size of the job's files, so the kernel cuts a write short. All that write() accepted must be
+there in the end, and nothing that it refused.
+
 S3 is MinIO if that is on PATH, and otherwise moto; both run on loopback.
 """
 
@@ -17,16 +22,18 @@ import contextlib
 import csv
 import functools
 import itertools
+import logging
 import multiprocessing
 import os
 import random
+import resource
 import shutil
 import signal
 import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Collection, Generator
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -38,6 +45,7 @@ import summarystore as ss
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
 from support import servers
+from support.proxy import Proxy
 
 # From one record to several chunks; a few of the largest fill a bucket's segment.
 SIZES = (0, 7, 1000, 1000, 1000, 100_000, 100_000, 3_000_000)
@@ -45,11 +53,14 @@ MAX_LIFE_SECS = 0.6
 SIDE = 256
 PRELOADED = ["summarystore._write", "summarystore._read", "s3fs", "PIL.Image", "pytest"]
 INPUTS_PER_KILL = 40
+DEADLINE_SECS = 1.0
+STEPS_AFTER_OUTAGE = 20
 
 
 class Log(NamedTuple):
     path: str
     options: dict[str, str] | None = None
+    proxy: Proxy | None = None
 
 
 def arrays_at(seed: int, step: int) -> dict[str, np.ndarray]:
@@ -112,10 +123,69 @@ def kill_one(log: Log, seed: int, number: signal.Signals) -> collections.Counter
         time.sleep(random.Random(f"life {seed}").uniform(0, MAX_LIFE_SECS))
         return heard
 
-    return check(log, seed, kill(victim, (log, seed, number == signal.SIGKILL), wait, number)[-1])
+    heard = kill(victim, (log, seed, number == signal.SIGKILL), wait, number)
+    return check(log, seed, range(heard[-1]))
 
 
-def check(log: Log, seed: int, acknowledged_steps: int) -> collections.Counter[str]:
+def outlasting_job(log: Log, seed: int, report: Connection) -> None:
+    """Writes until it has been refused and then accepted again, and reports each step's fate."""
+    os.environ["SUMMARYSTORE_RETRY_SECS"] = str(DEADLINE_SECS)
+    logging.disable(logging.WARNING)
+    chance = random.Random(seed)
+    flush_rate = chance.choice([0.0, 0.1])
+    writer = ss.Writer(
+        log.path, storage_options=log.options, flush_secs=0.02, max_queue_bytes=16 << 20
+    )
+    report.send(os.getpid())
+    steps_left = None
+    for step in itertools.count():
+        arrays = arrays_at(seed, step)
+        try:
+            writer.write(step, {**arrays, "image": ss.Image(arrays["image"])})
+        except ss.SummaryStoreError:
+            steps_left = STEPS_AFTER_OUTAGE
+            report.send((step, False))
+            continue
+        report.send((step, True))
+        if chance.random() < flush_rate:
+            with contextlib.suppress(ss.SummaryStoreError):
+                writer.flush()
+        if steps_left is not None and not (steps_left := steps_left - 1):
+            break
+    os.environ["SUMMARYSTORE_RETRY_SECS"] = "300"  # A slow machine is no second outage.
+    writer.close()
+
+
+def interrupt_storage(log: Log, seed: int) -> collections.Counter[str]:
+    chance = random.Random(f"outage {seed}")
+
+    def wait(reports: Connection) -> list[tuple[int, bool]]:
+        process = reports.recv()
+        heard = [reports.recv() for _ in range(chance.randrange(10))]
+        limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+        if log.proxy:
+            log.proxy.outage = chance.choice([503, 522, 403, "reset", "lose_ack", "silent"])
+        else:
+            used = sum(file.stat().st_size for file in Path(log.path).iterdir())
+            full = used + chance.randrange(1 << 20)
+            resource.prlimit(process, resource.RLIMIT_FSIZE, (full, limits[1]))
+        while sum(not is_accepted for _, is_accepted in heard) < 2:
+            heard.append(reports.recv())
+        if log.proxy:
+            log.proxy.outage = None
+        else:
+            resource.prlimit(process, resource.RLIMIT_FSIZE, limits)
+        return heard
+
+    heard = kill(outlasting_job, (log._replace(proxy=None), seed), wait, None)
+    counts = check(log, seed, [step for step, is_accepted in heard if is_accepted])
+    counts["refused"] = sum(not is_accepted for _, is_accepted in heard)
+    counts["wrong"] += counts["read"] > counts["acknowledged"]
+    counts["wrong"] += len(ss.Reader(log.path, storage_options=log.options).verify())
+    return counts
+
+
+def check(log: Log, seed: int, acknowledged_steps: Collection[int]) -> collections.Counter[str]:
     counts: collections.Counter[str] = collections.Counter()
     found = set()
     reader = ss.Reader(log.path, storage_options=log.options)
@@ -131,7 +201,7 @@ def check(log: Log, seed: int, acknowledged_steps: int) -> collections.Counter[s
             counts["wrong"] += not is_exact
             counts["doubled"] += (step, summary.tag) in found
             found.add((step, summary.tag))
-    promised = set(itertools.product(range(acknowledged_steps), arrays_at(seed, 0)))
+    promised = set(itertools.product(acknowledged_steps, arrays_at(seed, 0)))
     counts.update(acknowledged=len(promised), lost=len(promised - found), read=len(found))
     return counts
 
@@ -220,7 +290,7 @@ def check_dataset(log: Log, inputs: int) -> collections.Counter[str]:
     return counts
 
 
-def logs(storage: str) -> Generator[Log, None, None]:
+def logs(storage: str, *, proxied: bool) -> Generator[Log, None, None]:
     """Yields empty folders, and removes each when the next is asked for."""
     if storage == "disk":
         with tempfile.TemporaryDirectory() as scratch:
@@ -229,35 +299,52 @@ def logs(storage: str) -> Generator[Log, None, None]:
                 shutil.rmtree(f"{scratch}/run")
     with servers.serve("minio" if servers.is_installed("minio") else "moto") as server:
         bucket = server.new_bucket()
-        for number in itertools.count():
-            yield Log(f"{bucket.url}/{number}", bucket.options)
-            bucket.empty()
+        with Proxy(bucket) if proxied else contextlib.nullcontext() as proxy:
+            for number in itertools.count():
+                yield Log(
+                    f"{bucket.url}/{number}", (proxy.bucket if proxy else bucket).options, proxy
+                )
+                bucket.empty()
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--kills", type=int, help="for each storage (200; with --resume, 50)")
+    parser.add_argument(
+        "--kills", type=int, help="for each storage (200; with --resume, 50; with --outage, 10)"
+    )
     parser.add_argument("--storage", nargs="+", choices=["disk", "s3"], default=["disk", "s3"])
     parser.add_argument("--signal", choices=["KILL", "TERM"], default="KILL")
     parser.add_argument("--seed", type=int, default=0, help="of the first kill")
-    parser.add_argument("--resume", action="store_true", help="kill one job that resumes")
+    mode = parser.add_mutually_exclusive_group()
+    mode.add_argument("--resume", action="store_true", help="kill one job that resumes")
+    mode.add_argument("--outage", action="store_true", help="have storage fail, and come back")
     arguments = parser.parse_args()
-    arguments.kills = arguments.kills or (50 if arguments.resume else 200)
+    arguments.kills = arguments.kills or (
+        50 if arguments.resume else 10 if arguments.outage else 200
+    )
     number = signal.Signals["SIG" + arguments.signal]
     servers.stay_offline()
 
     columns = ["acknowledged", "read", "lost", "wrong", "doubled"]
     if arguments.resume:
         columns = ["inputs", "torn", "extracted", "lost", "wrong", "doubled", "exit"]
-    print(f"| Storage | {number.name}s | " + " | ".join(map(str.title, columns)) + " |")
+    if arguments.outage:
+        columns.insert(0, "refused")
+    print(
+        f"| Storage | {'Outage' if arguments.outage else number.name}s | "
+        + " | ".join(map(str.title, columns))
+        + " |"
+    )
     print("|---" * (2 + len(columns)) + "|")
     seeds, failed = range(arguments.seed, arguments.seed + arguments.kills), False
     for storage in arguments.storage:
         total: collections.Counter[str] = collections.Counter()
-        with contextlib.closing(logs(storage)) as folders:
+        with contextlib.closing(logs(storage, proxied=arguments.outage)) as folders:
             for seed in [arguments.seed] if arguments.resume else seeds:
                 if arguments.resume:
                     counts = kill_and_resume(next(folders), seed, arguments.kills, number)
+                elif arguments.outage:
+                    counts = interrupt_storage(next(folders), seed)
                 else:
                     counts = kill_one(next(folders), seed, number)
                 total.update(counts)

@@ -52,7 +52,8 @@ class Writer:
     tries again until that is stored. Meanwhile `write` goes on while the queue has room. A call
     that has to wait raises once storage has been failing for 300 s, or for 15 s if storage refuses
     the data outright. The environment variable `SUMMARYSTORE_RETRY_SECS` replaces that deadline.
-    A process that ends with writes missing, and has not been told so by an error, exits with 120.
+    A process exits with 120 if it ends while the writer still holds data, or with a lost write that
+    no call has raised an error for.
 
     A jitted function can close over a writer, or take it as an argument. As an argument, another
     writer can be passed without compiling again. A copy of a writer is the writer itself, and so is

@@ -52,7 +52,7 @@ def test_a_restored_state_writes_to_its_own_folder_or_says_that_it_cannot(tmp_pa
 
     with ss.Writer(tmp_path / "eval"), ss.Writer(tmp_path / "train"):
         f(tree.unflatten(leaves), 1)
-    with pytest.warns(RuntimeWarning, match="restored state"), ss.Writer(tmp_path / "other"):
+    with pytest.raises(ss.SummaryStoreError, match="restored state"), ss.Writer(tmp_path / "other"):
         f(tree.unflatten(leaves), 2)
 
     assert [steps(tmp_path / run) for run in ("train", "eval", "other")] == [[0, 1], [], []]

@@ -13,6 +13,7 @@ from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import summarystore as ss
+from support import scripts
 from support.ways import jit
 
 
@@ -120,7 +121,7 @@ def test_a_failure_on_the_host_is_logged_and_raised_later_and_spares_the_step(
         assert jit(f, donate_argnums=0)(x)[0, 0] == 65
         jax.effects_barrier()
 
-    assert "'bad' was not stored" in caplog.text
+    scripts.eventually(lambda: "'bad' was not stored" in caplog.text)
     with pytest.raises(ss.SummaryStoreError, match="'bad' was not stored"):
         writer.write(1, {"x": 1.0})
     writer.flush()

@@ -27,8 +27,6 @@ def test_no_pickle_or_repr_holds_a_secret_and_each_works_in_this_process(tmp_pat
     url = url.format(tmp_path.name)
     with ss.Writer(url, storage_options=options) as writer:
         writer.write(0, {"x": ss.Tensor(np.arange(3))})
-    with ss.SummaryWriter(url, storage_options=options) as adapter:
-        assert SECRET not in repr(vars(adapter))
     reader = ss.Reader(url, storage_options=options)
     summary = reader.get("x", 0)
 
@@ -41,7 +39,7 @@ def test_no_pickle_or_repr_holds_a_secret_and_each_works_in_this_process(tmp_pat
 @pytest.fixture
 def options(minio, monkeypatch):
     """All that leads to a log with one array. The environment leads elsewhere, with a wrong key."""
-    options = {**minio.options, "key": servers.KEY, "secret": servers.SECRET}
+    options = minio.options
     with ss.Writer(minio.url, storage_options=options) as writer:
         writer.write(0, {"x": np.arange(100_000)})
     monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "wrong")

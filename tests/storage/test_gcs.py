@@ -1,5 +1,7 @@
 """The answers that GCS documents and the emulator never gives, injected by the proxy."""
 
+import gzip
+
 import google.auth.credentials
 import google.auth.exceptions
 import numpy as np
@@ -107,5 +109,17 @@ def test_a_token_that_fails_to_refresh_is_retried_until_the_deadline(gcs, monkey
 
     monkeypatch.setenv("SUMMARYSTORE_RETRY_SECS", "0.2")
     token.failures = 10**9
-    with pytest.raises(ss.SummaryStoreError, match=r"Gave up after .* credentials"):
+    with pytest.raises(ss.SummaryStoreError, match=r"credentials are set.*gone on for"):
         writer.close()
+    token.failures = 0
+    monkeypatch.delenv("SUMMARYSTORE_RETRY_SECS")
+    writer.close()
+
+
+def test_a_log_that_was_uploaded_with_gzip_encoding_is_read(gcs, proxied, tmp_path):
+    with ss.Writer(tmp_path) as writer:
+        writer.write(0, {"x": tensor(100_000)})
+    (file,) = tmp_path.iterdir()
+    gcs.filesystem().pipe_file(f"{gcs.url}/{file.name}", gzip.compress(file.read_bytes()))
+    proxied(gcs).media_headers = [("Content-Encoding", "gzip")]
+    assert_stored(gcs.url, 100_000)

@@ -32,6 +32,8 @@ class Proxy:
         self.paths = []
         self.outage = None
         """A fault for every request, for as long as it is set."""
+        self.media_headers = []
+        """Headers to add to each download of an object from GCS."""
         self._faults = {"upload": collections.deque(), "download": collections.deque()}
         self._lock = threading.Lock()
         self._closing = threading.Event()
@@ -110,7 +112,8 @@ class _Handler(http.server.BaseHTTPRequestHandler):
             return self.reset()
         with proxy._lock:
             proxy.downloaded_bytes += len(content)
-        self.answer(response.status, response.getheaders(), content, cut=fault == "cut")
+        more = proxy.media_headers if "alt=media" in self.path else []
+        self.answer(response.status, response.getheaders() + more, content, cut=fault == "cut")
 
     do_GET = do_HEAD = do_PUT = do_POST = do_DELETE = relay
 
