@@ -45,3 +45,41 @@ environment() {
     --editable "$project" --group "$group" --constraints "$lock")
   echo "$stamp" >"$folder/stamp"
 }
+
+# environment_over_own_jax
+# Makes a virtual environment that sees the packages of the caller's Python, and adds only what the
+# JAX tests need besides. The locked environments will not do, since their jax has only the CPU.
+# Sets $bin to its commands.
+environment_over_own_jax() {
+  local python=${PYTHON:-python3} folder="$root/.venv-accelerator" pins stamp
+  if ! pins=$("$python" -c '
+import importlib.metadata, sys
+assert sys.version_info >= (3, 11)
+for name in "jax", "jaxlib":
+    print(f"{name}=={importlib.metadata.version(name)}")' 2>/dev/null); then
+    echo "$python is not a Python 3.11 or later with jax. Activate the environment that has your" \
+      "CUDA or TPU build of jax, or point PYTHON at its python." >&2
+    exit 1
+  fi
+  bin="$folder/bin"
+  stamp=$({ echo "$root $(command -v "$python") $pins"; cat "$root/pyproject.toml"; } | cksum)
+  [ "$(cat "$folder/stamp" 2>/dev/null)" = "$stamp" ] && return
+  echo "Setting up $folder, over the packages of $python ..." >&2
+  "$python" -m venv --clear "$folder"
+  # --system-site-packages would not show the packages of another virtual environment.
+  "$python" -c '
+import sys
+for path in filter(None, sys.path):
+    print(f"import site; site.addsitedir({path!r})")' \
+    >"$("$bin/python" -c 'import sysconfig; print(sysconfig.get_path("purelib"))')/own_jax.pth"
+  {
+    echo "$pins"
+    printf '%s\n' equinox flax optax "pytest>=9" pytest-xdist
+    "$bin/python" -c '
+import sys, tomllib
+print(*tomllib.load(sys.stdin.buffer)["project"]["dependencies"], sep="\n")' <"$root/pyproject.toml"
+  } >"$folder/requirements.txt"
+  # Unlike uv, pip counts what it can import as installed. It never removes what lies outside.
+  "$bin/python" -m pip install --quiet --disable-pip-version-check -r "$folder/requirements.txt"
+  echo "$stamp" >"$folder/stamp"
+}

@@ -12,6 +12,7 @@ from jax import lax
 from numpy.testing import assert_allclose, assert_array_equal
 
 import summarystore as ss
+from support.ways import devices
 
 X = np.array([1.0, 2.0, 3.0], np.float32)
 
@@ -76,7 +77,7 @@ reversing.defvjp(lambda x: (reversing(x), None), lambda _, g: (-g,))
 
 
 def on_devices(x):
-    mesh = jax.sharding.Mesh(jax.devices()[:3], ("data",))
+    mesh = jax.sharding.Mesh(devices(3), ("data",))
     return jax.shard_map(square, mesh=mesh, in_specs=jax.P("data"), out_specs=jax.P("data"))(x)
 
 

@@ -6,7 +6,7 @@ import pytest
 from jax.sharding import Mesh
 
 import summarystore as ss
-from support.ways import WAYS
+from support.ways import WAYS, devices
 
 
 @pytest.fixture(autouse=True, params=WAYS)
@@ -50,14 +50,14 @@ def stored(read):
 
 @pytest.fixture
 def mesh():
-    return Mesh(np.array(jax.devices()[:8]).reshape(4, 2), ("data", "model"))
+    return Mesh(np.array(devices(8)).reshape(4, 2), ("data", "model"))
 
 
 class Hold:
     """Keeps two devices busy until released. On one CPU device, dispatch itself would wait."""
 
     def __init__(self):
-        self.mesh = Mesh(np.array(jax.devices()[:2]), ("data",))
+        self.mesh = Mesh(np.array(devices(2)), ("data",))
         self.released = threading.Event()
         self.timed_out = False
 

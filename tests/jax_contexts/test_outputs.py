@@ -18,7 +18,7 @@ from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import summarystore as ss
-from support import scripts
+from support import scripts, ways
 
 
 @pytest.fixture
@@ -311,7 +311,9 @@ def test_collect_stores_nothing_until_it_is_told_to(writer, read, stored):
         writer.write(step, {"x": x, "shared": ss.Sharded(lax.pmean(x, "i"), P()), "note": "hi"})
         return x + 1
 
-    result, pending = jax.pmap(ss.collect(f), "i")(np.zeros(4, int), np.arange(4.0))
+    result, pending = jax.pmap(ss.collect(f), "i", devices=ways.devices(4))(
+        np.zeros(4, int), np.arange(4.0)
+    )
     assert read().tags() == []
     pending.store()
 
@@ -406,7 +408,7 @@ def _nested(rng, depth, tag, can_shard=True):
         rng, depth - 1, tag + "a", can_shard and choice in ("both", "jit", "scan", "remat")
     )
     other, reverse = _nested(rng, depth - 1, tag + "b", False), bool(rng.integers(2))
-    mesh = jax.sharding.Mesh(jax.devices()[:2], "d")
+    mesh = jax.sharding.Mesh(ways.devices(2), "d")
 
     def f(writer, step, x):
         g, h = (functools.partial(each, writer, step) for each in (inner, other))

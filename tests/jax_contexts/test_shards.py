@@ -59,7 +59,8 @@ def test_an_array_reads_back_whole_and_is_stored_once(writer, read, mesh, how):
 
 @pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
 def test_shards_are_written_under_set_mesh(writer, stored, axis_type):
-    with jax.set_mesh(jax.make_mesh((4, 2), ("data", "model"), (axis_type, AxisType.Auto))):
+    types = axis_type, AxisType.Auto
+    with jax.set_mesh(jax.make_mesh((4, 2), ("data", "model"), types, devices=ways.devices(8))):
 
         def f(step, x):
             values = {"a": ss.Sharded(x), "b": x, "c": ss.Sharded(x, P("data"))}
@@ -283,7 +284,8 @@ def test_a_step_that_differs_by_device_gives_a_summary_for_each(writer, stored, 
 
 @ways.once
 def test_devices_of_a_pmap_may_each_have_a_step(writer, stored):
-    jax.pmap(lambda step, x: writer.write(step, {"x": x}))(jnp.array([3, 4]), jnp.array([30, 40]))
+    f = jax.pmap(lambda step, x: writer.write(step, {"x": x}), devices=ways.devices(2))
+    f(jnp.array([3, 4]), jnp.array([30, 40]))
 
     assert stored("x") == [(3, 30), (4, 40)]
 
@@ -388,7 +390,7 @@ def test_pmap_stacks_by_device(writer, read, stored, devices):
         values["out"] = ss.Image(pixels, names=NAMES, ids=ids)
         writer.write(step, values, every=2, on_nonfinite=True)
 
-    f = jax.pmap(f, "i")
+    f = jax.pmap(f, "i", devices=ways.devices(devices))
     batches = PIXELS.reshape(devices, -1, 4, 6, 3), IDS.reshape(devices, -1)
     for step in (1, 2):
         f(np.full(devices, step), X[:devices], *batches)

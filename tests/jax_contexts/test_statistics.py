@@ -64,7 +64,7 @@ def random_array(rng, name, shape=(7, 33)):
 
 @ways.cases("how", both={"jit": "jit"}, once={"numpy": "numpy", "device": "device"})
 @pytest.mark.parametrize("names", [DTYPES, WIDE_DTYPES], ids=["narrow", "wide"])
-def test_statistics_of_every_dtype_are_right(writer, read, mesh, how, names):
+def test_statistics_of_every_dtype_are_right(writer, read, how, names):
     def f(step, arrays):
         writer.write(step, arrays, **ALONE)
 

@@ -14,6 +14,7 @@ from jax.sharding import PartitionSpec as P
 
 import summarystore as ss
 from support import command
+from support.ways import devices
 
 RNG = np.random.default_rng(0)
 NORMAL = RNG.normal(size=(16, 24, 5)).astype(np.float32)
@@ -87,7 +88,7 @@ def check_stats(stats, data):
 
 
 def mesh(axis_type=AxisType.Auto):
-    return jax.make_mesh((4, 2), ("a", "b"), axis_types=(axis_type,) * 2)
+    return jax.make_mesh((4, 2), ("a", "b"), axis_types=(axis_type,) * 2, devices=devices(8))
 
 
 # Each case compiles a program of its own, so the quick tier has one for each way of counting.

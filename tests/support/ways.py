@@ -11,6 +11,7 @@ import jax
 import pytest
 
 import summarystore as ss
+from support import missing
 
 WAYS = ["callbacks", "outputs"]
 
@@ -24,6 +25,13 @@ def as_outputs():
 
 def jit(function, **options):
     return (ss if as_outputs() else jax).jit(function, **options)
+
+
+def devices(count):
+    """The first devices. The CPU has eight virtual ones, and an accelerator may have too few."""
+    if jax.device_count() < count:
+        missing(f"A backend with {count} devices")
+    return jax.devices()[:count]
 
 
 def cases(name, *, both=(), once=()):

@@ -119,16 +119,16 @@ def dispatch_rows(writer: ss.Writer) -> Iterator[list[str]]:
     yield [title, ms(returned["ours"]), f"`jax.jit`: {ms(returned['callbacks'])}", ""]
 
 
-def writing_rows(writer: ss.Writer, turns: int) -> Iterator[list[str]]:
+def writing_rows(writer: ss.Writer, leaves: int, turns: int) -> Iterator[list[str]]:
     sides = {
         "plain": first_result(jax.jit(plain_step)),
         "ours": first_result(ss.jit(writing), writer),
         "hand": by_hand(writer),
         "callbacks": first_result(jax.jit(writing), writer),
     }
-    times = take_turns(sides, parameters(600), turns, writer.flush)
+    times = take_turns(sides, parameters(leaves), turns, writer.flush)
     ratio = f"{statistics.median(times['ours'] / times['hand']):.2f}×"
-    title = "The 600-leaf step with its loss, and all gradients every 10th, until flushed"
+    title = f"The {leaves}-leaf step with its loss, and all gradients every 10th, until flushed"
     yield [
         title,
         ms(times["ours"]),
@@ -162,6 +162,12 @@ def first_call_secs(writer: ss.Writer, side: str) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(prog="tools/benchmark outputs", description=__doc__)
     parser.add_argument("--turns", type=int, default=15)
+    parser.add_argument("--leaves", type=int, default=600, help="of the larger step")
+    parser.add_argument(
+        "--no-compile",
+        action="store_true",
+        help="do not time compiling, whose second process cannot share a TPU",
+    )
     parser.add_argument("--compile", choices=["ours", "plain"], help=argparse.SUPPRESS)
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder, ss.Writer(folder) as writer:
@@ -169,11 +175,11 @@ def main() -> None:
             return print(first_call_secs(writer, args.compile))
         print("| Work | `ss.jit` | Beside | Ratio |\n|---|---|---|---|")
         for rows in (
-            quiet_rows(writer, 600, args.turns),
+            quiet_rows(writer, args.leaves, args.turns),
             quiet_rows(writer, 10, 20 * args.turns),
             dispatch_rows(writer),
-            writing_rows(writer, args.turns),
-            compile_rows(max(1, args.turns // 5)),
+            writing_rows(writer, args.leaves, args.turns),
+            () if args.no_compile else compile_rows(max(1, args.turns // 5)),
         ):
             for row in rows:
                 print(f"| {' | '.join(row)} |", flush=True)
