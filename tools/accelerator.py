@@ -13,6 +13,7 @@ import platform
 import subprocess
 import sys
 import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -24,12 +25,14 @@ LOG = Path(".cache/accelerator.log")
 # Together these limits stay under ten minutes.
 PROBE_SECS, TESTS_SECS, ONE_TEST_SECS, BENCHMARK_SECS = 30, 330, 60, 80
 SHOWN_FAILURES = 10
+REPORTED_PACKAGES = "jax", "jaxlib", "libtpu", "flax"  # With their plugins, as jax-cuda12-pjrt.
 
 TESTS = ["tests/jax_contexts", "tests/capture", "tests/kinds/test_histogram.py"]
 LEFT_OUT = [
     # These start JAX processes of their own.
     "tests/jax_contexts/test_hosts.py",
     "tests/jax_contexts/test_processes.py",
+    "tests/jax_contexts/test_outputs.py::test_a_second_process_finds_both_programs",
     "tests/capture/test_example.py",
     # This needs scikit-image, which is large.
     "tests/jax_contexts/test_photos.py",
@@ -95,11 +98,24 @@ def run_python(arguments: list[str], limit_secs: float) -> tuple[bool, str]:
     return True, done.stdout.strip()
 
 
+@contextlib.contextmanager
+def output_in_log() -> Iterator[None]:
+    """Send this process's output to the log, and also the stacks of the workers that crash."""
+    terminal = os.dup(2)
+    with LOG.open("a", buffering=1) as log, contextlib.redirect_stdout(log):
+        os.dup2(log.fileno(), 2)
+        try:
+            yield
+        finally:
+            os.dup2(terminal, 2)
+            os.close(terminal)
+
+
 def describe_machine(backend: str, count: int, kind: str) -> list[str]:
     versions = {
         found.name: found.version
         for found in importlib.metadata.distributions()
-        if (found.name or "").lower().startswith(("jax", "libtpu", "flax"))
+        if (found.name or "").lower().replace("_", "-").split("-")[0] in REPORTED_PACKAGES
     }
     try:
         command = ["git", "describe", "--always", "--dirty"]
@@ -127,12 +143,12 @@ def run_tests(backend: str, arguments: list[str]) -> tuple[bool, list[str]]:
     os.environ.pop("CI", None)  # In CI a test fails if it lacks devices, and here it is skipped.
     # In a worker, a test that hangs or aborts the compiler fails alone, and the others go on.
     workers = 1 if backend == "tpu" else min(4, os.cpu_count() or 1)
-    options = [f"--numprocesses={workers}", "--max-worker-restart=20", "-q", "-m", "not slow"]
+    options = [f"--numprocesses={workers}", "--max-worker-restart=20", "-q"]
     options += ["-o", f"faulthandler_timeout={ONE_TEST_SECS}"]
     options += ["-o", "faulthandler_exit_on_timeout=true", "-o", f"testpaths={' '.join(TESTS)}"]
-    options += [f"--ignore={path}" for path in LEFT_OUT]
+    options += [f"--deselect={name}" if "::" in name else f"--ignore={name}" for name in LEFT_OUT]
     tally = Tally()
-    with LOG.open("a", buffering=1) as log, contextlib.redirect_stdout(log):
+    with output_in_log():
         status = pytest.main([*options, *arguments], plugins=[tally])
     os.environ.clear()
     os.environ.update(before)
