@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-from argparse import Namespace
+from argparse import BooleanOptionalAction, Namespace
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -17,9 +17,9 @@ if TYPE_CHECKING:
     from summarystore._repair import RepairReport
 
 _ListedTag = dict[str, Any]
-"""A row of `ls`: the fields of a `TagInfo`, with the "dtype" and "shape" of its last summary."""
+"""A row of `ls`: a `TagInfo`'s fields, "raw_bytes", and its last summary's "dtype" and "shape"."""
 
-_HEADINGS = ["RUN", "TAG", "KIND", "COUNT", "STEPS", "LAST", "SIZE", ""]
+_HEADINGS = ["RUN", "TAG", "KIND", "COUNT", "STEPS", "LAST", "SIZE", "RAW", ""]
 _REMARKS = {"repeated": "at repeated steps", "nonfinite": "with NaN or Inf"}
 _WORTH_A_LINE_BYTES = 64 << 10
 
@@ -30,7 +30,8 @@ def add_ls(commands: arguments.Commands) -> None:
         "ls",
         _ls,
         summary="list the runs and tags of a log",
-        details="With filters, it shows what `extract` would take.",
+        details="With filters, it shows what `extract` would take. SIZE is what a tag takes in the "
+        "log. If tensors are compressed, RAW is their size once decompressed.",
         examples=[
             "logs",
             "gs://bucket/runs --run train --tag 'grad/*'",
@@ -50,7 +51,7 @@ def _ls(options: Namespace) -> Exit:
         files = (index.file for rows in selected.values() for index in rows.index.files)
         other_bytes = max(0, sum(f.size_bytes for f in files) - sum(t["size_bytes"] for t in tags))
 
-    lines = terminal.table([_HEADINGS, *map(_cells, tags)], right_aligned={3, 6}) if tags else []
+    lines = _table(tags) if tags else []
     lines.append(_total_line(len(selected), tags))
     if other_bytes and other_bytes >= _WORTH_A_LINE_BYTES:
         lines.append(f"Another {size(other_bytes)} is previews, indexes, damage or copies.")
@@ -71,13 +72,22 @@ def _ls(options: Namespace) -> Exit:
 
 
 def _listed_tags(rows: SelectedRows) -> Iterator[_ListedTag]:
-    from summarystore._read import describe, last_summaries
+    from summarystore._read import describe, last_summaries, saved_bytes
 
+    saved = saved_bytes(rows)
     for info, last in zip(describe(rows), last_summaries(rows), strict=True):
         tag = {**dataclasses.asdict(info), "dtype": None, "shape": None}
+        tag["raw_bytes"] = info.size_bytes + saved.get((info.tag, info.kind), 0)
         with contextlib.suppress(SummaryStoreError):  # One damaged header must not hide the rest.
             tag.update({"shape": last.shape, "dtype": last.dtype.name} if last else {})
         yield tag
+
+
+def _table(tags: Sequence[_ListedTag]) -> list[str]:
+    rows = [_HEADINGS, *map(_cells, tags)]
+    if any(tag["raw_bytes"] > tag["size_bytes"] for tag in tags):
+        return terminal.table(rows, right_aligned={3, 6, 7})
+    return terminal.table([row[:7] + row[8:] for row in rows], right_aligned={3, 6})
 
 
 def _cells(tag: _ListedTag) -> list[str]:
@@ -91,6 +101,7 @@ def _cells(tag: _ListedTag) -> list[str]:
         str(first) if first == last else f"{first}..{last}",
         f"{tag['dtype'] or '?'}{shape}",
         size(tag["size_bytes"]),
+        size(tag["raw_bytes"]),
         ", ".join(f"{tag[key]:,} {remark}" for key, remark in _REMARKS.items() if tag[key]),
     ]
 
@@ -172,6 +183,11 @@ def add_repair(commands: arguments.Commands) -> None:
         help="give a tag a new name, or many with 'old/*=new/*'; may be repeated",
     )
     edits.add_argument("--into", metavar="RUN", help="merge the selected runs into this one")
+    edits.add_argument(
+        "--compress",
+        action=BooleanOptionalAction,
+        help="compress the tensors without loss, or undo that; by default each stays as it is",
+    )
     arguments.add_copy_beside(edits)
 
 
@@ -191,6 +207,7 @@ def _repair(options: Namespace) -> Exit:
             storage_options=dict(options.storage_option),
             live=options.live,
             copy_beside=options.copy_beside,
+            compress=options.compress,
             progress=progress,
         )
     lines = _repair_lines(report, terminal.path(options.dest))

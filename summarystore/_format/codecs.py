@@ -1,8 +1,9 @@
 """How the elements of a box become a chunk's bytes, and back.
 
 `encode` and `decode` choose by the codec's name. To add a codec, give it a branch in each, and
-bound in `check_size` what its data may claim to hold. The PNG and `.npy` writers at the end also
-make the files of previews and of extraction.
+bound in `check_size` what its data may claim to hold. `compressed` turns a raw chunk into one of
+planes where that saves bytes. The PNG and `.npy` writers at the end also make the files of previews
+and of extraction.
 """
 
 import io
@@ -17,10 +18,13 @@ import numpy as np
 from isal import isal_zlib
 
 from summarystore._errors import CorruptDataError, SummaryStoreError
-from summarystore._format import columns, dtypes
+from summarystore._format import boxes, columns, dtypes, planes
 from summarystore._format.framing import Buffer
+from summarystore._format.records import Chunk
 
 RAW = "raw"
+PLANES = "planes"
+"""Compressed without loss. It is what format version 3 adds."""
 PNG = "png"
 JPEG = "jpeg"
 STRINGS = "strings"
@@ -32,12 +36,15 @@ EXTENSIONS = {PNG: ".png", JPEG: ".jpg"}
 MAX_IMAGE_BYTES = 256 << 20
 """An image codec holds a whole item in one record. A larger item is stored raw."""
 
+_WITH_DATA = RAW, PLANES, STRINGS, PNG, JPEG
 _DTYPES = {PNG: ("uint8", "uint16"), JPEG: ("uint8",)}
 _CHANNELS = {PNG: (1, 2, 3, 4), JPEG: (1, 3)}
 _JPEG_QUALITY = 95
 # Deflate cannot pass 1032 to 1, and baseline JPEG stays below that too.
 _MAX_RATIO = 1100
 _MAX_EMPTY_ROWS = 1 << 20
+_SHORT_BATCH_ITEMS = 1 << 16
+_MIN_COMPRESSED_BYTES = 4 << 10  # A smaller chunk would save about as much as its header takes.
 
 
 def can_hold(codec: str, shape: tuple[int, ...], dtype: np.dtype) -> bool:
@@ -65,11 +72,48 @@ def encode(codec: str, box: np.ndarray) -> Buffer:
     return out.getvalue()
 
 
+def compressed(chunk: Chunk) -> Chunk:
+    """Return a raw chunk as planes if that makes it smaller, and any other chunk as it is.
+
+    Raises:
+        CorruptDataError: The chunk's data does not match its box.
+    """
+    array, box = chunk.array, chunk.box
+    is_in_range = _MIN_COMPRESSED_BYTES <= len(chunk.data) <= boxes.CHUNK_BYTES
+    # The index has copies of curves, which plots use without decoding them.
+    if box.codec != RAW or not is_in_range or array.curves:
+        return chunk
+    data = planes.compress(elements_of(chunk).reshape(-1))
+    # Each item costs a reader work, so it takes a long batch with fewer bytes than items as damage.
+    is_long = array.batch and array.shape[0] > _SHORT_BATCH_ITEMS
+    if data is None or (is_long and len(data) < box.size[0]):
+        return chunk
+    return Chunk(array=array, box=box.replace(codec=PLANES), data=data)
+
+
+def decompressed(chunk: Chunk) -> Chunk:
+    """Undo `compressed`, or raise `CorruptDataError`."""
+    if chunk.box.codec != PLANES:
+        return chunk
+    data = dtypes.as_bytes(elements_of(chunk))
+    return Chunk(array=chunk.array, box=chunk.box.replace(codec=RAW), data=data)
+
+
+def elements_of(chunk: Chunk) -> np.ndarray:
+    """Decode a chunk whose codec is not one for images."""
+    box = chunk.box
+    return decode(box.codec, chunk.data, box.stored, dtypes.from_name(chunk.array.dtype))
+
+
 def check_size(codec: str, shape: tuple[int, ...], dtype: np.dtype, stored_bytes: int) -> None:
     """Refuse a box that `stored_bytes` cannot hold, before anything is allocated for it."""
     claimed = math.prod(shape) * (1 if codec == STRINGS else dtype.itemsize)
-    most = min(stored_bytes * _MAX_RATIO, MAX_IMAGE_BYTES) if codec in EXTENSIONS else stored_bytes
-    if claimed > most and codec in (RAW, STRINGS, *EXTENSIONS):
+    most = stored_bytes
+    if codec == PLANES:  # Zeros shrink to almost nothing, so no ratio would be a bound.
+        most = boxes.CHUNK_BYTES
+    elif codec in EXTENSIONS:
+        most = min(stored_bytes * _MAX_RATIO, MAX_IMAGE_BYTES)
+    if claimed > most and codec in _WITH_DATA:
         raise CorruptDataError(f"a chunk of {stored_bytes} bytes claims to hold {claimed}")
 
 
@@ -86,7 +130,7 @@ def decode(codec: str, data: Buffer, shape: tuple[int, ...], dtype: np.dtype) ->
         CorruptDataError: `data` is not a box of this shape and dtype.
         SummaryStoreError: A later release added the codec.
     """
-    if codec not in (RAW, STRINGS, *EXTENSIONS):
+    if codec not in _WITH_DATA:
         raise SummaryStoreError(f"The codec {codec!r} is unknown here. Upgrade summarystore.")
     check_size(codec, shape, dtype, len(data))
     if (codec == STRINGS) != dtype.hasobject:
@@ -99,6 +143,8 @@ def decode(codec: str, data: Buffer, shape: tuple[int, ...], dtype: np.dtype) ->
         if len(data) != math.prod(shape) * dtype.itemsize:
             raise CorruptDataError(f"{len(data)} bytes are not {dtype.name} of shape {shape}")
         return np.frombuffer(data, np.uint8).view(dtype).reshape(shape)
+    if codec == PLANES:
+        return planes.decompress(data, math.prod(shape), dtype).reshape(shape)
     if not can_hold(codec, shape, dtype):
         raise CorruptDataError(f"a {codec} image cannot be {dtype.name} of shape {shape}")
     return _decode_png(data, shape, dtype) if codec == PNG else _decode_jpeg(data, shape)

@@ -4,7 +4,7 @@ import os
 import time
 from collections.abc import Sequence
 
-from summarystore._format import events, index, scalars, statistics
+from summarystore._format import codecs, events, index, records, scalars, statistics
 from summarystore._format.events import Record
 from summarystore._format.framing import Buffer
 from summarystore._format.headers import ChunkLines
@@ -23,16 +23,22 @@ class Encoder:
     bytes that come next in the file, as buffers that refer to the records' data without a copy.
     The encoder does no I/O, so a caller may keep those buffers for as long as storing them takes.
 
+    Args:
+        job: The job of notes that name none.
+        compresses: Whether compressed chunks may come. Every file then says that it is of format
+            version 3, so that an older release refuses the whole log and not just parts of it.
+
     Attributes:
         writer: The random id in the names and headers of this encoder's files.
         job: The job of notes that name none. By default it is the writer id.
         size_bytes: The size of the current file so far.
     """
 
-    def __init__(self, job: str | None = None) -> None:
+    def __init__(self, job: str | None = None, *, compresses: bool = False) -> None:
         self.writer = os.urandom(8).hex()
         self.job = job or self.writer
         self.size_bytes = 0
+        self._version = records.COMPRESSED_VERSION if compresses else records.VERSION
         self._opened = time.time()
         self._file_number = -1
         self._first_seq = self._seq = 0
@@ -49,7 +55,8 @@ class Encoder:
         self._file_number += 1
         self._first_seq, self.size_bytes, self._tables = self._seq, 0, TableBuilder()
         now = time.time()
-        buffers = events.file_version(now) + events.marker(self.writer, self._seq, now)
+        marker = events.marker(self.writer, self._seq, now, self._version)
+        buffers = events.file_version(now) + marker
         self._advance(_size(buffers))
         return index.file_name(self._opened, self.writer, self._file_number), buffers
 
@@ -68,8 +75,10 @@ class Encoder:
             case Scalars():
                 return self.scalars([record])
             case Chunk():
+                if record.box.codec == codecs.PLANES:  # A repair copies these unannounced.
+                    self._version = records.COMPRESSED_VERSION
                 lines = ChunkLines.of(record.array, record.box)
-                buffers = events.chunk(self.writer, self._seq, record, lines)
+                buffers = events.chunk(self.writer, self._seq, record, lines, self._version)
             case StockCopy():
                 buffers = events.preview(self.writer, self._seq, record)
             case Block():
@@ -100,7 +109,7 @@ class Encoder:
         )
         *earlier, own = self._rollup.extend(own) if rolls_up else [own]
         whole = index.Index(writer=self.writer, closed=closed, own=own, earlier=earlier)
-        buffers = index.encode(whole, time.time())
+        buffers = index.encode(whole, time.time(), self._version)
         self._advance(_size(buffers))
         if rolls_up:
             self._rollup.finish(self.size_bytes)

@@ -58,17 +58,18 @@ def file_version(wall_time: float) -> list[Buffer]:
     return framing.frame(wire.time_field(wall_time) + field(wire.FILE_VERSION, b"brain.Event:2"))
 
 
-def marker(writer: str, seq: int, wall_time: float) -> list[Buffer]:
+def marker(writer: str, seq: int, wall_time: float, version: int) -> list[Buffer]:
     """Return the one value that TensorBoard's loaders keep, which makes it show our tab."""
     value = field(TAG, records.MARKER_TAG.encode())
-    value += wire.metadata(headers.header(writer, seq, "marker"), _DATA_CLASS_TENSOR)
+    header = headers.header(writer, seq, "marker", version=version)
+    value += wire.metadata(header, _DATA_CLASS_TENSOR)
     summary = field(SUMMARY, field(VALUE, value + wire.EMPTY_TENSOR))
     return framing.frame(stamp(wall_time, 0) + summary)
 
 
-def chunk(writer: str, seq: int, record: Chunk, lines: ChunkLines) -> list[Buffer]:
+def chunk(writer: str, seq: int, record: Chunk, lines: ChunkLines, version: int) -> list[Buffer]:
     call, box = record.array.call, record.box
-    header = headers.header(writer, seq, "chunk", lines.members(call, box.start))
+    header = headers.header(writer, seq, "chunk", lines.members(call, box.start), version)
     # Tools that know nothing of the header still get the array, if TensorFlow has its dtype.
     data_type, has_same_elements = dtypes.carrier(record.array.dtype)
     is_typed = box.codec == codecs.RAW and has_same_elements
@@ -165,11 +166,11 @@ def parse_header(content: Buffer) -> Header:
         if content[:1] == scalars.FIRST_BYTE:
             return scalars.parse_header(content)
         version = headers.parse(content, _Versioned).v
-        if version in (records.VERSION, version_1.VERSION):
+        if version in (records.COMPRESSED_VERSION, records.VERSION, version_1.VERSION):
             return headers.parse(content, Header)
     raise SummaryStoreError(
         f"The log has format version {version!r:.20}, and this release reads versions up to "
-        f"{records.VERSION}. Upgrade summarystore."
+        f"{records.COMPRESSED_VERSION}. Upgrade summarystore."
     )
 
 

@@ -132,10 +132,12 @@ class Header(Frozen, frozen=True, kw_only=True):
     type: str
 
 
-def header(writer: str, seq: int, record_type: str, members: bytes = b"") -> bytes:
+def header(
+    writer: str, seq: int, record_type: str, members: bytes = b"", version: int = records.VERSION
+) -> bytes:
     """Return a record's header. `members` is a JSON object of what its type adds to `Header`."""
     return b'{"v":%d,"writer":"%b","seq":%d,"type":"%b"%b' % (
-        records.VERSION,
+        version,
         writer.encode(),
         seq,
         record_type.encode(),

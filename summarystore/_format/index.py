@@ -58,7 +58,7 @@ class _IndexHeader(Frozen, frozen=True, kw_only=True):
     lengths: list[Count]
 
 
-def encode(index: Index, wall_time: float) -> list[Buffer]:
+def encode(index: Index, wall_time: float, version: int) -> list[Buffer]:
     files = [*index.earlier, index.own]
     file_rows = [
         (file.number, file.size_bytes, file.first_seq, file.last_seq, *map(len, file.tables.rows))
@@ -77,7 +77,7 @@ def encode(index: Index, wall_time: float) -> list[Buffer]:
     text = index.own.tables.lines.text + headers.to_json(notes)
     lengths, data = columns.pack([np.array(file_rows, _FILE_ROW), *rows], text)
     members = headers.dump(_IndexHeader(closed=index.closed, lengths=lengths))
-    header = headers.header(index.writer, index.own.last_seq, "index", members)
+    header = headers.header(index.writer, index.own.last_seq, "index", members, version)
     return wire.carrier(wall_time, 0, header, data + _TRAILER.pack(index.own.size_bytes, _MAGIC))
 
 

@@ -15,6 +15,9 @@ from summarystore._format.framing import Buffer
 from summarystore._format.stats import Measures
 
 VERSION = 2
+COMPRESSED_VERSION = 3
+"""Only what has to do with compression says this version, so older releases read other logs."""
+
 PLUGIN = "summarystore"
 MARKER_TAG = "_summarystore"
 DATA_TAG = "_summarystore/data"

@@ -231,6 +231,9 @@ class ChunkEntry(Frozen, frozen=True, kw_only=True):
             (names,) = headers.parse(b"[%b]" % self.names_line, list[tuple[str, ...] | None])
             return header.to_box(array, boxes.corner(self.position, array.shape), names)
 
+    def codec(self) -> str:
+        return _parse_line(self.box_line, BoxHeader).codec
+
     def inline(self) -> bytes | None:
         """Return the chunk's data, if the index holds a copy."""
         return _parse_line(self.box_line, BoxHeader).data

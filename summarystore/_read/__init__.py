@@ -15,6 +15,7 @@ from summarystore._read.contents import (
     incomplete_summaries,
     is_abandoned,
     last_summaries,
+    saved_bytes,
     torn_calls,
 )
 from summarystore._read.files import expecting
@@ -80,6 +81,7 @@ __all__ = [
     "open_log",
     "place_of",
     "require_matches",
+    "saved_bytes",
     "scalar_blocks",
     "scalar_count",
     "spread",

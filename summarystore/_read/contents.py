@@ -3,11 +3,17 @@
 Each answer joins what the entries say with what the rows of statistics say. None reads an array.
 """
 
+import collections
+import contextlib
 import dataclasses
+import math
 
 import numpy as np
 
 from summarystore import _kinds
+from summarystore._errors import SummaryStoreError
+from summarystore._format import codecs, dtypes
+from summarystore._format.tables import FOREIGN, Tables
 from summarystore._read import grouping, statistics
 from summarystore._read.grouping import LAST_STEP, Columns
 from summarystore._read.measures import list_summaries
@@ -125,6 +131,25 @@ def _infos(run: str, groups: list[tuple[str, str]], totals: Columns) -> list[Tag
         for n, (tag, kind) in enumerate(groups)
         if of["count"][n]
     ]
+
+
+def saved_bytes(rows: SelectedRows) -> dict[tuple[str, str], int]:
+    """Return by how much compressed chunks are smaller than their elements, by tag and kind."""
+    chunks, saved = rows.index.chunks_of(rows.entries), collections.Counter[tuple[str, str]]()
+    chunks = chunks.take(chunks["seq"] != FOREIGN)
+    series, of_chunks = chunks.lines("series", Tables.series)
+    # A header that cannot be read is reported when its array is, and must not stop a listing.
+    with contextlib.suppress(SummaryStoreError):
+        itemsizes = [dtypes.from_name(each.dtype).itemsize for each in series]
+        is_smaller = chunks["size"] // np.array(itemsizes, np.int64)[of_chunks] < chunks["count"]
+        chunks, of_chunks = chunks.take(is_smaller), of_chunks[is_smaller]
+        boxes, box = chunks.parsed("box", lambda tables, rows: tables.boxes(rows["box"]))
+        columns = of_chunks.tolist(), box.tolist(), chunks["size"].tolist()
+        for number, at, size in zip(*columns, strict=True):
+            if boxes[at].codec == codecs.PLANES:
+                raw_bytes = math.prod(boxes[at].extent or boxes[at].size) * itemsizes[number]
+                saved[series[number].tag, series[number].kind] += max(0, raw_bytes - size)
+    return saved
 
 
 def distinct_steps(rows: SelectedRows) -> np.ndarray:

@@ -280,8 +280,8 @@ class ItemColumns:
                 field = series[of_chunks[at]]
                 (chunk,) = StoredChunk.at(self._index.files[chunks.file[at]], [chunks.row.item(at)])
                 dtype = dtypes.from_name(field.dtype)
-                codec = codecs.STRINGS if dtype.hasobject else codecs.RAW
                 try:
+                    codec = chunk.entry.codec()
                     values = codecs.decode(codec, chunk.fetch(), (count.item(at),), dtype)
                 except CorruptDataError as error:
                     entry, step = chunk.entry, chunk.entry.call().step

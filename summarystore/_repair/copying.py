@@ -12,14 +12,14 @@ import os
 import pickle
 import posixpath
 import tempfile
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import IO, TYPE_CHECKING
 
 import numpy as np
 
 from summarystore import _foreign
 from summarystore._errors import CorruptDataError, SummaryStoreError
-from summarystore._format import codecs, dtypes, events, framing, records, stats, tables, wire
+from summarystore._format import codecs, events, framing, records, stats, tables, wire
 from summarystore._format.encoder import Encoder
 from summarystore._format.events import Record
 from summarystore._format.records import UNCOUNTED, Box, Call, Chunk, Note, Scalars, StockCopy
@@ -38,7 +38,12 @@ _OUR_SUFFIX = ".repaired"
 
 
 def copy_run(
-    plan: RunPlan, output: "RepairedLog", run: str, advance: Callable[[int], None]
+    plan: RunPlan,
+    output: "RepairedLog",
+    run: str,
+    advance: Callable[[int], None],
+    *,
+    compress: bool | None,
 ) -> None:
     """Write the new run `run`. `advance` is told the size of each piece that has been read."""
     files = [file for file in plan.files if file.index.file.is_event_file]
@@ -48,7 +53,7 @@ def copy_run(
     version = _foreign.file_version(files[-1].index.opened)
     with tempfile.SpooledTemporaryFile(_SORTED_IN_MEMORY_BYTES) as scratch:
         sorter = _Sorter(scratch)
-        copier = _Copier(plan, sorter, advance)
+        copier = _Copier(plan, sorter, advance, compress)
         for _, (first, *others) in itertools.groupby(files, _writers_of):
             # Our index speaks for a whole file, so other writers' events get a file of their own.
             if _has_foreign(first):
@@ -99,6 +104,7 @@ class _OldEvent:
     """
 
     offset: int
+    size_bytes: int
     payload: Buffer | None
     event: "Event"
     kept: set[int]
@@ -108,8 +114,14 @@ class _OldEvent:
 class _Copier:
     """Gives what stays of each old file, and hands the values that must move to the sorter."""
 
-    def __init__(self, plan: RunPlan, sorter: "_Sorter", advance: Callable[[int], None]) -> None:
-        self._plan, self._sorter, self._advance = plan, sorter, advance
+    def __init__(
+        self,
+        plan: RunPlan,
+        sorter: "_Sorter",
+        advance: Callable[[int], None],
+        compress: bool | None,
+    ) -> None:
+        self._plan, self._sorter, self._advance, self._compress = plan, sorter, advance, compress
         self._is_whole = plan.selection.takes_whole_runs
         self._seen: set[object] = set()
         self._unsettled = dict(plan.settled or {})
@@ -135,7 +147,12 @@ class _Copier:
                     except CorruptDataError:
                         continue
                 yield _OldEvent(
-                    offset=frame.offset, payload=payload, event=event, kept=kept, moved=moved
+                    offset=frame.offset,
+                    size_bytes=frame.size,
+                    payload=payload,
+                    event=event,
+                    kept=kept,
+                    moved=moved,
                 )
             self._advance(end - start)
 
@@ -198,7 +215,7 @@ class _Copier:
                     if values := [value for place, value in numbered if place in old.kept]:
                         yield record.replace(values=values)
                 case Chunk() as chunk if old.offset in old.kept:
-                    yield from _without_items(chunk, file.replaced.get(old.offset, ()))
+                    yield from self._kept_chunks(file, old, chunk)
                 case Block() as block if len(rows := self._kept_rows(file, old.offset, block)):
                     yield rows
                 case StockCopy() as preview if self._keeps_preview(file, preview):
@@ -207,6 +224,18 @@ class _Copier:
                     yield from self._kept_note(file, note)
         for note in file.notes:
             yield from self._kept_note(file, note)
+
+    def _kept_chunks(self, file: FilePlan, old: _OldEvent, chunk: Chunk) -> Sequence[Record]:
+        """Return what stays of a chunk. One that must be decoded, and cannot be, is damage."""
+        compress = chunk.box.codec == codecs.PLANES if self._compress is None else self._compress
+        recode = codecs.compressed if compress else codecs.decompressed
+        try:
+            return list(map(recode, _without_items(chunk, file.replaced.get(old.offset, ()))))
+        except CorruptDataError as error:
+            tag, call = chunk.array.tag, chunk.array.call
+            file.index.file.damaged(old.offset, old.size_bytes, str(error), tag, call.step)
+            fields = {"event": records.INCOMPLETE, "tag": tag, "step": call.step}
+            return [Note(wall_time=call.wall_time, fields=fields)]
 
     def _kept_rows(self, file: FilePlan, offset: int, block: Block) -> Block:
         positions = file.statistics.get((file.index.file.name, offset), np.zeros(0, np.intp))
@@ -303,7 +332,7 @@ def _without_items(chunk: Chunk, replaced: Collection[int]) -> Iterator[Chunk]:
     if box.codec == codecs.PADDING or not any(item in replaced for item in items):
         yield chunk
         return
-    data = None
+    data, codec = None, codecs.RAW if box.codec == codecs.PLANES else box.codec
     for item in items:
         start, size = (item, *box.start[1:]), (1, *box.size[1:])
         if item in replaced:
@@ -311,16 +340,16 @@ def _without_items(chunk: Chunk, replaced: Collection[int]) -> Iterator[Chunk]:
             yield Chunk(array=array, box=padding, data=b"")
             continue
         if data is None:
-            data = codecs.decode(box.codec, chunk.data, box.size, dtypes.from_name(array.dtype))
+            data = codecs.elements_of(chunk)
         own = slice(item - items.start, item - items.start + 1)
         # The statistics of what a reduced array was made from cannot be split among its items.
         measures = None
         if box.stats is not None and array.source is None:
             measures = stats.measures(data[own], ignores_inf=array.call.ignores_inf)
         piece = box.replace(
-            start=start, size=size, names=box.names and box.names[own], stats=measures
+            start=start, size=size, codec=codec, names=box.names and box.names[own], stats=measures
         )
-        yield Chunk(array=array, box=piece, data=codecs.encode(box.codec, data[own]))
+        yield Chunk(array=array, box=piece, data=codecs.encode(codec, data[own]))
 
 
 def _renamed_preview(preview: StockCopy, tag: str) -> bytes:

@@ -90,6 +90,7 @@ def repair(
     storage_options: Mapping[str, Any] | None = None,
     live: bool = False,
     copy_beside: bool = False,
+    compress: bool | None = None,
     progress: Callable[[int, int], None] | None = None,
 ) -> RepairReport:
     """Write the selected part of `source` into `dest`, as files that stock TensorBoard opens.
@@ -102,6 +103,7 @@ def repair(
         storage_options: Passed to fsspec, for whichever of `source` and `dest` is a URL.
         live: The log is still being written, so an unfinished end is no damage.
         copy_beside: Also copy what other tools keep beside the event files, such as profiles.
+        compress: Whether to compress the tensors or to undo that. By default each stays as it is.
         progress: Called now and then with the bytes of the log that are done, and the total.
 
     Returns:
@@ -115,7 +117,7 @@ def repair(
     reader = open_log(source, storage_options=storage_options, live=live)
     root = Location(dest, storage_options)
     _require_no_log(root)
-    losses = selection.relevant(reader.verify())
+    reader.verify()
     selected = reader.log.select(selection)
     infos = {run: describe(rows) for run, rows in selected.items()}
     tags = {info.tag for of_run in infos.values() for info in of_run}
@@ -144,7 +146,7 @@ def repair(
     to_copy = [sidecar for sidecar in sidecars if copy_beside and sidecar.can_copy]
     copied, output = copy_sidecars(to_copy, root), RepairedLog(root)
     for run, plan in plans.items():
-        copy_run(plan, output, run, advance)
+        copy_run(plan, output, run, advance, compress=compress)
         files = [(file.index.file, file.kept) for file in plan.files]
         embeddings = [(file, kept) for file, kept in files if isinstance(file, ProjectorFile)]
         copy_embeddings(embeddings, root / run, plan.rename)
@@ -152,7 +154,7 @@ def repair(
         files=output.files,
         records=output.records,
         size_bytes=output.size_bytes,
-        losses=tuple(losses),
+        losses=tuple(selection.relevant(reader.losses)),
         abandoned=sum(plan.abandoned for plan in plans.values()),
         shared_steps=sum(plan.shared_steps for plan in plans.values()),
         copied=copied,

@@ -13,7 +13,7 @@ from summarystore._format.framing import Buffer
 from summarystore._storage.credentials import WithCredentials
 from summarystore._storage.location import Entry, Lister, Location
 from summarystore._storage.outage import Outage
-from summarystore._storage.sinks import DeletedError, Sink, open_sink
+from summarystore._storage.sinks import DeletedError, Sink, is_remote, open_sink
 
 __all__ = [
     "Buffer",
@@ -24,5 +24,6 @@ __all__ = [
     "Outage",
     "Sink",
     "WithCredentials",
+    "is_remote",
     "open_sink",
 ]

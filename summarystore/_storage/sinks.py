@@ -55,6 +55,11 @@ class Sink(Protocol):
         """Let go of files and threads. Only what `sync` covered is sure to be stored."""
 
 
+def is_remote(folder: Location) -> bool:
+    """Return whether `folder` is a URL, or lies in a bucket that is mounted."""
+    return folder.local_path is None or disk.is_bucket(folder.local_path)
+
+
 def open_sink(folder: Location, outage: Outage) -> Sink:
     """Return the sink that suits `folder`.
 
@@ -62,7 +67,7 @@ def open_sink(folder: Location, outage: Outage) -> Sink:
     before `outage` is made patient. `finish` waits for a bucket's first segment.
     """
     path = folder.local_path
-    if path is None or disk.is_bucket(path):
+    if path is None or is_remote(folder):
         return SegmentSink(folder, outage)
     return DiskSink(path, outage)
 

@@ -10,8 +10,8 @@ goes through three steps, which follow each other below:
 A plain array has no items, members or preview, and so skips most of that. It goes from `_tasks` to
 `_main_cutter` and `_Cutter._raw`, and is one `Chunk` unless it is large.
 
-The tasks run on a thread for each core, since statistics, PNGs and checksums release the GIL.
-Their records go to `log.Log` in the order in which the tasks were made.
+The tasks run on a thread for each core, since statistics, compression, PNGs and checksums release
+the GIL. Their records go to `log.Log` in the order in which the tasks were made.
 """
 
 import collections
@@ -191,7 +191,7 @@ class WriteAppender:
             self._write_scalars()
             for each in values:
                 try:
-                    tasks = list(_tasks(call, each, self._failures, self._tag_kinds))
+                    tasks = list(self._tasks(call, each))
                 except (Exception, SystemExit) as error:  # An outside kind's code has run.
                     self._failures.fail([each.value.tag], call.step, error)
                     continue
@@ -225,9 +225,12 @@ class WriteAppender:
                     self.log.add_scalars([scalars.replace(values=[number])])
                     continue
                 held = _as_array(number)
-                for task in _tasks(scalars.call, held, self._failures, self._tag_kinds):
+                for task in self._tasks(scalars.call, held):
                     for record in task.run():
                         self.log.add(record)
+
+    def _tasks(self, call: Call, held: HostValue) -> Iterator[_EncodeTask]:
+        return _tasks(call, held, self._failures, self._tag_kinds, self.log.compresses)
 
     def _submit(self, task: _EncodeTask) -> None:
         if task.size_bytes >= _POOL_BYTES:
@@ -413,7 +416,7 @@ def _names(value: Value, ids: Iterable[int]) -> list[str | None]:
 
 
 def _tasks(
-    call: Call, held: HostValue, failures: Failures, tag_kinds: _TagKinds
+    call: Call, held: HostValue, failures: Failures, tag_kinds: _TagKinds, compresses: bool
 ) -> Iterator[_EncodeTask]:
     """Yield the tasks that store one value. The main array comes last, and so completes it."""
     value, content = held.value, held.value.content
@@ -434,6 +437,7 @@ def _tasks(
             main.stock_tag = tag_kinds.stock_tag(value.tag, main.array.kind)
         main.members = [_member_cutter(main.array, n, held, items) for n in main.array.members]
         for cutter in (*main.members, main):
+            cutter.compresses = compresses
             yield from cutter.tasks()
         if main.array.curves:
             yield _EncodeTask(run=main.curve_points, array=main.array)
@@ -520,6 +524,7 @@ class _Cutter:
         names: Each item's name, or None for padding.
         extents: Each item's true lengths along its first axes, if items are padded.
         codec: The codec that was asked for. Items that it cannot hold are stored raw.
+        compresses: Whether raw chunks are compressed, where that makes them smaller.
         is_measured: Whether each chunk gets the statistics of its elements.
         sources: For a reduced array, the statistics of what each item was reduced from.
         previewer: The kind that makes a preview of the first items for stock TensorBoard.
@@ -533,6 +538,7 @@ class _Cutter:
     names: Sequence[str | None] | None
     extents: np.ndarray | None
     codec: str
+    compresses: bool = False
     is_measured: bool = False
     sources: list[stats.Measures] | None = None
     previewer: type[Kind] | None = None
@@ -607,9 +613,12 @@ class _Cutter:
         part = dtypes.packed(part)
         codec = self.codec if self.codec == codecs.STRINGS else codecs.RAW
         box = self._box(start, size, codec, part.shape, self._measure(part, start))
-        encoded = codecs.encode(codec, part)
-        checksum = framing.checksum(encoded) if len(encoded) >= _CHECKSUM_BYTES else None
-        return [Chunk(array=self.array, box=box, data=encoded, checksum=checksum)]
+        chunk = Chunk(array=self.array, box=box, data=codecs.encode(codec, part))
+        if self.compresses:
+            chunk = codecs.compressed(chunk)
+        if len(chunk.data) >= _CHECKSUM_BYTES:
+            chunk = chunk.replace(checksum=framing.checksum(chunk.data))
+        return [chunk]
 
     def _measure(self, part: np.ndarray, start: Shape) -> stats.Measures | None:
         array = self.array

@@ -20,7 +20,7 @@ from summarystore._format.encoder import Encoder
 from summarystore._format.framing import Buffer
 from summarystore._format.records import OPENED, Chunk, Note, Scalars, StepStatistics, StockCopy
 from summarystore._format.statistics import Gatherer
-from summarystore._storage import Location, Outage, Sink, open_sink
+from summarystore._storage import Location, Outage, Sink, is_remote, open_sink
 
 _APPEND_BYTES = 1 << 20  # Smaller records wait for each other, to share a system call.
 _CHECK_UPLOADS_SECS = 0.25
@@ -44,6 +44,7 @@ class Log:
     """Appends records to the event files of one writer. Only one thread at a time may use it.
 
     Attributes:
+        compresses: Whether its tensors are to be compressed.
         is_open: Whether it has a sink.
         writer: The random name by which readers know its files and records as one series.
         job: The job that its notes belong to.
@@ -54,11 +55,16 @@ class Log:
     _sink: Sink
 
     def __init__(
-        self, folder: Location, job: str | None = None, outage: Outage | None = None
+        self,
+        folder: Location,
+        job: str | None = None,
+        outage: Outage | None = None,
+        compress: bool | None = None,
     ) -> None:
+        self.compresses = is_remote(folder) if compress is None else compress
         self.is_open = False
         self._folder, self._outage = folder, outage or Outage()
-        self._encoder = Encoder(job)
+        self._encoder = Encoder(job, compresses=self.compresses)
         self._in_file = False
         self._buffered: list[Buffer] = []
         self._buffered_bytes = 0

@@ -66,6 +66,7 @@ class QueueOptions:
     flush_secs: float
     max_nonfinite: int
     handle_signals: bool
+    compress: bool | None
 
 
 class _QueueEntry(msgspec.Struct, kw_only=True, gc=False):
@@ -152,7 +153,7 @@ class WriteQueue:
 
     def open(self) -> None:
         """Store a first file from the calling thread, so that a bad folder raises here."""
-        log = Log(self.folder, self.job, self._outage)
+        log = Log(self.folder, self.job, self._outage, self.options.compress)
         log.open()
         self._appender = WriteAppender(log, self.failures, self._is_awaited)
         self._start()
@@ -360,7 +361,7 @@ class WriteQueue:
     def _store(self, entry: _QueueEntry) -> None:
         """Hand an entry's items to the appender, meet its request, and give its room back."""
         if entry.items and self._appender is None:
-            log = Log(self.folder, self.job, self._outage)
+            log = Log(self.folder, self.job, self._outage, self.options.compress)
             self._appender = WriteAppender(log, self.failures, self._is_awaited)
             self._guarded(WriteAppender.open)
         for item in entry.items:

@@ -72,6 +72,9 @@ class Writer:
             about one step in 100 is kept, and any stretch that outlasts the earlier ones.
         handle_signals: Whether SIGTERM, by which a scheduler preempts a job, is held back for up
             to 10 s while the writes so far are stored.
+        compress: Whether tensors are compressed, without loss. By default they are if `logdir` is
+            a URL or a mounted bucket, since the link is then slower than compression. Weights and
+            activations in bfloat16 shrink by about a third.
         storage_options: What fsspec needs to reach a URL, such as an endpoint or a key.
 
     Raises:
@@ -100,6 +103,7 @@ class Writer:
         flush_secs: float = 30.0,
         max_nonfinite: int = 3,
         handle_signals: bool = True,
+        compress: bool | None = None,
         storage_options: Mapping[str, Any] | None = None,
     ) -> None:
         if on_full not in ("block", "drop"):
@@ -110,12 +114,15 @@ class Writer:
             raise ValueError(f"flush_secs is {flush_secs!r}. Pass zero or more seconds.")
         if not max_nonfinite >= 0:
             raise ValueError(f"max_nonfinite is {max_nonfinite!r}. Pass zero or more.")
+        if not (compress is None or isinstance(compress, bool)):
+            raise ValueError(f"compress is {compress!r}. Pass True, False or None.")
         options = QueueOptions(
             max_bytes=max_queue_bytes,
             blocks=on_full == "block",
             flush_secs=flush_secs,
             max_nonfinite=max_nonfinite,
             handle_signals=handle_signals,
+            compress=compress,
         )
         folder = Location(logdir, storage_options)
         opened = WriteQueue(folder, options, job=order.job_of_next_writer(str(folder)))

@@ -361,7 +361,7 @@ def test_a_filtered_repair_holds_what_ls_lists_with_the_same_filters(tmp_path):
 
     def listed(*arguments):
         rows = run_json("ls", *arguments)["tags"]
-        return [{**row, "size_bytes": 0} for row in rows]
+        return [{**row, "size_bytes": 0, "raw_bytes": 0} for row in rows]
 
     choices = [
         ["--tag", "s/*"],

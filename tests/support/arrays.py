@@ -27,6 +27,15 @@ def random_bits(rng, dtype, shape):
     return bits.view(dtype).reshape(shape)
 
 
+def few_bits(rng, dtype, shape):
+    """Elements that compress: a few random bit patterns, among them a NaN with a payload."""
+    patterns = random_bits(rng, dtype, (8,))
+    if patterns.dtype.kind != "b":
+        patterns[:1].view(np.uint8)[:] = 0xFF
+    rows = patterns.view(np.uint8).reshape(8, -1)[rng.integers(0, 8, math.prod(shape))]
+    return rows.view(dtype).reshape(shape)
+
+
 def assert_same_bits(found, expected):
     assert (found.dtype, found.shape) == (expected.dtype, expected.shape)
     assert found.tobytes() == expected.tobytes()

@@ -2,6 +2,7 @@
 
 import io
 import json
+import math
 import struct
 import zlib
 from typing import NamedTuple
@@ -9,6 +10,7 @@ from typing import NamedTuple
 import ml_dtypes
 import numpy as np
 import PIL.Image
+import zstandard
 from crc32c import crc32c
 from tensorboard.compat.proto.event_pb2 import Event
 
@@ -116,9 +118,24 @@ def decode(box, dtype, data):
     shape = box.get("extent", box["size"])
     if box["codec"] == "raw":
         return np.frombuffer(data, dtype).reshape(shape)
+    if box["codec"] == "planes":
+        return from_planes(data, dtype, math.prod(shape)).reshape(shape)
     if box["codec"] == "strings":
         return np.array(json.loads(data), object).reshape(shape)
     return np.asarray(PIL.Image.open(io.BytesIO(data))).reshape(shape)
+
+
+def from_planes(data, dtype, count):
+    stream, planes = io.BytesIO(data), []
+    for size in struct.unpack(f"<{dtype.itemsize}I", stream.read(4 * dtype.itemsize)):
+        plane = stream.read(size)
+        planes.append(np.frombuffer(plane if size == count else zstandard.decompress(plane), "u1"))
+    assert not stream.read()
+    elements = np.stack(planes, axis=1)
+    if dtype.name in ("bfloat16", "float32"):
+        bits = np.unpackbits(elements, axis=1, bitorder="little")
+        elements = np.packbits(np.roll(bits, -1, axis=1), axis=1, bitorder="little")
+    return np.frombuffer(elements.tobytes(), dtype)
 
 
 def assemble(chunks):
