@@ -874,12 +874,15 @@ class SummaryWriter:
     # What all the methods share
 
     def _write(self, tag: str, value: object, step: _Step, walltime: float | None = None) -> None:
+        # A program usually opens a SummaryWriter on its first host alone.
+        value = _arrays.for_this_host_alone(tag, value)
         self._runs.write(tag, value, self._step(step), self._time(walltime))
 
     def _write_number(
         self, tag: str, value: ArrayLike, step: _Step, walltime: float | None = None
     ) -> None:
-        self._runs.write_number(tag, as_number(value, tag), self._step(step), self._time(walltime))
+        number = as_number(_arrays.for_this_host_alone(tag, value), tag)
+        self._runs.write_number(tag, number, self._step(step), self._time(walltime))
 
     def _time(self, given: float | None) -> float | None:
         return self._default_walltime if given is None else given

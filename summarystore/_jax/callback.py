@@ -109,7 +109,7 @@ def _check_all_devices_write(
             doubtful = "cond" if name == "cond" else "while_loop"
     for jaxpr in jaxprs.within(eqn.params):
         for inner in jaxprs.opened(jaxpr).eqns:
-            if inner.effects:
+            if inner.primitive is write or write in jaxprs.primitives_in(inner.params):
                 _check_all_devices_write(inner, write, has_types=has_types, doubtful=doubtful)
 
 

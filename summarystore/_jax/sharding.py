@@ -249,10 +249,14 @@ def _first_replicas(array: jax.Array) -> list[Any]:
 def _own_parts(array: jax.Array, in_shards: bool = False) -> list[tuple[Shape, jax.Array]]:
     """Return where each part that this process stores starts, and its data.
 
-    Of a shard that several devices hold, only the first replica is stored.
+    Of a shard that several devices hold, only the first replica is stored. An array that is all on
+    every host is the first host's, whichever device the mesh begins with, since many programs
+    write their loss on that host alone.
     """
     if is_local(array) and not in_shards:
         return [((0,) * array.ndim, array)]
+    if array.is_fully_replicated:
+        return [((0,) * array.ndim, array.addressable_data(0))] if is_first_holder(array) else []
     return [(tuple(i.start or 0 for i in x.index), x.data) for x in _first_replicas(array)]
 
 

@@ -418,7 +418,8 @@ class WriteSpec:
         """The statistics of the values that are on the host, if there are any."""
         if not (found := self._host_numbers()):
             return None
-        rows, lines = [], []
+        rows: list[Row] = []
+        lines: list[np.ndarray] = []
         for tag, x in found:
             axis = self.statistics_axis(x.shape)
             rows += self.rows(tag, x.dtype, x.shape, axis)

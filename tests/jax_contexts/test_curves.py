@@ -56,8 +56,8 @@ def test_replicas_get_one_curve_where_their_type_says_so(writer, curves, mesh, c
     assert curves() == means | {f"own/{i}": i for i in range(8)}
 
 
-@pytest.mark.parametrize(("lanes", "count"), [(1, 1), (64, 64), (65, 0)])
-def test_up_to_64_lanes_make_curves(writer, curves, lanes, count):
+@pytest.mark.parametrize("lanes", [1, 64, 65])
+def test_every_lane_makes_a_curve(writer, curves, lanes):
     jit(jax.vmap(lambda x: writer.write(0, {"x": x})))(jnp.ones(lanes))
 
-    assert sorted(curves()) == sorted(["x"] if lanes == 1 else [f"x/{i}" for i in range(count)])
+    assert sorted(curves()) == sorted(["x"] if lanes == 1 else [f"x/{i}" for i in range(lanes)])

@@ -103,6 +103,7 @@ _ATTEMPT = """
 """
 
 _LEAD_HOST_ONLY = """
+    import pytest
     backwards = jax.NamedSharding(jax.sharding.Mesh(jax.devices()[::-1], "d"), P())
     row = jax.make_array_from_callback((8,), backwards, X[0, :8].__getitem__)
     with ss.MetricWriter(f"{logdir}/lead", just_logging=rank != 0) as writer:
@@ -119,6 +120,16 @@ _LEAD_HOST_ONLY = """
                 with open(f"{logdir}/{name}{rank}.txt", "w") as file:
                     file.write(str(error))
         assert float(x.max()) == X.max()  # The hosts' collectives still pair up.
+
+    loss = row.mean()
+    if rank == 0:
+        with ss.Writer(f"{logdir}/guarded/writer") as writer:
+            writer.write(0, {"loss": loss, "row": row})
+        with ss.SummaryWriter(f"{logdir}/guarded/torch") as writer:
+            writer.add_scalar("loss", loss, 0)
+            writer.add_histogram("row", row, 0, bins=2)
+            with pytest.raises(ValueError, match="'weights' is sharded over several hosts"):
+                writer.add_histogram("weights", x, 0)
 """
 
 X = np.arange(512 * 512, dtype=np.float32).reshape(512, 512)
@@ -253,6 +264,12 @@ def test_a_metric_writer_on_the_lead_host_alone_stores_replicated_values_whole(j
         "tree/row": list(range(8)),
         "tree/list/0": list(range(8)),
     }
+
+
+def test_replicated_values_are_stored_if_only_the_first_host_writes(job):
+    for run, row in {"writer": list(range(8)), "torch": [[0, 3.5, 4], [3.5, 7, 4]]}.items():
+        summaries = ss.Reader(job / "guarded" / run).summaries()
+        assert [(s.tag, s.read().tolist()) for s in summaries] == [("loss", 3.5), ("row", row)]
 
 
 def test_a_metric_writer_refuses_on_every_host_what_needs_them_all(job):

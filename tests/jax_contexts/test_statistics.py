@@ -232,7 +232,7 @@ def test_an_array_that_is_offloaded_to_the_host_is_stored_and_measured(writer, r
 
 
 def test_a_step_that_keeps_its_state_on_the_host_can_write_anything_else(writer, stored):
-    host = jax.sharding.SingleDeviceSharding(jax.devices()[0], memory_kind="pinned_host")
+    host = jnp.zeros(4).sharding.with_memory_kind("pinned_host")
 
     def f(moment, x):
         moment = jax.device_put(moment, jax.memory.Space.Device)
