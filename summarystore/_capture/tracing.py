@@ -135,6 +135,13 @@ def _trace_with_marks(
     token = marker.set(_mark)
     try:
         return jaxprs.trace(function, axis_env=_UNUSED_AXIS)
+    except Exception as error:
+        if type(error).__name__ == "TraceContextError":
+            error.add_note(
+                "capture traces the model, so it can change only the nnx objects that it is given. "
+                "Capture the module itself, or pass it to the function as an argument."
+            )
+        raise
     finally:
         marker.reset(token)
 
@@ -362,9 +369,15 @@ class _Replay:
         replayed = functools.partial(self._function, chosen)
         if function := jaxprs.with_bodies(eqn, replayed):
             return function
-        if "call_jaxpr" in eqn.params:
-            return functools.partial(_custom_derivative, replayed, eqn)
         paths = ", ".join(sorted({mark.path for mark in chosen}))
+        if "call_jaxpr" in eqn.params:
+            if self._capture.grad:
+                warn(
+                    f"capture records no gradient of {paths}, since a custom derivative takes the "
+                    "place of the code around them. Their values are recorded. To see gradients "
+                    "there, write them in that derivative's rule."
+                )
+            return functools.partial(_custom_derivative, replayed, eqn)
         warn(
             f"capture cannot record {paths} inside {eqn.primitive.name}. Capture within that "
             "function, or leave these out with exclude=."

@@ -10,13 +10,13 @@ Its arrays then leave the device in one of two ways:
 
 Both end in `unbatch`, which undoes `vmap` and sharding, and makes a `Write` for the queue.
 
-The other modules serve those. `control_flow` keeps writes true where JAX rewrites a branch or loop,
-`reduce` computes statistics on the device, `sharding` knows which device holds what, `order`
-numbers the writes, `jaxprs` evaluates a jaxpr anew, and `compat` has all that relies on the inside
-of JAX.
+The other modules serve those. `detached` parts a write into its arrays and a static rest, and
+`control_flow` keeps writes true where JAX rewrites a branch or a loop. `reduce` computes statistics
+on the device, `sharding` knows which device holds what, `order` numbers the writes, `jaxprs`
+evaluates a jaxpr anew, and `compat` has all that relies on the inside of JAX.
 
 `explain` stands apart from the write path. It finds the operation that made a NaN, with `origins`
 to follow each NaN through a jaxpr and `sites` to name the user's line.
 
-Every module but `order` imports jax, so import them only once a JAX value or trace has turned up.
+Nearly every module imports jax, so import them only once a JAX value or trace has turned up.
 """

@@ -32,11 +32,12 @@ from summarystore._arrays import is_tracer
 from summarystore._errors import warn
 from summarystore._format.boxes import Shape
 from summarystore._jax import compat, jaxprs, order, reduce, sharding, unbatch
+from summarystore._jax.detached import DetachedSpec, DeviceValue, by_value
 from summarystore._jax.sharding import Partition, Tile
 from summarystore._jax.unbatch import LaneGroup, Shard
 from summarystore._write import queue
 from summarystore._write.failures import describe
-from summarystore._write.model import DeviceValue, Flag, StatisticsRows, WriteSpec, both, by_value
+from summarystore._write.model import Flag, StatisticsRows, both
 
 _LARGE_GATHER_BYTES = 64 << 20
 _PACKED_BYTES = 64 << 10  # Arrays up to this size are joined, if there are at least so many:
@@ -55,7 +56,7 @@ _NO_IDENTITY = np.zeros(4, np.uint32)
 _checked_shard_maps: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
-def lower(ctx: Any, *operands: Any, spec: WriteSpec) -> list[Any]:
+def lower(ctx: Any, *operands: Any, spec: DetachedSpec) -> list[Any]:
     """Lower the write primitive."""
     axes = ctx.module_context.axis_context
     if isinstance(axes, mlir.SPMDAxisContext):
@@ -118,7 +119,7 @@ class _CallbackStager:
 
     _host: "_CallbackHost"
 
-    def __init__(self, spec: WriteSpec, context: Any) -> None:
+    def __init__(self, spec: DetachedSpec, context: Any) -> None:
         self._spec, self._mesh = spec, jax.sharding.get_abstract_mesh()
         self._device_count = 1
         self._manual_axes: tuple[str, ...] = ()
@@ -496,7 +497,7 @@ class _CallbackHost:
         decoder: Reads its statistics, if it has any.
     """
 
-    spec: WriteSpec
+    spec: DetachedSpec
     lanes: Shape
     shared_name: str | None
     decoder: reduce.WordDecoder | None

@@ -61,8 +61,12 @@ def with_nnx_state(
     if not originals:
         return run(lambda: function(arguments))
 
-    def on_copies() -> tuple[Any, Any]:
+    def objects(tree: Any) -> list[Any]:
+        return [node for _, node in nnx.iter_graph(tree) if isinstance(node, nnx.Pytree)]
+
+    def on_copies() -> tuple[Any, Any, Any]:
         copies = nnx.clone(originals)
+        snapshots = [(node, dict(vars(node))) for node in objects(copies)]
         before = {path: jax.tree.leaves(x) for path, x in nnx.to_flat_state(nnx.state(copies))}
         remaining = iter(copies)
         swapped = [next(remaining) if isinstance(leaf, stateful) else leaf for leaf in leaves]
@@ -72,11 +76,25 @@ def with_nnx_state(
             for path, x in nnx.to_flat_state(nnx.state(copies))
             if list(map(id, jax.tree.leaves(x))) != list(map(id, before.get(path, ())))
         ]
-        return result, nnx.from_flat_state(changes)
+        # Attributes that are no Variables, such as the flag that `eval()` sets, or an array.
+        assigned = [
+            {name: x for name, x in vars(node).items() if _is_assigned(x, old.get(name))}
+            for node, old in snapshots
+        ]
+        return result, nnx.from_flat_state(changes), assigned
 
-    result, changes = run(on_copies)
+    result, changes, assigned = run(on_copies)
+    for node, attributes in zip(objects(originals), assigned, strict=True):
+        for name, value in attributes.items():
+            setattr(node, name, value)
     nnx.update(originals, changes)
     return result
+
+
+def _is_assigned(new: object, old: object) -> bool:
+    if isinstance(new, jax.Array):
+        return new is not old
+    return isinstance(new, int | float | str) and (type(new), new) != (type(old), old)
 
 
 def opened(jaxpr: Any) -> Any:

@@ -7,7 +7,7 @@ evaluate it again. That gives the results and a `PendingWrites`, which `jit` sto
 
 On its way a write meets one type for each scale:
 
-    WriteSpec      a call in the code, with all that is static in it
+    DetachedSpec   a call in the code, with all that is static in it
     Pending        that call's executions in one program. An `Outgoing` names each of its arrays
     OutputPlan     the `Pending`s of a program. It is made once, when the program is traced
     PendingWrites  that plan and the arrays of one run, as a pytree that a program can return
@@ -16,6 +16,7 @@ On its way a write meets one type for each scale:
 
 import dataclasses
 import functools
+import inspect
 import math
 import os
 import sys
@@ -32,9 +33,10 @@ from jax import jit as _jax_jit
 from summarystore._arrays import is_tracer, tracing
 from summarystore._errors import SummaryStoreError, warn
 from summarystore._jax import jaxprs, rewrite, sharding, steps
+from summarystore._jax.detached import DetachedSpec
 from summarystore._jax.pending import OutputPlan, StackAxis
 from summarystore._write.failures import describe
-from summarystore._write.model import WriteSpec, is_multiple
+from summarystore._write.model import is_multiple
 from summarystore._write.queue import wait_for_overfull_queues
 
 _Argument = tuple[int | str, int]
@@ -43,7 +45,7 @@ _Argument = tuple[int | str, int]
 _PERIODS = ("every", "stats_every")
 
 _config: Any = jax.config
-_warned_unstored: weakref.WeakSet[WriteSpec] = weakref.WeakSet()
+_warned_unstored: weakref.WeakSet[DetachedSpec] = weakref.WeakSet()
 
 
 def jit(function: Callable[..., Any] | None = None, /, **options: Any) -> Any:
@@ -116,7 +118,9 @@ class Jitted:
         self._programs: dict[tuple[int, tuple[_Argument, ...]], Any] = {}
         # These are the arguments that are a step or a writer, in any trace so far.
         self._periods: dict[_Argument, list[int]] = {}
-        # These are the arguments from which the device computes a step, and a tag written at it.
+        # These are the arguments that a step is or is computed from, and a tag written at it.
+        self._steps: dict[_Argument, str] = {}
+        # Of those, these reach a write only by way of the device, where they have 32 bits.
         self._narrowed: dict[_Argument, str] = {}
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -146,7 +150,7 @@ class Jitted:
         """Trace the program that decides on the device what is due, and so suits every step."""
         program = self._programs.setdefault((1, ()), self._program(1, ()))
         try:
-            return _Stage(program.trace(*args, **kwargs))
+            return _Stage(program.trace(*args, **kwargs), self._compiled_steps())
         except _NewArgumentsError:
             return self.trace(*args, **kwargs)
 
@@ -168,6 +172,17 @@ class Jitted:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Jitted, (self._function, self._options)
+
+    def _compiled_steps(self) -> dict[_Argument, str]:
+        """Return `_steps` for a compiled program, which is called without the static arguments."""
+        static = set(np.ravel(self._options.get("static_argnums", ())).tolist()) - {None}
+        if names := np.ravel(self._options.get("static_argnames") or ()).tolist():
+            parameters = inspect.signature(self._function).parameters
+            static |= {position for position, name in enumerate(parameters) if name in names}
+        return {
+            (key if isinstance(key, str) else key - sum(i < key for i in static), number): tag
+            for (key, number), tag in self._steps.items()
+        }
 
     def _program(self, level: int, on_host: tuple[_Argument, ...]) -> Any:
         @functools.wraps(self._function, updated=())
@@ -200,11 +215,11 @@ class Jitted:
                 unchanged.add(spec)
                 found |= {(arguments["step"], spec.known.get(n) or 1) for n in _PERIODS}
         labels = {variable: frozenset([argument]) for variable, argument in origins.items()}
-        narrowed: dict[Any, str] = {
-            argument: spec.tags[0]
-            for spec, sources in steps.step_sources(jaxpr, labels)
-            for argument in (() if spec in unchanged else sources)
-        }
+        narrowed: dict[Any, str] = {}
+        for spec, sources in steps.step_sources(jaxpr, labels):
+            tags: dict[Any, str] = dict.fromkeys(sources, spec.tags[0])
+            self._steps = self._steps | tags
+            narrowed |= {} if spec in unchanged else tags
         if found - known or narrowed.keys() - self._narrowed:
             periods: dict[_Argument, list[int]] = {}
             for argument, period in sorted(found | known, key=repr):
@@ -233,9 +248,10 @@ def _check_fits(leaf: object, tag: str) -> None:
         changed = given[given.astype(jax.dtypes.canonicalize_dtype(given.dtype)) != given]
         if changed.size:
             raise OverflowError(
-                f"The step of {tag!r} is computed on the device from an argument that holds "
-                f"{changed[0]}, which JAX would cut to 32 bits. Pass the step itself as a numpy "
-                "int64 and hand it to write() unchanged, count in larger units, or enable x64."
+                f"The step of {tag!r} comes from an argument that holds {changed[0]}, which JAX "
+                "would cut to 32 bits. A step keeps 64 only if the function is called without "
+                "lower() and hands it to write() unchanged. Else count in larger units, or enable "
+                "x64."
             )
 
 
@@ -269,21 +285,23 @@ def _refusing_lost_updates(function: Callable[..., Any]) -> Callable[..., Any]:
 class _Stage:
     """A traced, lowered or compiled program, which hides the writes' outputs from its caller."""
 
-    def __init__(self, stage: Any) -> None:
-        self._stage = stage
+    def __init__(self, stage: Any, narrowed: Mapping[_Argument, str]) -> None:
+        self._stage, self._narrowed = stage, narrowed
 
     def __getattr__(self, name: str) -> Any:
         found = getattr(self._stage, name)
         return found[0] if name in ("out_info", "output_shardings", "output_formats") else found
 
     def lower(self, **options: Any) -> "_Stage":
-        return _Stage(self._stage.lower(**options))
+        return _Stage(self._stage.lower(**options), self._narrowed)
 
     def compile(self, *args: Any, **options: Any) -> "_Stage":
-        return _Stage(self._stage.compile(*args, **options))
+        return _Stage(self._stage.compile(*args, **options), self._narrowed)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         wait_for_overfull_queues()
+        for argument, tag in self._narrowed.items():
+            _check_fits(_leaf_at(argument, args, kwargs), tag)
         result, pending = self._stage(*args, **kwargs)
         if pending is not None:
             pending.store()
@@ -427,7 +445,7 @@ class PendingWrites:
         return f"<summarystore pending writes in {len(self.arrays)} array(s)>"
 
 
-def _warn_unstored(spec: WriteSpec) -> None:
+def _warn_unstored(spec: DetachedSpec) -> None:
     if spec not in _warned_unstored:
         _warned_unstored.add(spec)
         warn(

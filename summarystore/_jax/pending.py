@@ -26,11 +26,12 @@ from summarystore._arrays import is_array, is_tracer
 from summarystore._cached import cached_property
 from summarystore._format.boxes import Shape
 from summarystore._jax import order, reduce, sharding, unbatch
+from summarystore._jax.detached import DetachedSpec, DeviceValue
 from summarystore._jax.unbatch import LaneGroup, Shard
 from summarystore._kinds import Value
 from summarystore._write import queue
 from summarystore._write.failures import describe
-from summarystore._write.model import Controls, DeviceValue, Flag, Write, WriteSpec, both
+from summarystore._write.model import Controls, Flag, Write, WriteSpec, both
 from summarystore._write.queue import ENTRY_BYTES, WriteQueue
 
 
@@ -85,7 +86,7 @@ class Pending:
         offset: The place in the program's order of its execution at position 0 of every loop.
     """
 
-    spec: WriteSpec
+    spec: DetachedSpec
     lanes: Shape = ()
     controls: dict[str, Outgoing]
     taken: list[Outgoing] = dataclasses.field(default_factory=list)
@@ -220,7 +221,7 @@ def _is_ready_here(array: Any, label: str) -> bool:
     return jax.process_count() == 1 and array.is_ready()
 
 
-def submit_eagerly(spec: WriteSpec, operands: Sequence[jax.Array]) -> None:
+def submit_eagerly(spec: DetachedSpec, operands: Sequence[jax.Array]) -> None:
     """Queue a write outside any trace, without waiting for the device."""
     controls, values = spec.split(operands)
     lanes = np.shape(operands[0]) if controls else ()
@@ -327,7 +328,7 @@ def _has_run(array: Any) -> bool:
         return True
 
 
-def _queue_for(writer: WriteQueue | int | None, spec: WriteSpec) -> WriteQueue | None:
+def _queue_for(writer: WriteQueue | int | None, spec: DetachedSpec) -> WriteQueue | None:
     """Return the queue in which a write waits for the device.
 
     If a step returns its writer, or `collect` is given one, the handle is itself an output. Reading
@@ -374,7 +375,7 @@ class _Fetch:
         self._wholes: dict[int, np.ndarray] = {}
         self._parts: dict[tuple[int, bool], list[tuple[Shape, np.ndarray]]] = {}
         # For each spec, its values with their names frozen, or the error that prevented that.
-        self._values: dict[WriteSpec, Sequence[Value] | BaseException] = {}
+        self._values: dict[DetachedSpec, Sequence[Value] | BaseException] = {}
 
     def enqueue(self) -> None:
         """Take room in the queue. This is the last step on the caller's thread."""
@@ -391,7 +392,7 @@ class _Fetch:
             self._is_dropped = True
             self.target.put_fetch(self.run, 0)
 
-    def _frozen_values(self, spec: WriteSpec) -> Sequence[Value] | BaseException:
+    def _frozen_values(self, spec: DetachedSpec) -> Sequence[Value] | BaseException:
         def fetch(position: int, member: int) -> list[np.ndarray]:
             number = [value.position for value in spec.device_values].index(position)
             found = [p.values[number][member] for p in self.pendings if p.spec is spec and p.values]

@@ -1,7 +1,7 @@
 """Stages a write under a JAX trace, as one primitive with a rule for each transformation.
 
 JAX's own callbacks will not do: they fail under `grad`, run twice under remat, and once for each
-element under `vmap`. The primitive here has no results. Its parameter is the `WriteSpec`, and its
+element under `vmap`. The primitive here has no results. Its parameter is a `DetachedSpec`, and its
 operands are the traced controls and then the values' arrays.
 
 What becomes of a staged write depends on who runs it. `summarystore.jit` finds it in the jaxpr, and
@@ -21,9 +21,10 @@ from jax.interpreters import ad, batching, mlir
 
 from summarystore._arrays import is_tracer
 from summarystore._jax import callback, compat, control_flow, pending, sharding
+from summarystore._jax.detached import DetachedSpec, DeviceValue, detach
 from summarystore._kinds import Value
 from summarystore._write import model
-from summarystore._write.model import Controls, DeviceValue, WriteSpec
+from summarystore._write.model import Controls, WriteSpec
 
 
 def stage(spec: WriteSpec, controls: Controls) -> None:
@@ -31,13 +32,13 @@ def stage(spec: WriteSpec, controls: Controls) -> None:
 
     It is staged even if nothing in it is traced. Otherwise it would happen once, at trace time.
     """
-    spec, operands = _located(spec, controls)
-    write_p.bind(*operands, spec=spec)
+    located, operands = _located(spec, controls)
+    write_p.bind(*operands, spec=located)
 
 
-def _located(spec: WriteSpec, controls: Controls) -> tuple[WriteSpec, list[Any]]:
+def _located(call: WriteSpec, controls: Controls) -> tuple[DetachedSpec, list[Any]]:
     """Return the operands, and the spec with what only the trace knows of the meshes around it."""
-    spec, operands = spec.detach(controls)
+    spec, operands = detach(call, controls)
     pairs = zip(spec.device_values, spec.split(operands)[1], strict=True)
     mesh = jax.sharding.get_abstract_mesh()
     spec = dataclasses.replace(
@@ -49,25 +50,25 @@ def _located(spec: WriteSpec, controls: Controls) -> tuple[WriteSpec, list[Any]]
     return spec, operands
 
 
-def _execute(*operands: Any, spec: WriteSpec) -> list[Any]:
+def _execute(*operands: Any, spec: DetachedSpec) -> list[Any]:
     pending.submit_eagerly(spec, operands)
     return []
 
 
-def _differentiate(primals: Sequence[Any], _: Any, *, spec: WriteSpec) -> tuple[Any, Any]:
+def _differentiate(primals: Sequence[Any], _: Any, *, spec: DetachedSpec) -> tuple[Any, Any]:
     return write_p.bind(*primals, spec=spec), []
 
 
 def _batch(
-    axis: Any, operands: Sequence[Any], dims: Sequence[int | None], *, spec: WriteSpec
+    axis: Any, operands: Sequence[Any], dims: Sequence[int | None], *, spec: DetachedSpec
 ) -> tuple[Any, Any]:
     spec, operands = _under_vmap(spec, axis, operands, dims)
     return write_p.bind(*operands, spec=spec), []
 
 
 def _under_vmap(
-    spec: WriteSpec, axis: Any, operands: Sequence[Any], dims: Sequence[int | None]
-) -> tuple[WriteSpec, Sequence[Any]]:
+    spec: DetachedSpec, axis: Any, operands: Sequence[Any], dims: Sequence[int | None]
+) -> tuple[DetachedSpec, Sequence[Any]]:
     """Move a vmap's axis to the front, and record in the spec which operands have it.
 
     The controls get the axis if any of them has it, and so do the arrays of each value.
@@ -151,30 +152,30 @@ def gradients_of(tag: str, tree: Any) -> tuple[Any, list[Value]]:
 
 def watch_gradients(spec: WriteSpec, controls: Controls, tree: Any) -> Any:
     """Return `tree` unchanged, and write its arrays' gradients in the backward pass."""
-    spec, operands = _located(spec, controls)
+    located, operands = _located(spec, controls)
     arrays = operands[len(controls) :]
-    watched = watch_p.bind(*operands, spec=spec)
+    watched = watch_p.bind(*operands, spec=located)
     by_id = {id(array): new for array, new in zip(arrays, watched, strict=True)}
     return jax.tree.map(lambda leaf: by_id.get(id(leaf), leaf), tree)
 
 
-def _watch_tangents(primals: Any, tangents: Any, *, spec: WriteSpec) -> tuple[Any, Any]:
+def _watch_tangents(primals: Any, tangents: Any, *, spec: DetachedSpec) -> tuple[Any, Any]:
     count = len(spec.traced)
     arrays = map(ad.instantiate_zeros, tangents[count:])
     return watch_p.bind(*primals, spec=spec), _tangent_p.bind(*primals[:count], *arrays, spec=spec)
 
 
-def _without_controls(*operands: Any, spec: WriteSpec) -> list[Any]:
+def _without_controls(*operands: Any, spec: DetachedSpec) -> list[Any]:
     return list(operands[len(spec.traced) :])
 
 
-def _write_cotangents(cotangents: Sequence[Any], *operands: Any, spec: WriteSpec) -> list[Any]:
+def _write_cotangents(cotangents: Sequence[Any], *operands: Any, spec: DetachedSpec) -> list[Any]:
     count = len(spec.traced)
     write_p.bind(*operands[:count], *map(ad.instantiate_zeros, cotangents), spec=spec)
     return _pass_cotangents(cotangents, *operands, spec=spec)
 
 
-def _pass_cotangents(cotangents: Sequence[Any], *operands: Any, spec: WriteSpec) -> list[Any]:
+def _pass_cotangents(cotangents: Sequence[Any], *operands: Any, spec: DetachedSpec) -> list[Any]:
     count = len(spec.traced)
     return [None] * count + [
         cotangent if ad.is_undefined_primal(operand) else None
@@ -182,7 +183,7 @@ def _pass_cotangents(cotangents: Sequence[Any], *operands: Any, spec: WriteSpec)
     ]
 
 
-def _differentiate_tangent(primals: Any, tangents: Any, *, spec: WriteSpec) -> tuple[Any, Any]:
+def _differentiate_tangent(primals: Any, tangents: Any, *, spec: DetachedSpec) -> tuple[Any, Any]:
     return _tangent_p.bind(*primals, spec=spec), _without_controls(*tangents, spec=spec)
 
 
@@ -191,7 +192,7 @@ def _identity(name: str, jvp: Callable[..., Any], transpose: Callable[..., Any])
     primitive = Primitive(name)
 
     def batch(
-        axis: Any, operands: Sequence[Any], dims: Sequence[int | None], *, spec: WriteSpec
+        axis: Any, operands: Sequence[Any], dims: Sequence[int | None], *, spec: DetachedSpec
     ) -> tuple[Any, Any]:
         spec, operands = _under_vmap(spec, axis, operands, dims)
         out_dims = [None if dim is None else 0 for dim in dims[len(spec.traced) :]]
@@ -215,8 +216,8 @@ _tangent_p = _identity("summarystore_tangent", _differentiate_tangent, _write_co
 
 
 def with_controls(
-    spec: WriteSpec, operands: Sequence[Any], added: Controls
-) -> tuple[WriteSpec, list[Any]]:
+    spec: DetachedSpec, operands: Sequence[Any], added: Controls
+) -> tuple[DetachedSpec, list[Any]]:
     """Return a staged write with further traced controls, or with new values for some."""
     traced, _ = spec.split(operands)
     lanes = jnp.shape(operands[0]) if traced else ()

@@ -26,7 +26,8 @@ from summarystore._arrays import is_tracer
 from summarystore._format import dtypes
 from summarystore._format.boxes import Shape
 from summarystore._format.records import Row
-from summarystore._write.model import DeviceValue, Flag, WriteSpec
+from summarystore._jax.detached import DetachedSpec, DeviceValue
+from summarystore._write.model import Flag
 
 WORDS = 7
 
@@ -90,12 +91,14 @@ def _reduce_each(reduce: Callable[[Any], Any], mapped_ndim: int, data: jax.Array
     return vectors
 
 
-def measured_arrays(spec: WriteSpec, arrays: Sequence[Sequence[jax.Array]]) -> dict[int, jax.Array]:
+def measured_arrays(
+    spec: DetachedSpec, arrays: Sequence[Sequence[jax.Array]]
+) -> dict[int, jax.Array]:
     """Return the arrays that statistics and NaN checks cover, by their place in `device_values`."""
     return {i: arrays[i][0] for i, value in enumerate(spec.device_values) if value.is_measured}
 
 
-def holds_nonfinite(spec: WriteSpec, lanes: Shape, arrays: dict[int, jax.Array]) -> Flag:
+def holds_nonfinite(spec: DetachedSpec, lanes: Shape, arrays: dict[int, jax.Array]) -> Flag:
     """Return whether each lane holds a NaN or Inf, or just False if none of the arrays can."""
     inexact = {i: x for i, x in arrays.items() if jnp.issubdtype(x.dtype, jnp.inexact)}
     if not inexact:
@@ -104,14 +107,14 @@ def holds_nonfinite(spec: WriteSpec, lanes: Shape, arrays: dict[int, jax.Array])
     return _any_nonfinite(spec.ignores_inf, spec.mapped, mapped, lanes, list(inexact.values()))
 
 
-def words(spec: WriteSpec, lanes: Shape, arrays: dict[int, jax.Array]) -> jax.Array:
+def words(spec: DetachedSpec, lanes: Shape, arrays: dict[int, jax.Array]) -> jax.Array:
     """Return the statistics of each lane, in the shape (*lanes, rows, WORDS)."""
     mapped = tuple(spec.device_values[i].mapped for i in arrays)
     axes = tuple(RowLayout.of(spec, i, x.shape).axis_in_lane for i, x in arrays.items())
     return _all_words(spec.mapped, mapped, axes, lanes, list(arrays.values()))
 
 
-def words_by_block(spec: WriteSpec, lanes: Shape, arrays: dict[int, jax.Array]) -> jax.Array:
+def words_by_block(spec: DetachedSpec, lanes: Shape, arrays: dict[int, jax.Array]) -> jax.Array:
     """Return `words`, but with a first axis over blocks of the batch if devices may share that.
 
     Statistics of a sharded array take several collectives. In a scan those would run for each
@@ -180,7 +183,7 @@ class RowLayout:
     is_by_device: bool
 
     @classmethod
-    def of(cls, spec: WriteSpec, number: int, shape: Shape) -> "RowLayout":
+    def of(cls, spec: DetachedSpec, number: int, shape: Shape) -> "RowLayout":
         """Return the layout for one of the spec's `device_values`."""
         value = spec.device_values[number]
         stacked = int(bool(spec.manual) and not value.is_sharded)
@@ -398,7 +401,7 @@ class WordDecoder:
         self.sizes = np.array([math.prod(row.shape) for row in rows], np.float64)
 
     @classmethod
-    def of(cls, spec: WriteSpec, arrays: dict[int, jax.Array]) -> "WordDecoder":
+    def of(cls, spec: DetachedSpec, arrays: dict[int, jax.Array]) -> "WordDecoder":
         """Return the decoder for the `words` of these arrays. Its rows are about one lane."""
         rows, layouts = [], {}
         for number, data in arrays.items():

@@ -33,17 +33,18 @@ from jax.sharding import PartitionSpec
 from summarystore._arrays import is_tracer
 from summarystore._errors import warn
 from summarystore._jax import compat, control_flow, jaxprs, order, reduce, steps
+from summarystore._jax.detached import DetachedSpec
 from summarystore._jax.pending import Outgoing, OutputPlan, Pending, StackAxis, take_arrays
 from summarystore._jax.primitive import with_controls, write_p
 from summarystore._jax.steps import Inner, Origins
 from summarystore._write import queue
-from summarystore._write.model import Controls, Flag, WriteSpec
+from summarystore._write.model import Controls, Flag
 
 # Writes whose statistics are due together share these controls.
 _STATISTICS_CONTROLS = ("step", "stats_every", "when", "writer")
 _MAX_WAITING_BYTES = 128 << 20  # Arrays that wait for a shared branch cannot be freed meanwhile.
 
-_logged: weakref.WeakSet[WriteSpec] = weakref.WeakSet()
+_logged: weakref.WeakSet[DetachedSpec] = weakref.WeakSet()
 
 
 def evaluate(
@@ -161,7 +162,7 @@ class _Collector:
         return functools.partial(rules.get(name, self._custom_derivative), params, *inners)
 
     def _write(
-        self, spec: WriteSpec, arguments: Mapping[str, Hashable], *operands: Any
+        self, spec: DetachedSpec, arguments: Mapping[str, Hashable], *operands: Any
     ) -> list[Any]:
         traced, values = spec.split(operands)
         lanes = jnp.shape(operands[0]) if traced else ()

@@ -18,7 +18,7 @@ from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 from summarystore._format.boxes import Shape
 from summarystore._jax import jaxprs
 from summarystore._jax.compat import varying_axes
-from summarystore._write.model import DeviceValue
+from summarystore._jax.detached import DeviceValue
 
 Partition = tuple[tuple[str, ...], ...]
 """For each axis of an array, the names of the mesh axes that cut it."""

@@ -14,8 +14,8 @@ from typing import Any
 from jax.extend.core import JaxprEqn, Var
 
 from summarystore._jax import jaxprs
+from summarystore._jax.detached import DetachedSpec
 from summarystore._jax.primitive import write_p
-from summarystore._write.model import WriteSpec
 
 Origins = Mapping[Var, Hashable]
 """For some variables of a jaxpr, the argument of the outermost function that each one is."""
@@ -35,7 +35,7 @@ def has_writes(eqn: JaxprEqn) -> bool:
     return write_p in jaxprs.primitives_in(eqn.params)
 
 
-def specs_in(eqn: JaxprEqn) -> Iterator[WriteSpec]:
+def specs_in(eqn: JaxprEqn) -> Iterator[DetachedSpec]:
     """Yield the writes in an equation, at any depth."""
     if eqn.primitive is write_p:
         yield eqn.params["spec"]
@@ -91,7 +91,9 @@ def control_origins(eqn: JaxprEqn, origins: Origins) -> dict[str, Hashable]:
     return {name: x for name, x in pairs if x is not None and name in ("step", "writer")}
 
 
-def output_writes(jaxpr: Any, origins: Origins) -> Iterator[tuple[WriteSpec, dict[str, Hashable]]]:
+def output_writes(
+    jaxpr: Any, origins: Origins
+) -> Iterator[tuple[DetachedSpec, dict[str, Hashable]]]:
     """Yield each write that leaves as an output, with its `control_origins`."""
     for eqn in jaxprs.opened(jaxpr).eqns:
         if eqn.primitive is write_p:
@@ -116,7 +118,9 @@ def _is_copy(eqn: Any) -> bool:
 # Steps that are computed.
 
 
-def step_sources(jaxpr: Any, given: Mapping[Var, _Sources]) -> Iterator[tuple[WriteSpec, _Sources]]:
+def step_sources(
+    jaxpr: Any, given: Mapping[Var, _Sources]
+) -> Iterator[tuple[DetachedSpec, _Sources]]:
     """Yield each write whose step may be computed from the given variables, with their labels.
 
     Each result of an equation counts as computed from all of its operands.

@@ -21,16 +21,10 @@ from summarystore import _kinds
 from summarystore._format.boxes import Shape
 from summarystore._format.records import Row
 from summarystore._jax import reduce, sharding
+from summarystore._jax.detached import DetachedSpec, DeviceValue
 from summarystore._kinds import Value
 from summarystore._write import model
-from summarystore._write.model import (
-    Controls,
-    DeviceValue,
-    HostValue,
-    StatisticsRows,
-    Write,
-    WriteSpec,
-)
+from summarystore._write.model import Controls, HostValue, StatisticsRows, Write
 from summarystore._write.queue import WriteQueue
 
 _GROUP_ID_STRIDE = 1 << 40  # This keeps apart the ids of the calls that one execution makes.
@@ -66,7 +60,7 @@ class Shard:
             start=tuple(size * n + i for size, n, i in zip(shape, tile.number, start, strict=True)),
         )
 
-    def in_global_array(self, spec: WriteSpec, device: int) -> "Shard | None":
+    def in_global_array(self, spec: DetachedSpec, device: int) -> "Shard | None":
         """Place a `Sharded` value inside a shard_map. Return None if this is a later replica."""
         if not (self.value.is_sharded and spec.manual):
             return self
@@ -74,7 +68,7 @@ class Shard:
         return None if tile is None else self.in_tile(tile)
 
 
-def lane_groups(spec: WriteSpec, lanes: Shape, controls: Controls) -> list["LaneGroup"]:
+def lane_groups(spec: DetachedSpec, lanes: Shape, controls: Controls) -> list["LaneGroup"]:
     """Return the groups in which anything is due.
 
     Args:
@@ -126,7 +120,7 @@ class LaneGroup:
         measured: In which of them the statistics are due.
     """
 
-    spec: WriteSpec
+    spec: DetachedSpec
     lanes: Shape
     number: int
     controls: Controls
@@ -323,7 +317,7 @@ def _beside_shard(array: np.ndarray, leading: Shape, lane_ndim: int, start: Shap
 
 
 def frozen_values(
-    spec: WriteSpec, fetch: Callable[[int, int], Iterable[np.ndarray]]
+    spec: DetachedSpec, fetch: Callable[[int, int], Iterable[np.ndarray]]
 ) -> Sequence[Value]:
     """Return the spec's values with item names that the caller can no longer change.
 

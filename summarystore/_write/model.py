@@ -307,26 +307,22 @@ def _call_site(tags: tuple[str, ...]) -> CallSite:
 class WriteSpec:
     """All that is static in a call of `Writer.write`. It alone says what is due.
 
-    The methods that say so use nothing but operators. So one rule serves Python numbers in an eager
-    write, tracers in compiled code, and numpy arrays when a step's outputs have reached the host.
-    Given only the `known` controls, they answer None where the others would decide.
+    Its methods come in three groups: what is due, what the values on the host hold, and what the
+    log says of the call. How JAX arrays travel is left to a subclass, `DetachedSpec` in `_jax`.
+
+    The first group uses nothing but operators. So one rule serves Python numbers in an eager write,
+    tracers in compiled code, and numpy arrays when a step's outputs have reached the host. Given
+    only the `known` controls, it answers None where the others would decide.
 
     Attributes:
         call_site: The line of code and the tags.
-        values: What is written. After `detach`, each JAX array in them is replaced by None.
+        values: What is written.
         known: The controls that the host knows. They never go to the device, which might narrow
             them to 32 bits.
         at: The names of the controls that make up `at`, or None if the caller gave none.
         stats_axis: The axis of the stored arrays that has a row of statistics for each index.
         ignores_inf: Whether only a NaN counts as non-finite.
         wall_time: The time that the caller asked to record.
-        traced: The names of the other controls, which are the first operands of a detached write.
-        device_values: The values whose arrays are the remaining operands.
-        manual: The name and size of each mesh axis of an enclosing `shard_map` or `pmap`.
-        is_ordered: Whether its callback runs in program order.
-        mapped: For each enclosing `vmap`, outermost first, whether the traced controls have an
-            axis for it. They are mapped together, and each of their elements is a *lane*.
-        lanes_differ: Whether lanes may differ in their `keys`.
     """
 
     call_site: CallSite
@@ -336,16 +332,21 @@ class WriteSpec:
     stats_axis: int | None
     ignores_inf: bool
     wall_time: float | None
-    traced: tuple[str, ...] = ()
-    device_values: tuple["DeviceValue", ...] = ()
-    manual: tuple[tuple[str, int], ...] = ()
-    is_ordered: bool = False
-    mapped: tuple[bool, ...] = ()
-    lanes_differ: bool = False
 
     def __repr__(self) -> str:
         """Stay short, since a printed jaxpr shows this."""
         return ",".join(self.tags[:3]) + ",..." * (len(self.tags) > 3)
+
+    @property
+    def tags(self) -> tuple[str, ...]:
+        return self.call_site.tags
+
+    @property
+    def name(self) -> str:
+        """A name that is the same in every process of a job, whereas the file's path may not be."""
+        return repr((self.call_site.line, self.tags))
+
+    # What is due.
 
     def arrays_due(self, controls: Controls) -> Flag:
         """Return whether the schedule stores the arrays."""
@@ -385,19 +386,7 @@ class WriteSpec:
             and not self.may_keep
         )
 
-    @property
-    def tags(self) -> tuple[str, ...]:
-        return self.call_site.tags
-
-    @property
-    def name(self) -> str:
-        """A name that is the same in every process of a job, whereas the file's path may not be."""
-        return repr((self.call_site.line, self.tags))
-
-    @property
-    def keys(self) -> tuple[str, ...]:
-        """The controls that lanes must share in order to be stacked into one summary."""
-        return "writer", "step", *(self.at or ())
+    # What the values on the host hold.
 
     @property
     def is_on_host(self) -> bool:
@@ -429,6 +418,8 @@ class WriteSpec:
     def _host_numbers(self) -> list[tuple[str, np.ndarray]]:
         on_host = [value for value in self.values if isinstance(value.data, np.ndarray)]
         return [(value.tag, value.data) for value in on_host if value.holds_numbers]
+
+    # What the log says of the call.
 
     def statistics_axis(self, shape: Shape) -> int | None:
         """Return `stats_axis` counted from the front, or None if such an array gets one row."""
@@ -467,32 +458,6 @@ class WriteSpec:
             at=tuple([controls[name] for name in self.at or ()]),
             ignores_inf=self.ignores_inf,
         )
-
-    def detach(self, controls: Controls) -> tuple["WriteSpec", list[ArrayLike]]:
-        """Take the JAX arrays out, and return the spec that remains and those *operands*.
-
-        Compiled code may keep the spec for long, so it gets copies of the numpy arrays.
-        """
-        values, device_values, operands = [], [], list(controls.values())
-        for position, value in enumerate(self.values):
-            on_device = {name: x for name, x in value.arrays.items() if _arrays.is_array(x)}
-            if on_device:
-                device_values.append(DeviceValue.of(position, value, on_device))
-                operands += on_device.values()
-            if on_device and value.content.reduce:  # What will come back is the reduced vector.
-                content = dataclasses.replace(value.content, reduce=None, item_ndim=1)
-                value = dataclasses.replace(value, content=content)
-            values.append(copied(value))
-        spec = dataclasses.replace(
-            self, values=values, traced=tuple(controls), device_values=tuple(device_values)
-        )
-        return spec, operands
-
-    def split(self, operands: Sequence[Any]) -> tuple[dict[str, Any], list[Sequence[Any]]]:
-        """Return the traced controls among the operands, and the arrays of each device value."""
-        count = len(self.traced)
-        controls = dict(zip(self.traced, operands[:count], strict=True))
-        return controls, by_value(operands[count:], self.device_values)
 
 
 def is_multiple(step: Any, period: Any) -> Flag:
@@ -538,69 +503,6 @@ def either(first: Flag, second: Flag) -> Flag:
     if first is False or second is False:
         return second if first is False else first
     return first | second
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class DeviceValue:
-    """How the JAX arrays of one value are laid out. The first of them speaks for all.
-
-    Attributes:
-        position: The value's place in `WriteSpec.values`.
-        tag: Its tag.
-        members: The names of its JAX arrays. Its other arrays stay on the host.
-        ndim: How many axes the first brings to the host, before `vmap` or `shard_map` add any.
-        split_ndim: How many leading axes a shard may cut. The rest are an item, which stays whole.
-        is_measured: Whether statistics and `on_nonfinite` cover the first array.
-        reduce: Makes the vector that goes to the host in the first array's place.
-        is_sharded: Whether it was wrapped in `Sharded`.
-        partition: The spec given to `Sharded`. Once `sharding.locate` has checked it, it has for
-            each axis the names of the mesh axes that cut it.
-        mesh: The abstract mesh that `partition` refers to.
-        is_replicated: Whether JAX's types say that all devices of a `shard_map` hold the same.
-        mapped: For each enclosing `vmap`, outermost first, whether the arrays have an axis for it.
-    """
-
-    position: int
-    tag: str
-    members: tuple[str, ...]
-    ndim: int
-    split_ndim: int
-    is_measured: bool
-    reduce: Callable[[Any], Any] | None
-    is_sharded: bool
-    partition: Any
-    mesh: Any = None
-    is_replicated: bool = False
-    mapped: tuple[bool, ...] = ()
-
-    @classmethod
-    def of(cls, position: int, value: Value, on_device: Mapping[str, ArrayLike]) -> "DeviceValue":
-        content, split_ndim = value.content, value.data.ndim
-        if content.item_ndim is not None:
-            split_ndim -= content.item_ndim
-        elif content.finish or content.reduce or len(value.arrays) > 1:
-            split_ndim = 0
-        mark = value.mark if "" in on_device else None
-        return cls(
-            position=position,
-            tag=value.tag,
-            members=tuple(on_device),
-            ndim=1 if content.reduce else next(iter(on_device.values())).ndim,
-            split_ndim=split_ndim,
-            is_measured="" in on_device and value.holds_numbers,
-            reduce=content.reduce,
-            is_sharded=mark is not None,
-            partition=None if mark is None else mark.spec,
-        )
-
-
-def by_value(arrays: Sequence[Any], values: Iterable[DeviceValue]) -> list[Sequence[Any]]:
-    """Cut a flat list of arrays into those of each value."""
-    groups, offset = [], 0
-    for value in values:
-        groups.append(arrays[offset : offset + len(value.members)])
-        offset += len(value.members)
-    return groups
 
 
 # Keeping a value as it was at the call.

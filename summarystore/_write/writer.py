@@ -482,13 +482,13 @@ def _queue_floats(
 
 def _write_eagerly(target: WriteQueue, spec: WriteSpec, controls: dict[str, Any]) -> None:
     if controls or not spec.is_on_host:
-        from summarystore._jax import pending
+        from summarystore._jax import detached, pending
 
         spec, controls = pending.with_ready_arrays_on_host(target, spec, controls)
         if spec.is_never_due:
             return
         if controls or not spec.is_on_host:
-            return pending.submit_eagerly(*spec.detach(controls))
+            return pending.submit_eagerly(*detached.detach(spec, controls))
     _write_from_host(target, spec)
 
 

@@ -48,6 +48,18 @@ def test_a_step_from_an_argument_that_jax_would_narrow_is_refused(writer, read, 
     assert np.diff(read().steps()).tolist() == [5_000_000_000 - 7]
 
 
+@pytest.mark.parametrize("static", [{"static_argnums": 0}, {"static_argnames": "tag"}])
+def test_a_program_compiled_ahead_of_time_refuses_a_wide_step(writer, placed, static):
+    f = ss.jit(lambda tag, step, x: writer.write(step, {tag: x * 0}), **static)
+    compiled = f.lower("x", np.int64(0), np.int64(0)).compile()
+
+    with pytest.raises(OverflowError, match=r"step of 'x'.*without lower"):
+        compiled(np.int64(2**33), np.int64(0))
+    compiled(np.int64(7), np.int64(2**33))
+
+    assert placed("x") == [(7, ())]
+
+
 def test_a_wide_argument_that_is_no_step_passes_as_in_jax(writer, placed):
     ss.jit(lambda step, ids: writer.write(step + 1, {"x": ids % 2}))(3, np.array([2**40]))
 
