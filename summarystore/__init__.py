@@ -7,7 +7,7 @@ from summarystore._errors import CorruptDataError, SummaryStoreError
 
 if TYPE_CHECKING:
     from summarystore._adapters import MetricWriter, SummaryWriter
-    from summarystore._analysis import Difference, diff
+    from summarystore._analysis import ComparedWrite, Difference, Differences, diff
     from summarystore._arrays import Sharded
     from summarystore._capture import tap
     from summarystore._extract import Report, extract
@@ -44,9 +44,11 @@ __version__ = "0.1.0"
 
 __all__ = [
     "Audio",
+    "ComparedWrite",
     "Content",
     "CorruptDataError",
     "Difference",
+    "Differences",
     "Explanation",
     "File",
     "Finding",
@@ -84,7 +86,7 @@ __all__ = [
 # Each name loads on first use, so that the command starts without numpy.
 _MODULES = {
     "_adapters": ("MetricWriter", "SummaryWriter"),
-    "_analysis": ("Difference", "diff"),
+    "_analysis": ("ComparedWrite", "Difference", "Differences", "diff"),
     "_extract": ("Report", "extract"),
     "_format.stats": ("Stats",),
     "_arrays": ("Sharded",),
