@@ -137,7 +137,8 @@ class Appender:
         gathers = hasattr(os, "writev") and total <= _MAX_CALL_BYTES
         done = os.writev(self.descriptor, buffers) if gathers else 0
         self.size_bytes += done
-        for rest in map(memoryview, after(buffers, done) if done < total else ()):
+        for buffer in after(buffers, done) if done < total else ():
+            rest = memoryview(buffer)
             while rest:
                 done = os.write(self.descriptor, rest[:_MAX_CALL_BYTES])
                 self.size_bytes, rest = self.size_bytes + done, rest[done:]

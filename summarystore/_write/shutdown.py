@@ -93,7 +93,7 @@ def _drain_at_exit(*, close: bool) -> None:
     global is_over
     try:
         with contextlib.suppress(Exception):  # A step that failed must not cost the earlier ones.
-            if _open:
+            if _open or not close:  # A step under way may yet write to a closed writer.
                 wait_for_devices()
     finally:
         request: Request = "close" if close else "flush"

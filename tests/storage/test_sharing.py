@@ -83,7 +83,7 @@ def test_multiprocessing_children_need_not_flush(logdir):
     assert "Traceback" not in errors
     twenty = list(range(20))
     expected = {"process": [0, 1], "pool": twenty, "executor": twenty, "parent": [0]}
-    assert steps_by_tag(logdir) == expected
+    assert steps_by_tag(logdir) == expected, errors
 
 
 def test_ending_a_child_at_once_does_not_end_its_parent(tmp_path):
