@@ -150,6 +150,11 @@ def without_writes(eqn: Any) -> Any:
     def stripped(value: Any) -> Any:
         if not any(True for _ in within(value)):
             return value
+        if _is_new_remat(value):
+            raise NotImplementedError(
+                "Under jax_remat3, a write cannot be left out of a remat inside a shard_map. Turn "
+                "the flag off for this call, or pass a function that does not write."
+            )
         if isinstance(value, tuple):
             members = list(map(stripped, value))
             return type(value)(*members) if hasattr(value, "_fields") else tuple(members)

@@ -146,7 +146,7 @@ class _Run:
         return [read(atom, outer) for atom in body.outvars]
 
     def _apply(self, eqn: JaxprEqn, operands: list[_Labelled], site: Site) -> list[_Labelled]:
-        name = eqn.primitive.name
+        name, _ = jaxprs.name_and_params(eqn)
         if name in _ENTERED:
             return self._evaluate(next(jaxprs.within(eqn.params)), operands, site)
         if name == "cond":

@@ -1,5 +1,6 @@
-"""The example in which a transformer diverges."""
+"""The example in which a transformer diverges, and `check` and `explain` say why."""
 
+import re
 import subprocess
 import sys
 
@@ -11,19 +12,20 @@ from support.docs import ROOT
 
 
 @pytest.mark.slow
-def test_nans_and_diff_name_the_layer_whose_scores_overflowed(tmp_path, monkeypatch):
+def test_check_names_the_layer_whose_scores_overflowed_and_explain_the_line(tmp_path, monkeypatch):
     monkeypatch.delenv("XLA_FLAGS")  # It runs as a user's program does, with XLA's defaults.
     command = [sys.executable, ROOT / "examples/diverge.py", "--output", tmp_path]
     printed = subprocess.run(command, check=True, capture_output=True, text=True).stdout
-    (folder,) = tmp_path.iterdir()
-    diverged, limited = ss.Reader(folder / "diverged"), ss.Reader(folder / "limited")
-    assert limited.first_nonfinite() == []
+    reader = ss.Reader(*tmp_path.iterdir())
 
-    scores = diverged.statistics("act/blocks/attention/scores")
-    is_large = np.maximum(scores["max"], -scores["min"]) >= 40
-    large = set(zip(scores["step"][is_large], scores["at"][is_large, 0], strict=True))
-    firsts = diverged.first_nonfinite()[0], ss.diff(folder / "diverged", folder / "limited")[0]
-    for first, answer in zip(firsts, printed.split("\n$ ")[1:], strict=True):
-        assert first.tag.startswith("act/blocks/attention")
-        assert (first.step, *first.at) in large
-        assert f"{first.tag} at layer {first.at[0]}" in answer
+    (finding,) = reader.check()
+    assert (finding.rule, finding.kept) == ("nonfinite", ("inputs",))
+    assert finding.tag.startswith("act/blocks/attention")
+    scores = reader.statistics("act/blocks/attention/scores", steps=finding.step, at=finding.at)
+    assert np.maximum(scores["max"], -scores["min"]) >= 40  # A gradient can overflow from 44.
+
+    (layer,) = finding.at
+    assert f"{finding.tag} at layer {layer}" in printed
+    line = r"diverge.py:\d+ in Attention.__call__: weights /?= "
+    assert re.search(rf"made the first Inf, .* at layer {layer}, .*\n .*{line}", printed)
+    assert len(printed.splitlines()) < 24
