@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import posixpath
+import re
 from collections.abc import Sequence
 
 import numpy as np
@@ -31,6 +32,25 @@ class Sweep:
     runs: list[str]
     settings: _Table
     metrics: _Table
+
+    def sorted_by(self, column: str, *, descending: bool) -> "Sweep":
+        """Return the table in the order of a column. NaN and missing values always come last."""
+        columns = {**self.settings, **self.metrics, "run": {run: run for run in self.runs}}
+        values = columns.get(column, columns.get(f"{column}:last"))
+        if values is None:
+            known = ", ".join(map(repr, columns))
+            raise SummaryStoreError(f"There is no column {column!r} to sort by. There are {known}.")
+        ranks = {run: _rank(value) for run, value in values.items() if value == value}
+        ranked = sorted(ranks, key=ranks.__getitem__, reverse=descending)
+        return dataclasses.replace(self, runs=ranked + [r for r in self.runs if r not in ranks])
+
+
+def _rank(value: object) -> tuple[bool, float, list[str | int]]:
+    """Put text before numbers, and "run2" before "run10", as the tab's table does."""
+    if isinstance(value, int | float):
+        return True, value, []
+    parts = re.split(r"(\d{1,100})", str(value).casefold())
+    return False, 0, [int(part) if n % 2 else part for n, part in enumerate(parts)]
 
 
 def tabulate_sweep(reader: Reader, selection: Selection, metrics: Sequence[str]) -> Sweep:

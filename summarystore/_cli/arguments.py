@@ -113,6 +113,8 @@ def _add_filters(parser: argparse.ArgumentParser, wanted: Sequence[str]) -> None
         metavar="N",
         help="N evenly spread steps of each tag, with its first and last",
     )
+    add("--at", type=_at, metavar="LAYER", help="only this layer, such as 3, or 3,1 in two loops")
+    add("--job", metavar="JOB", help="only what this one of Reader.status(run).jobs wrote")
     add("--latest", action="store_true", help="of a step written twice, keep only the last")
     add("--current", action="store_true", help="leave out the steps that a restart abandoned")
     if "--all-jobs" in wanted:
@@ -138,7 +140,7 @@ def add_copy_beside(group: argparse._ArgumentGroup) -> None:
 
 def filters(options: argparse.Namespace) -> dict[str, Any]:
     """Return the filters that were given, as keywords of `Selection` and of `ss.extract`."""
-    names = "runs", "tags", "exclude", "kinds", "steps", "at_most", "latest", "current"
+    names = "runs", "tags", "exclude", "kinds", "steps", "at", "job", "at_most", "latest", "current"
     return {name: getattr(options, name) for name in names if name in options}
 
 
@@ -187,6 +189,15 @@ def positive(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"expected a whole number above 0, got {text!r}")
     return int(text)
+
+
+def _at(text: str) -> tuple[int, ...]:
+    try:
+        return tuple(map(int, text.split(",")))
+    except ValueError:
+        raise argparse.ArgumentTypeError(
+            f"expected a layer such as 3 or 3,1; got {text!r}"
+        ) from None
 
 
 def _steps(text: str) -> list[int | slice]:

@@ -35,9 +35,11 @@ def add_extract(commands: arguments.Commands) -> None:
             "logs worst --tag out --where \"label == 'cat'\" --sort psnr --top 20",
         ],
         paths=("SOURCE", "DEST"),
+        filters=(*arguments.FILTERS, "--at", "--job"),
     )
     add = parser.add_argument_group("items").add_argument
     add("--name", action="append", metavar="GLOB", help="only items with such a name; repeatable")
+    add("--search", metavar="TEXT", help="only items with this in their name or a text field")
     add(
         "--where",
         action="append",
@@ -103,6 +105,7 @@ def _extract(options: Namespace) -> Exit:
                 options.dest,
                 **arguments.filters(options),
                 names=options.name,
+                search=options.search,
                 where=options.where,
                 sort=options.sort,
                 descending=options.descending,

@@ -34,6 +34,12 @@ def add_runs(commands: arguments.Commands) -> None:
         metavar="TAG[:HOW]",
         help="a scalar's tag or a glob, and min, max or last (the default); may be repeated",
     )
+    parser.add_argument(
+        "--sort",
+        metavar="COLUMN",
+        help="order the rows by run, a setting or a metric such as val/loss:min, smallest first",
+    )
+    parser.add_argument("--descending", action="store_true", help="with --sort, largest first")
     parser.add_argument("--csv", action="store_true", help="print the result as CSV")
 
 
@@ -42,8 +48,12 @@ def _runs(options: Namespace) -> Exit:
 
     if options.csv and options.json:
         options.usage_error("choose one of --csv and --json")
+    if options.descending and options.sort is None:
+        options.usage_error("--descending goes with --sort COLUMN")
     reader, selection = arguments.open_log(options.source, options), arguments.selection(options)
     sweep = tabulate_sweep(reader, selection, options.metric)
+    if options.sort is not None:
+        sweep = sweep.sorted_by(options.sort, descending=options.descending)
     losses = selection.relevant(reader.losses)
     left_out = arguments.abandoned_lines(reader, selection) if options.metric else []
     if options.csv:

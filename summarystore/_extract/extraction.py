@@ -26,7 +26,7 @@ from summarystore._extract.earlier import EarlierFiles
 from summarystore._extract.manifest import Line, Manifest
 from summarystore._extract.plan import ExtractionPlan, PlannedFile, PlanOptions
 from summarystore._extract.worker import TaskResult, Workers
-from summarystore._read import Loss, Patterns, Reader, Selection, Steps, open_log
+from summarystore._read import At, Loss, Patterns, Reader, Selection, Steps, open_log
 from summarystore._read.files import map_files
 from summarystore._read.sidecars import copy_sidecars
 from summarystore._storage import Location
@@ -100,11 +100,14 @@ def extract(
     tags: Patterns = None,
     kinds: Patterns = None,
     steps: Steps = None,
+    at: At = None,
+    job: str | None = None,
     latest: bool = False,
     current: bool = False,
     exclude: Patterns = None,
     at_most: int | None = None,
     names: Patterns = None,
+    search: str | None = None,
     where: str | Iterable[str] | None = None,
     sort: str | None = None,
     descending: bool = False,
@@ -126,8 +129,8 @@ def extract(
     A call with other filters adds to `dest`, and tables such as scalars.csv keep their rows.
     Damage is no error: all that is intact is written, and `Report.losses` names the rest.
 
-    `names`, `where`, `sort` and `top` choose among items, in that order. With any of them, scalars
-    are left out, and so are the tags that have no such names or fields.
+    `names`, `search`, `where`, `sort` and `top` choose among items, in that order. With any of
+    them, scalars are left out, and so are the tags that have no such names or fields.
 
     Args:
         source: An event file, a folder tree or a URL.
@@ -137,11 +140,14 @@ def extract(
         kinds: The same for kinds, such as "image". "scalar" takes every curve, also those of a
             number that was written under `vmap` or on several devices.
         steps: Take only this step, range or slice, or several of them.
+        at: Take only what was written at these positions in the loops around it, such as a layer.
+        job: Take only what this one of `Reader.status(run).jobs` wrote.
         latest: Of a step that was written more than once, take only the last write.
         current: Leave out what a restart abandoned.
         exclude: Leave out these tags, given as for `tags`.
         at_most: Take this many evenly spread steps of each tag, with the first and the last.
         names: Take only the items with this name or glob, or one of several.
+        search: Take only the items that have this text in their name or a text field, in any case.
         where: Take only the items whose fields pass, as in "psnr < 20 and label == 'cat'".
         sort: Order each tag's items by this field, smallest first. NaN goes last.
         descending: With `sort`, put the largest first.
@@ -184,11 +190,14 @@ def extract(
         tags=tags,
         kinds=kinds,
         steps=steps,
+        at=at,
+        job=job,
         latest=latest,
         current=current,
         exclude=exclude,
         at_most=at_most,
         names=names,
+        search=search,
         where=where,
         sort=sort,
         descending=descending,

@@ -238,7 +238,9 @@ class _RunFiles:
         }
         self._tags = list(dict.fromkeys(tag for tag, _ in self._infos))
         # The items of all steps and kinds compete for paths, so that a filter changes no path.
-        wider = dataclasses.replace(options.selection, steps=None, kinds=None, at_most=None)
+        wider = dataclasses.replace(
+            options.selection, steps=None, at=None, job=None, kinds=None, at_most=None
+        )
         self._competing = wider.rows(selected.index).arrays()
         self._sizes = {(i.tag, i.kind): i.size_bytes for i in describe(self._competing)}
         self._paths = names.RunPaths(folder, taken)
@@ -581,7 +583,18 @@ def _item_keys(items: Items, rows: np.ndarray) -> list[tuple[int, int]]:
 
 def _item_filters(selection: Selection) -> str:
     """Return a text that stands for the filters that leave out some of a tag's items, if any."""
-    filters = ("steps", "at_most", "names", "where", "sort", "descending", "top")
+    filters = (
+        "steps",
+        "at",
+        "job",
+        "at_most",
+        "names",
+        "search",
+        "where",
+        "sort",
+        "descending",
+        "top",
+    )
     given = {name: value for name in filters if (value := getattr(selection, name))}
     return _id(ascii(given)) if given else ""
 

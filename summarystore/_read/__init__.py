@@ -29,6 +29,7 @@ from summarystore._read.run_index import RunIndex
 from summarystore._read.runs import OpenLog, RunStatus, check_selection
 from summarystore._read.scalars import ScalarBlock, first_scalar, scalar_blocks, scalar_count
 from summarystore._read.selection import (
+    At,
     Patterns,
     SelectedRows,
     Selection,
@@ -43,6 +44,7 @@ from summarystore._read.where import composed
 
 __all__ = [
     "TORN",
+    "At",
     "Body",
     "Columns",
     "Finding",

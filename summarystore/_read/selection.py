@@ -25,7 +25,7 @@ from summarystore._read import grouping
 from summarystore._read.losses import Loss
 from summarystore._read.restarts import Restarts
 from summarystore._read.run_index import RunIndex, TableRows
-from summarystore._read.where import Condition, Where, composed, conditions, ranking
+from summarystore._read.where import Condition, Where, composed, conditions, containing, ranking
 
 Patterns = str | Iterable[str] | None
 Steps = int | slice | range | Iterable[int | slice | range] | None
@@ -57,10 +57,11 @@ class Selection:
         current: Leave out what a restart abandoned.
         at_most: Keep so many evenly spread steps of each tag.
         names: Patterns for the names of items.
+        search: Text that an item's name, or one of its text fields, must contain in any case.
         where: Tests of the items' fields, which must all hold: text such as
             `"psnr < 20 and label == 'cat'"`, or a list of such texts or of triples such as
             `("psnr", "<", 20)`. "name", "step" and "item" count as fields.
-        sort: The field to order items by. NaN and missing values come last.
+        sort: The field to order items by. NaN and missing values come last, and case is ignored.
         descending: Put the largest value of `sort` first.
         top: Keep only so many items, after sorting.
 
@@ -87,6 +88,7 @@ class Selection:
     current: bool
     at_most: int | None
     names: tuple[str, ...] | None
+    search: str | None
     where: tuple[Condition, ...]
     sort: str | None
     descending: bool
@@ -106,6 +108,7 @@ class Selection:
         current: bool = False,
         at_most: int | None = None,
         names: Patterns = None,
+        search: str | None = None,
         where: Where = None,
         sort: str | None = None,
         descending: bool = False,
@@ -117,6 +120,8 @@ class Selection:
             raise ValueError(f"top is {top}. Pass 1 or more, or None for every item.")
         if sort is not None and not isinstance(sort, str):
             raise TypeError(f"sort must be the name of a field; got {sort!r}.")
+        if search is not None and not isinstance(search, str):
+            raise TypeError(f"search must be the text to look for; got {search!r:.200}.")
         if descending and sort is None:
             raise ValueError("descending needs sort, the field to order by.")
         # The class is frozen, so its fields cannot be assigned one by one.
@@ -132,6 +137,7 @@ class Selection:
             current=current,
             at_most=at_most,
             names=patterns("names", names),
+            search=search or None,
             where=conditions(where),
             sort=sort,
             descending=descending,
@@ -252,8 +258,9 @@ class Selection:
 
     @property
     def chooses_items(self) -> bool:
-        """Whether any of `names`, `where`, `sort` and `top` is set."""
-        return bool(self.where) or (self.names, self.sort, self.top) != (None, None, None)
+        """Whether any of `names`, `search`, `where`, `sort` and `top` is set."""
+        given = self.names, self.search, self.where or None, self.sort, self.top
+        return any(each is not None for each in given)
 
     @property
     def fields(self) -> list[str]:
@@ -275,7 +282,7 @@ class Selection:
     def choose_items(
         self, table: Mapping[str, np.ndarray], among: np.ndarray | None = None
     ) -> np.ndarray:
-        """Apply `names`, `where`, `sort` and `top` to a table of items.
+        """Apply `names`, `search`, `where`, `sort` and `top` to a table of items.
 
         Args:
             table: Columns with a row for each item, as `Reader.table` gives them. Only the
@@ -291,6 +298,9 @@ class Selection:
         rows = np.arange(len(table["step"])) if among is None else among
         if self.names is not None:
             rows = rows[self.has_names(table["name"][rows])]
+        if self.search is not None:
+            texts = (table[name] for name in table if name != "tag")
+            rows = rows[containing(self.search, texts, len(table["step"]))[rows]]
         for condition in self.where:
             rows = rows[condition.holds(_column(table, condition.field))[rows]]
         if self.sort is not None:

@@ -1,4 +1,4 @@
-"""Chooses and ranks items by their fields: the `where` and `sort` of a `Selection`.
+"""Chooses and ranks items by their fields: a `Selection`'s `search`, `where` and `sort`.
 
 A `where` is comparisons of a field with a constant, joined by `and`. It comes from command lines
 and from the browser, so it is parsed with a regular expression and nothing is ever evaluated.
@@ -133,12 +133,28 @@ def _not_understood(part: str) -> ValueError:
     )
 
 
+def containing(text: str, columns: Iterable[np.ndarray], length: int) -> np.ndarray:
+    """Return a mask of the rows in which some column of text contains `text`, in any case."""
+    wanted, found = _folded(text), np.zeros(length, bool)
+    for column in filter(_holds_objects, columns):
+        hits = (isinstance(value, str) and wanted in _folded(value) for value in column.tolist())
+        found |= np.fromiter(hits, bool, length)
+    return found
+
+
+def _folded(value: Any) -> Any:
+    return unicodedata.normalize("NFC", value.casefold()) if isinstance(value, str) else value
+
+
 def ranking(column: np.ndarray, field: str, *, descending: bool) -> np.ndarray:
-    """Return the order of a field's values.
+    """Return the order of a field's values. Text is ordered without regard to case.
 
     In both directions, ties keep the order that they had, and NaN and missing values come last.
     """
-    column = column if _holds_objects(column) else dtypes.widen(column)
+    if _holds_objects(column):
+        column = np.fromiter(map(_folded, column.tolist()), object, len(column))
+    else:
+        column = dtypes.widen(column)
     is_known = column == column
     if column.dtype == object:
         is_known &= np.array([value is not None for value in column], bool)
