@@ -5,8 +5,8 @@ summarystore's public API alone. A request passes through these modules:
 
     plugin -> routes -> the route's own module -> library -> ss.Reader
 
-The routes' modules are `overview`, `history`, `sweep`, `arrays`, `heatmap`, `media` and `gallery`.
-`web` parses their parameters and builds their responses.
+`routes` lists each route with its module, and `web` parses their parameters and builds their
+responses.
 
 TensorBoard imports this module at every start, and will not start if that fails. So it imports
 nothing of ours until it is asked to, and then turns any failure into a warning.

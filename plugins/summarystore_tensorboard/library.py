@@ -1,8 +1,9 @@
 """The logs under TensorBoard's log directories, as every route sees them.
 
 The `Library` holds a live `ss.Reader` for each directory. It turns a request's `run`, `tag` and
-`step` into a `RunSnapshot`, a `TagState` and a `Located` summary, or refuses with status 404. What
-the routes compute from those is kept in two caches of bounded size.
+`step` into a `RunSnapshot`, a `TagState` and a `Located` summary, or refuses with status 404.
+`RunSnapshot.selection` reads the parameters that the page's `LogSelection` sends. What the routes
+compute is kept in two caches of bounded size.
 """
 
 import collections
@@ -36,6 +37,7 @@ _OBJECT_BYTES = 250
 _MIN_REFRESH_SECS = 0.5
 _MAX_REFRESH_SECS = 60
 _MAX_PROBLEMS = 5
+_MAX_TAGS = 4096
 _URL = re.compile(r"[a-zA-Z][0-9a-zA-Z.+]*://")
 
 
@@ -82,13 +84,21 @@ class Library:
     def find(self, query: Query, prefix: str = "") -> "Located":
         """Return the summary that the parameters `run`, `tag`, `step`, `layer` and `attempt` name.
 
-        Without `attempt`, it is the last that was written. `prefix` stands before each parameter.
+        `attempt` counts among all the writes of the step. Without it, `write` counts among those
+        that `layer` and `current` leave, and is by default the last. `prefix` stands before each
+        parameter.
         """
         run = self.run(query.text(f"{prefix}run"))
         tag, step = run.tag(query.text(f"{prefix}tag")), query.integer(f"{prefix}step")
-        writes, attempts = run.writes(tag, step, query.layer(f"{prefix}layer"))
+        layer, current = query.layer(f"{prefix}layer"), f"{prefix}current" in query
+        writes, attempts = run.writes(tag, step, layer, current=current)
         attempt = query.optional_integer(f"{prefix}attempt", range(len(writes)))
-        return run.locate(writes, attempts[-1] if attempt is None else attempt)
+        if attempt is None:
+            write = query.optional_integer(f"{prefix}write", range(2**31))
+            if write is not None and write >= len(attempts):
+                raise RequestError(404, f"{tag.name!r} has no write {write + 1} at step {step}.")
+            attempt = attempts[-1 if write is None else write]
+        return Located(run=run, summary=writes[attempt], attempt=attempt, attempts=len(writes))
 
     def refresh(self) -> None:
         """Look for new data, unless that was done a moment ago or another thread is doing it."""
@@ -210,6 +220,26 @@ class RunSnapshot:
         """Return `make()`, cached until `stamp` changes, or by default until the run does."""
         return self.indexes.get((self.label, key), make, self.version if stamp is None else stamp)
 
+    def wants_current(self, query: Query) -> bool:
+        # Where nothing was abandoned, requests with and without `current` share what is cached.
+        return "current" in query and bool(self.status.abandoned)
+
+    def selection(self, query: Query) -> ss.Selection:
+        """Read `tag` or `tags`, `from` and `to` or `only_step`, `layer` and `current`."""
+        tags = query.strings("tags", _MAX_TAGS) if "tags" in query else None
+        tags = [query.text("tag")] if "tag" in query else tags
+        first, last = (
+            query.optional_integer("only_step" if "only_step" in query else end)
+            for end in ("from", "to")
+        )
+        steps = slice(first, None if last is None else last + 1)
+        return ss.Selection(
+            tags=tags and [self.tag(name).name for name in tags],
+            steps=None if steps == slice(None) else steps,
+            at=query.layer("layer"),
+            current=self.wants_current(query),
+        )
+
     def damaged_steps(self, tag: str | None = None) -> np.ndarray:
         damage = (loss for loss in self.losses if tag in (None, loss.tag))
         return np.array([loss.step for loss in damage if loss.step is not None], np.int64)
@@ -224,31 +254,49 @@ class RunSnapshot:
         return tag
 
     def writes(
-        self, tag: "TagState", step: int, layer: tuple[int, ...] | None = None
+        self,
+        tag: "TagState",
+        step: int,
+        layer: tuple[int, ...] | None = None,
+        *,
+        current: bool = False,
     ) -> tuple[Sequence[ss.Summary], Sequence[int]]:
-        """Return the writes of a tag and step, and the numbers of those that are at `layer`.
+        """Return the writes of a tag and step, and the numbers of those that the filters leave.
 
-        Rows of statistics are given only where no array was stored.
+        Rows of statistics are given only where the filters leave no array.
         """
         for kind in (None, STATISTICS) if STATISTICS in tag.kinds else (None,):
-            writes = self.reader.summaries(self.name, tag.name, step, kind=kind)
-            attempts: Sequence[int] = range(len(writes))
-            if layer is not None:
-                attempts = [attempt for attempt in attempts if writes[attempt].at == layer]
-            if attempts:
-                return writes, attempts
+            select = functools.partial(self.reader.summaries, self.name, tag.name, step, kind=kind)
+            # In this order, a live run's growth cannot put a chosen write beyond all the writes.
+            chosen, writes = select(at=layer, current=current), select()
+            if len(chosen) == len(writes) > 0:
+                return writes, range(len(writes))
+            if chosen:
+                return writes, self._attempts(chosen, writes)
         place = f"step {step}, layer {layer_text(layer)}" if layer else f"step {step}"
         raise RequestError(404, f"Run {self.label!r} has no {tag.name!r} at {place}.")
 
-    def locate(self, writes: Sequence[ss.Summary], attempt: int) -> "Located":
-        """Pick one of all the writes of a tag and step."""
-        return Located(run=self, summary=writes[attempt], attempt=attempt, attempts=len(writes))
+    def locate(self, summary: ss.Summary) -> "Located":
+        """Find which of the writes of its tag and step a summary is."""
+        kind = STATISTICS if summary.kind == STATISTICS else None
+        writes = self.reader.summaries(self.name, summary.tag, summary.step, kind=kind)
+        (attempt,) = self._attempts([summary], writes)
+        return Located(run=self, summary=summary, attempt=attempt, attempts=len(writes))
 
-    def stored_steps(self, tag: "TagState") -> np.ndarray:
+    def _attempts(self, chosen: Sequence[ss.Summary], writes: Sequence[ss.Summary]) -> list[int]:
+        def number() -> dict[int, int]:
+            return {hash(summary): attempt for attempt, summary in enumerate(writes)}
+
+        # An evaluation can write thousands of batches at one step, so their numbers are cached.
+        key = ("attempts", hash(writes[0])) if writes else None
+        attempts = self.remember(key, number, len(writes)) if len(writes) > 1 else {}
+        return [attempts.get(hash(summary), 0) for summary in chosen]
+
+    def stored_steps(self, tag: "TagState", *, current: bool) -> np.ndarray:
         """Return the steps at which a tag has more than statistics."""
         if STATISTICS not in tag.kinds:
-            return self.reader.steps(tag.name, self.name)
-        summaries = self.reader.summaries(self.name, tag.name)
+            return self.reader.steps(tag.name, self.name, current=current)
+        summaries = self.reader.summaries(self.name, tag.name, current=current)
         return np.unique(np.fromiter((summary.step for summary in summaries), np.int64))
 
     def _list_tags(self) -> dict[str, "TagState"]:
@@ -323,12 +371,35 @@ class Located:
         """Return the members by which the page asks for this summary again."""
         return {
             "id": self.id,
+            "run": self.run.label,
+            "kind": self.summary.kind,
+            "batch": self.summary.batch,
             "tag": self.summary.tag,
             "step": str(self.summary.step),  # As text, because JavaScript would round an int64.
             "layer": layer_text(self.summary.at) or None,
             "attempt": self.attempt,
             "attempts": self.attempts,
         }
+
+    def is_abandoned(self, item: int | None = None) -> bool:
+        """Say whether a restart abandoned the summary, or replaced this item of it."""
+        run, summary = self.run, self.summary
+        if not run.status.abandoned:
+            return False
+        place: dict[str, Any] = {"steps": summary.step, "at": summary.at, "job": summary.job}
+        if item is None:
+            kind = STATISTICS if summary.kind == STATISTICS else None
+            return not run.reader.summaries(run.name, summary.tag, kind=kind, current=True, **place)
+
+        def current_items() -> dict[int, np.ndarray]:
+            items = run.reader.items(summary.tag, run.name, current=True, **place)
+            bounds = items.numbers.searchsorted(np.arange(1, len(items.summaries)))
+            return dict(
+                zip(map(hash, items.summaries), np.split(items.positions, bounds), strict=False)
+            )
+
+        kept = run.remember(("current items", summary.tag, *place.values()), current_items)
+        return item not in kept.get(hash(summary), ())
 
     def name(self, item: int | None) -> str | None:
         """Return an item's name, if it has one."""

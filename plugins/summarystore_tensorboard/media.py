@@ -302,21 +302,31 @@ def serve_drawing(library: Library, query: Query) -> Json:
     Without `item`, the extremes are those of the whole batch if it has statistics.
     """
     found, item = _requested_item(library, query)
-    summary, stats = found.summary, found.summary.stats
+    summary = found.summary
     if arrays.is_text(summary.dtype):
         raise RequestError(400, f"{summary.tag!r} holds text, not numbers.")
-    dtype = arrays.plain_dtype(summary.dtype)
-    default = (0, 65535 if dtype == np.uint16 else 255 if dtype.kind in "iu" else 1)
-    levels = summary.attrs.get("value_range") or default
-    extremes: Sequence[float | None] | None
-    if stats and stats.min is not None and ("item" not in query or summary.count == 1):
-        extremes = [stats.min, stats.max]
-    elif dtype == np.uint8 and tuple(levels) == default and "levels" not in query:
-        extremes = None  # Nothing can be clipped, so the picture is not decoded.
-    else:
+    of_batch = batch_range(summary) if "item" not in query or summary.count == 1 else None
+    if of_batch:
+        return {**of_batch, **_motion(summary, item)}
+    levels, extremes = _own_levels(summary), None
+    # Bytes that are drawn in their full range cannot be clipped, so they need not be decoded.
+    if summary.dtype != np.uint8 or tuple(levels) != (0, 255) or "levels" in query:
         stored = StoredArray(found=found, item=item)
         extremes = found.run.arrays.get(("extremes", found.id, item), lambda: _finite_range(stored))
     return {"levels": levels, "extremes": extremes, **_motion(summary, item)}
+
+
+def batch_range(summary: ss.Summary) -> dict[str, object] | None:
+    """Return the range that a batch is drawn in and that of its values, if it has statistics."""
+    if summary.stats is None or summary.stats.min is None:
+        return None
+    return {"levels": _own_levels(summary), "extremes": [summary.stats.min, summary.stats.max]}
+
+
+def _own_levels(summary: ss.Summary) -> Sequence[float]:
+    dtype = arrays.plain_dtype(summary.dtype)
+    white = 65535 if dtype == np.uint16 else 255 if dtype.kind in "iu" else 1
+    return summary.attrs.get("value_range") or (0, white)
 
 
 def _finite_range(stored: StoredArray) -> list[float] | None:

@@ -1,7 +1,7 @@
 """The table of data routes, and the status that each kind of failure becomes.
 
 A route is a function of the `Library` and a `Query`. To add one, write it in the module for its
-subject, list it here and in docs/tab.md, and give its answer a type in types.d.ts.
+subject, list it here and in docs/reference/routes.md, and give its answer a type in types.d.ts.
 """
 
 import logging
@@ -11,7 +11,20 @@ from werkzeug.exceptions import HTTPException
 from werkzeug.wrappers import Request, Response
 
 import summarystore as ss
-from summarystore_tensorboard import arrays, gallery, heatmap, history, media, overview, sweep, web
+from summarystore_tensorboard import (
+    arrays,
+    curves,
+    difference,
+    gallery,
+    health,
+    heatmap,
+    media,
+    overview,
+    steps,
+    summaries,
+    sweep,
+    web,
+)
 from summarystore_tensorboard.library import Library
 from summarystore_tensorboard.web import Json, Query, RequestError
 
@@ -20,18 +33,19 @@ _logger = logging.getLogger(__name__)
 _ROUTES: dict[str, Callable[[Library, Query], Response | Json]] = {
     "runs": overview.serve_runs,
     "tags": overview.serve_tags,
-    "summary": overview.serve_summary,
     "growth": overview.serve_growth,
-    "view": overview.serve_view,
-    "steps": history.serve_steps,
-    "health": history.serve_health,
-    "latest": history.serve_latest,
-    "layers": history.serve_layers,
-    "curves": history.serve_curves,
+    "health": health.serve_health,
+    "latest": health.serve_latest,
+    "layers": health.serve_layers,
+    "difference": difference.serve_difference,
+    "summary": summaries.serve_summary,
+    "view": summaries.serve_view,
+    "steps": steps.serve_steps,
+    "curves": curves.serve_curves,
     "sweep": sweep.serve_sweep,
     "hparams": sweep.serve_hparams,
     "settings": sweep.serve_settings,
-    "difference": sweep.serve_difference,
+    "similar": sweep.serve_similar,
     "values": arrays.serve_values,
     "peak": arrays.serve_peak,
     "npy": arrays.serve_npy,

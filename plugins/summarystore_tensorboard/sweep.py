@@ -1,6 +1,7 @@
-"""The routes that set runs side by side: their settings and results, and where two first differ."""
+"""The routes that set runs side by side, by their settings and their results."""
 
 import collections
+import difflib
 import json
 from collections.abc import Mapping
 
@@ -8,19 +9,23 @@ import numpy as np
 
 import summarystore as ss
 from summarystore_tensorboard.arrays import spell
-from summarystore_tensorboard.library import Library, RunSnapshot, layer_text
+from summarystore_tensorboard.library import Library, RunSnapshot
 from summarystore_tensorboard.web import Json, Query, RequestError
 
+_MAX_RUNS = 100_000
 _MAX_METRICS = 32
 _DEFAULT_METRICS = 4
 
 
 def serve_sweep(library: Library, query: Query) -> Json:
-    """Give every run's settings, and the last, least and greatest current value of some curves.
+    """Give the settings of `runs`, and the last, least and greatest value of some curves.
 
-    Without `metrics`, the curves are those that most runs have, and losses before others.
+    Without `metrics`, the curves are those that most of the runs have, and losses before others.
+    The values are the current job's, unless `abandoned` is given.
     """
-    runs = list(library.runs().values())
+    labels = set(query.strings("runs", _MAX_RUNS)) if "runs" in query else library.runs()
+    runs = [run for run in library.runs().values() if run.label in labels]
+    current = "abandoned" not in query
     curves = {run.label: run.reader.curves(run=run.name) for run in runs}
     counts = collections.Counter(name for names in curves.values() for name in names)
     if "metrics" in query:
@@ -35,15 +40,41 @@ def serve_sweep(library: Library, query: Query) -> Json:
             {
                 "label": run.label,
                 "settings": _settings(run),
-                "results": [_result(run, m) if m in curves[run.label] else None for m in metrics],
+                "results": [
+                    _result(run, name, current=current) if name in curves[run.label] else None
+                    for name in metrics
+                ],
             }
             for run in runs
         ],
     }
 
 
-def _settings(run: RunSnapshot) -> Json:
-    def read() -> Json:
+def serve_similar(library: Library, query: Query) -> Json:
+    """Name the other run that is most like a summary's own, as the one to compare it with.
+
+    A run that has the same tag, step and layer comes first. Then the fewest settings should differ,
+    and the names should be alike.
+    """
+    found = library.find(query)
+    own, summary = found.run, found.summary
+    settings = _settings(own).items()
+
+    def distance(run: RunSnapshot) -> tuple[bool, bool, int, float]:
+        has_tag = summary.tag in run.tags()
+        has_place = has_tag and run.reader.summaries(
+            run.name, summary.tag, summary.step, at=summary.at, current=True
+        )
+        differing = {name for name, _ in settings ^ _settings(run).items()}
+        likeness = difflib.SequenceMatcher(None, own.label, run.label).quick_ratio()
+        return not has_place, not has_tag, len(differing), -likeness
+
+    others = [run for run in library.runs().values() if run.label != own.label]
+    return {"run": min(others, key=distance).label if others else None}
+
+
+def _settings(run: RunSnapshot) -> dict[str, str]:
+    def read() -> dict[str, str]:
         try:
             return _flattened(run.reader.hparams(run.name))
         except ss.CorruptDataError:
@@ -52,9 +83,9 @@ def _settings(run: RunSnapshot) -> Json:
     return run.remember("settings", read)
 
 
-def _result(run: RunSnapshot, name: str) -> Json:
+def _result(run: RunSnapshot, name: str, *, current: bool) -> Json:
     def read() -> Json:
-        points = run.reader.scalars(name, run.name, current=True)
+        points = run.reader.scalars(name, run.name, current=current)
         values = points["value"]
         if not len(values):
             return None
@@ -63,7 +94,7 @@ def _result(run: RunSnapshot, name: str) -> Json:
         last, least, greatest = spell(np.array([values[-1], *ends], values.dtype))
         return {"step": str(points["step"][-1]), "last": last, "min": least, "max": greatest}
 
-    return run.remember(("result", name), read)
+    return run.remember(("result", name, current), read)
 
 
 def serve_hparams(library: Library, query: Query) -> Json:
@@ -95,25 +126,3 @@ def _flattened(settings: Mapping[str, object], prefix: str = "") -> dict[str, st
             # As JSON text, because JavaScript would round a large integer, such as a seed.
             flat[prefix + name] = json.dumps(value, ensure_ascii=False)
     return flat
-
-
-def serve_difference(library: Library, query: Query) -> Json:
-    """Give the first value, in execution order, in which `run` and `vs_run` differ."""
-    ours, theirs = library.run(query.text("run")), library.run(query.text("vs_run"))
-    found = ss.diff(
-        ours.reader, theirs.reader, run_a=ours.name, run_b=theirs.name, limit=1, current=True
-    )
-    if not found:
-        return {"first": None, "oneSided": bool(found.only_a or found.only_b)}
-    first = found[0]
-    stored = [run.reader.summaries(run.name, first.tag, first.step) for run in (ours, theirs)]
-    return {
-        "first": {
-            "tag": first.tag,
-            "step": str(first.step),
-            "layer": layer_text(first.at) or None,
-            "index": first.index,
-            "detail": first.detail,
-            "stored": all(stored),
-        }
-    }

@@ -1,4 +1,53 @@
-/** What the routes answer, and what the modules pass each other. Steps are decimal strings. */
+/** These types say what the routes answer, and what the modules pass each other. Steps are strings. */
+
+/** This is what `h` returns, and what `render` turns into an element. */
+interface Description {
+  name: string;
+  props: Props;
+  children: Child[];
+}
+
+type Child = Description | Node | string | false | null | undefined | Child[];
+type Props = Record<string, string | number | boolean | undefined | ((event: any) => void)>;
+
+/** An entry of a menu is its value, or its value and the text to show for it. */
+type Option = string | [value: string, text: string];
+
+/** These are the fields of `ss.Selection`. One that is left out lets everything through. */
+interface SelectionFields {
+  runs: Run[];
+  /** Tags are exact names here, and never globs. */
+  tags?: string[];
+  /** Both ends are included. */
+  steps?: [first: string, last: string];
+  /** A layer, such as "3" or "3,1". */
+  at?: string;
+  current: boolean;
+  job?: string;
+  latest?: boolean;
+  search?: string;
+  where?: Condition[];
+  sort?: string;
+  descending?: boolean;
+  top?: number;
+}
+
+interface Condition {
+  field: string;
+  operator: string;
+  value: string;
+  isText: boolean;
+}
+
+/** A command's flags are keyed by their names, without the dashes. */
+type Flags = Record<string, string | string[] | boolean | undefined>;
+
+/** A place is a view of a whole run, or of several. */
+interface Place {
+  title: string;
+  module: string;
+  ofOneRun: boolean;
+}
 
 type Params = Record<string, string | number | null | undefined>;
 
@@ -39,6 +88,8 @@ type State = Partial<
     | "sort"
     | "descending"
     | "where"
+    | "top"
+    | "write"
     | "levels"
     | "frame"
     | "hide",
@@ -94,7 +145,8 @@ interface Tag {
   stamp: string;
 }
 
-interface Summary {
+/** These members name one write of a tag. `refer` turns them into a route's parameters. */
+interface Write {
   id: string;
   run: string;
   tag: string;
@@ -103,19 +155,26 @@ interface Summary {
   attempts: number;
   /** Its `at`, such as "3" or "3,1". */
   layer: string | null;
-  /** Those of its step, and the attempts at its own layer. Only for the summary on screen. */
-  layers?: string[];
-  repeats?: number[];
   abandoned: boolean;
+  kind: string;
+  batch: boolean;
+}
+
+interface Summary extends Write {
+  /** These are the layers that its step has. */
+  layers: string[];
+  /** These are the attempts that wrote its step and layer, with or without the abandoned ones. */
+  repeats: number[];
+  job: string;
+  /** These are the names of a small batch of tensors. */
+  names: (string | null)[] | null;
   /** The names of its further arrays. */
   arrays: string[];
   /** If items have their own sizes, the one that `shape` describes. */
   onlyItem: number | null;
-  kind: string;
   shape: number[];
   dtype: string;
   numeric: boolean;
-  batch: boolean;
   count: number;
   complete: boolean;
   wallTime: number | null;
@@ -175,15 +234,15 @@ interface SliceFacts {
   };
 }
 
-interface ListedItem {
-  id: string;
-  tag: string;
-  step: string;
-  attempt: number;
-  attempts: number;
+interface ListedItem extends Write {
   item: number;
   name: string | null;
-  layer: string | null;
+  /** This is the shape of its whole batch. */
+  shape: number[];
+  /** A small tensor has its values here, spelled out. */
+  values: string | null;
+  /** A picture has it if its batch has statistics. */
+  range: ValueRange | null;
   flags: number;
   fields: Fields;
   inline: string | null;
@@ -207,10 +266,14 @@ interface Counterpart {
   dtype: string | null;
 }
 
-interface Drawing {
-  /** The values that are black and white unless others are chosen. */
+interface ValueRange {
+  /** These values are black and white, unless others are chosen. */
   levels: number[];
+  /** These are the least and the greatest finite value. */
   extremes: number[] | null;
+}
+
+interface Drawing extends ValueRange {
   frames: number | null;
   fps: number | null;
 }
@@ -269,10 +332,16 @@ interface Scene {
   tags: Tag[];
   tag?: Tag;
   steps: import("./static/lib/steps.js").Steps;
-  /** The routes' parameter: "" while what a restart abandoned is left out. */
-  current: string | undefined;
-  /** The one of `steps` that is shown. */
+  /** It is set unless one tag or item is open. */
+  place?: Place;
+  /** It has the run, the tag and whether abandoned steps are left out. A view narrows it further. */
+  selection: import("./static/lib/selection.js").LogSelection;
+  /** This is the one of `steps` that is shown. */
   step: string;
+  /** This is the current job's last step, which is shown while the state names none. */
+  newest: string;
+  /** This is the state's step, if only an abandoned job wrote it. */
+  abandonedStep?: string;
   /** The summary at `step`, if one tag or item is open. */
   summary?: Summary;
   item?: Item;

@@ -92,8 +92,8 @@ def test_a_new_run_leaves_the_view_alone_and_a_deleted_one_gives_one_message(run
     shutil.rmtree(runs.path / "m")
     message = "There is no run “m” in this log directory."
     expect(tab.frame.locator("main")).to_have_text(message, use_inner_text=True)
-    expect(tab.frame.get_by_role("treeitem")).to_have_count(0)
-    expect(tab.click("button", "a").frame.get_by_role("rowheader")).to_have_text(["theirs"])
+    expect(tab.labelled("Tags").get_by_role("treeitem")).to_have_count(0)
+    expect(tab.click("treeitem", "a").frame.get_by_role("rowheader")).to_have_text(["theirs"])
 
 
 def test_a_zoomed_grid_keeps_following_a_live_run(runs):

@@ -39,7 +39,7 @@ def test_zooming_the_grid_narrows_it_to_the_steps_around_the_current_one(tab, se
 
 def test_the_filter_narrows_both_the_tree_and_the_grid(tab, server):
     tab.open(server, alone=True, run="a").press("/").page.keyboard.type("photos.(in|none)")
-    expect(tab.frame.get_by_role("treeitem")).to_have_text(["photos/in"])
+    expect(tab.labelled("Tags").get_by_role("treeitem")).to_have_text(["photos/in"])
     expect(tab.frame.get_by_role("rowheader")).to_have_text(["photos/in"])
 
 

@@ -29,9 +29,9 @@ def test_the_step_control_scrolls_the_gallery_or_picks_what_it_lists(tab, server
 def test_search_finds_names_in_any_case_across_steps_and_tags(tab, server):
     tab.open(server, alone=True, run="a").click("button", "Gallery")
     expect(tab.frame.locator(".gallery output")).to_have_text("1,502 items")
-    tab.fill("Search by name", "ALBUM 2/猫 (")
+    tab.fill("Search", "ALBUM 2/猫 (")
     expect(tab.frame.locator(".tile")).to_have_count(5)
-    tab.fill("Search by name", "no such name")
+    tab.fill("Search", "no such name")
     expect(tab.frame.locator(".tile")).to_have_count(0)
 
 

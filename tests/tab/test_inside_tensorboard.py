@@ -92,7 +92,7 @@ def test_it_works_under_a_path_prefix_with_a_logdir_spec(tab, log):
     with tensorboard(None, *flags) as server:
         tab.open(server, tag="weights", cell="0,0")
         expect(tab.frame.locator(".runs button")).to_have_text(["one/.", "two/."])
-        tab.click("button", "two/.")
+        tab.click("treeitem", "two/.")
         expect(tab.labelled("Marked cell")).to_have_text(f"[0, 0] = {log.other_weights[0, 0]!s}")
         assert np.array_equal(eval(tab.copy("Python"), {"ss": ss}), log.other_weights)
         ours = [url for url in tab.requests if "summarystore/" in url]

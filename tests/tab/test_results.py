@@ -36,8 +36,9 @@ def test_the_gallery_shows_sorts_and_filters_by_fields_as_its_command_does(runs,
     tab.click("button", "Descending")
     expect(captions).to_have_text([*"aebdc"])
 
-    tab.fill("Value to compare with", 20).choose("Filter by field", "source")
-    tab.choose("Comparison", "==").fill("Value to compare with", "cam 1")
+    tab.fill("Value to compare with", 20).click("button", "Apply")
+    tab.fill("Value to compare with", "cam 1").choose("Filter by field", "source")
+    tab.choose("Comparison", "==").click("button", "Apply")
     expect(captions).to_have_text([*"eb"])
     assert tab.evaluate_python()["name"].tolist() == [*"eb"]
     tab.run_command(tmp_path)

@@ -82,7 +82,7 @@ def test_a_restart_shows_the_current_job_and_the_abandoned_steps_on_request(runs
     tab.click("button", "Abandoned steps")
     assert len(points_of(tab.frame.locator("path.line.dashed"))) == 51
     expect(tab.frame.locator(".lines .key")).to_have_text(["job 1, abandoned"])
-    tab.change(run="run", tag="loss", step=90)
+    tab.change(run="run", tag="loss", step=90, abandoned=1)
     expect(tab.frame.locator(".facts")).to_contain_text("abandoned by a restart")
 
 
@@ -108,7 +108,8 @@ def test_a_number_of_shape_one_or_under_vmap_has_its_curves(runs):
     tab.change(run="run", tag="many")
     expect(tab.labelled("Value")).to_have_text("3.0, 4.0")
     expect(tab.frame.locator(".lines .key")).to_have_text(["many/0", "many/1"])
-    assert tab.evaluate_python()["many/1"]["value"].tolist() == [2, 3, 4]
+    points = tab.evaluate_python()
+    assert points["value"][points["tag"] == "many/1"].tolist() == [2, 3, 4]
     assert tab.click("button", "Show as array").statistics()["values"] == "2"
 
 
@@ -299,7 +300,7 @@ def test_a_search_finds_names_saved_on_macos_and_the_command_keeps_the_filter(ru
         tab.run_command(folder)
         return [path for path in folder.rglob("*") if path.suffix in (".png", ".npy")]
 
-    tab = runs.open(tag="photos").fill("Search by name", "café")
+    tab = runs.open(tag="photos").fill("Search", "café")
     expect(tab.frame.locator(".caption")).to_have_text([names[0]])
     assert [path.name[:3] for path in extracted(tmp_path / "search")] == ["Caf"]
     assert tab.evaluate_python()["name"].tolist() == names[:1]

@@ -1,18 +1,15 @@
-/** The module that TensorBoard loads into the tab's frame. */
+/** This is the module that TensorBoard loads into the tab's frame. The page starts in shell/app.js. */
 
+import { make } from "./lib/dom.js";
 import { start } from "./shell/app.js";
-import { followHostTheme } from "./shell/theme.js";
 
+/** TensorBoard calls this once. */
 export async function render() {
   document.documentElement.lang = "en";
-  followHostTheme();
-  await start(document.body, addStyles());
-}
-
-function addStyles() {
-  const link = document.createElement("link");
-  link.rel = "stylesheet";
-  link.href = new URL("styles.css", import.meta.url).href;
-  document.head.append(link);
-  return new Promise((resolve) => (link.onload = link.onerror = resolve));
+  // The style sheets load while the first request for data is under way.
+  const href = new URL("styles.css", import.meta.url).href;
+  const styled = new Promise((done) =>
+    document.head.append(make("link", { rel: "stylesheet", href, onload: done, onerror: done })),
+  );
+  await start(document.body, styled);
 }

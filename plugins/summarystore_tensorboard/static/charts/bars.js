@@ -1,8 +1,8 @@
 /** The bars of a histogram. */
 
-import { svg } from "../lib/dom.js";
+import { h } from "../lib/dom.js";
 import { short } from "../lib/format.js";
-import { showTooltip } from "../lib/tooltip.js";
+import { showTooltip } from "../lib/popups.js";
 import { extent, linearAxis } from "./axes.js";
 import { Chart } from "./chart.js";
 
@@ -37,7 +37,7 @@ export class BarChart extends Chart {
           const height = Math.max(1.5, bottom - y(heightOf(bucket)));
           const width = Math.max(high > low ? 1 : 6, x(bucket.right) - x(bucket.left));
           const box = { x: x(bucket.left), y: bottom - height, width, height };
-          return bucket.count > 0 && svg("rect", { class: "bar", ...box });
+          return bucket.count > 0 && h("rect", { class: "bar", ...box });
         }),
       ["", height === "density" ? "count per unit of width" : (height ?? "")],
     );

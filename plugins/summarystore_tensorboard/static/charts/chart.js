@@ -1,7 +1,7 @@
 /** A chart's frame: axes with room for their labels, and a redraw whenever the size changes. */
 
-import { h, onResize, replace, svg } from "../lib/dom.js";
-import { hideTooltip } from "../lib/tooltip.js";
+import { h, make, onResize, render } from "../lib/dom.js";
+import { hideTooltip } from "../lib/popups.js";
 
 const MARGIN = { right: 14, top: 10, bottom: 20 };
 const CHARACTER_PIXELS = 6.8;
@@ -18,7 +18,7 @@ const TITLE_PIXELS = 16;
 export class Chart {
   /** @param {string} label */
   constructor(label) {
-    this.element = h("div", {
+    this.element = make("div", {
       class: "chart",
       role: "img",
       "aria-label": label,
@@ -52,7 +52,7 @@ export class Chart {
   /**
    * @param {import("./axes.js").Axis} across
    * @param {import("./axes.js").Axis} up
-   * @param {(plot: Plot) => (SVGElement | false)[]} marks
+   * @param {(plot: Plot) => (Child)[]} marks
    * @param {string[]} [titles] Of the two axes.
    */
   draw(across, up, marks, [xTitle, yTitle] = []) {
@@ -71,24 +71,24 @@ export class Chart {
         bottom,
       });
       const grid = levels.flatMap(([value, text]) => [
-        svg("path", { class: "grid", d: `M${left} ${plot.y(value)}H${right}` }),
-        svg("text", { class: "level", x: left - 6, y: plot.y(value) + 4 }, text),
+        h("path", { class: "grid", d: `M${left} ${plot.y(value)}H${right}` }),
+        h("text", { class: "level", x: left - 6, y: plot.y(value) + 4 }, text),
       ]);
       const room = (right - left) / (widest(across.ticks(10)) + 28);
       const ticks = ticksOf(across, Math.min(12, room), 2).flatMap(([value, text]) => [
-        svg("path", { class: "grid", d: `M${plot.x(value)} ${bottom}v5` }),
-        svg("text", { class: "tick", x: plot.x(value), y: bottom + 16 }, text),
+        h("path", { class: "grid", d: `M${plot.x(value)} ${bottom}v5` }),
+        h("text", { class: "tick", x: plot.x(value), y: bottom + 16 }, text),
       ]);
-      const picture = svg(
+      const picture = h(
         "svg",
         { width, height },
         ...grid,
         ...ticks,
-        xTitle && svg("text", { class: "tick", x: (left + right) / 2, y: height - 3 }, xTitle),
-        yTitle && svg("text", { x: 4, y: 12 }, yTitle),
+        xTitle && h("text", { class: "tick", x: (left + right) / 2, y: height - 3 }, xTitle),
+        yTitle && h("text", { x: 4, y: 12 }, yTitle),
         ...marks(plot),
       );
-      replace(this.element, picture);
+      render(this.element, picture);
     };
     this.redraw();
   }

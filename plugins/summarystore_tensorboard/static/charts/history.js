@@ -1,15 +1,15 @@
-/** An array's stored statistics over steps. */
+/** Draws an array's stored statistics over steps, beside a tensor or under a histogram. */
 
 import { get } from "../lib/api.js";
 import { MARKS } from "../lib/colours.js";
-import { svg } from "../lib/dom.js";
+import { h } from "../lib/dom.js";
 import { INF, NAN, describeCell } from "../lib/format.js";
+import { showTooltip } from "../lib/popups.js";
 import { setStep } from "../lib/state.js";
-import { showTooltip } from "../lib/tooltip.js";
 import { extent, linearAxis, stepAxis } from "./axes.js";
 import { Chart } from "./chart.js";
 
-/** The mean as a line in a band from minimum to maximum. A click goes to that step. */
+/** Draws the mean as a line in a band from minimum to maximum. A click goes to that step. */
 export class HistoryChart extends Chart {
   /** @param {number} columns */
   constructor(columns) {
@@ -19,9 +19,9 @@ export class HistoryChart extends Chart {
   }
 
   /** @param {Scene} scene */
-  async update({ run, tag, step, summary, current }) {
-    const params = { run: run.label, tag: tag?.name, tags: JSON.stringify([tag?.name]), current };
-    const options = { columns: this.columns, layer: summary?.layer, peak: "" };
+  async update({ selection, tag, step, summary }) {
+    const params = selection.with({ at: summary?.layer ?? undefined }).params();
+    const options = { tags: JSON.stringify([tag?.name]), columns: this.columns, peak: "" };
     /** @type {Health} */
     const health = await get("health", { ...params, ...options }, tag?.stamp);
     const cells = health.rows[0].filter((cell) => cell !== null);
@@ -45,16 +45,16 @@ export class HistoryChart extends Chart {
       const mean = cells.find((cell) => cell.step === step)?.mean;
       const band = [...points("max"), ...points("min").reverse()];
       return [
-        svg("polygon", { class: "band", points: band.join(" ") }),
-        svg("polyline", { class: "line", points: points("mean").join(" ") }),
+        h("polygon", { class: "band", points: band.join(" ") }),
+        h("polyline", { class: "line", points: points("mean").join(" ") }),
         ...cells
           .filter(({ flags }) => flags & (NAN | INF))
           .map(({ step, flags }) => {
             const stroke = flags & NAN ? MARKS.nan : MARKS.positive;
-            return svg("path", { class: "nonfinite", stroke, d: `M${at(step)} ${top - 6}v8` });
+            return h("path", { class: "nonfinite", stroke, d: `M${at(step)} ${top - 6}v8` });
           }),
-        svg("path", { class: "cursor", d: `M${at(step)} ${top}V${bottom}` }),
-        mean !== undefined && svg("circle", { class: "dot", cx: at(step), cy: y(mean), r: 3 }),
+        h("path", { class: "cursor", d: `M${at(step)} ${top}V${bottom}` }),
+        mean !== undefined && h("circle", { class: "dot", cx: at(step), cy: y(mean), r: 3 }),
       ];
     });
   }

@@ -1,15 +1,18 @@
 /** Curves through written values, by step or time, with their key and controls. */
 
+import { get } from "../lib/api.js";
 import { markOf } from "../lib/colours.js";
-import { h, replace, replaceIfChanged, select, svg, toggle } from "../lib/dom.js";
+import { select, toggle } from "../lib/controls.js";
+import { h, make, render } from "../lib/dom.js";
 import { numberOf, short } from "../lib/format.js";
+import { showTooltip } from "../lib/popups.js";
 import { change } from "../lib/state.js";
-import { showTooltip } from "../lib/tooltip.js";
 import { extent, linearAxis, logAxis, stepAxis, timeAxis, unitOfTime } from "./axes.js";
 import { Chart } from "./chart.js";
 
 const DOTS_UP_TO_POINTS = 40;
 const MAX_KEYS = 24;
+const CURVE_COLUMNS = 256;
 
 /**
  * @typedef {object} Line
@@ -27,12 +30,12 @@ export class LineChart {
   constructor() {
     this.chart = new Chart("Curves");
     this.chart.element.classList.add("clickable");
-    this.key = h("span", { class: "fields" });
-    this.note = h("span", { class: "quiet" });
-    this.controls = h("span", { class: "fields" });
+    this.key = make("span", { class: "fields" });
+    this.note = make("span", { class: "quiet" });
+    this.controls = make("span", { class: "fields" });
     const spacer = h("span", { class: "spacer" });
-    this.toolbar = h("div", { class: "toolbar" }, this.key, this.note, spacer, this.controls);
-    this.element = h("div", { class: "lines" }, this.toolbar, this.chart.element);
+    this.toolbar = make("div", { class: "toolbar" }, this.key, this.note, spacer, this.controls);
+    this.element = make("div", { class: "lines" }, this.toolbar, this.chart.element);
   }
 
   /**
@@ -57,7 +60,7 @@ export class LineChart {
     const shown = points.filter((point) => point.shown);
     const nonfinite = points.filter((point) => !Number.isFinite(point.value));
     this.describe(lines, shown.length + nonfinite.length < points.length);
-    replaceIfChanged(this.controls, [timed, byTime, log], () => controls(timed, byTime, log));
+    render(this.controls, controls(timed, byTime, log));
 
     /** @param {MouseEvent} event */
     const pointAt = (event) =>
@@ -88,7 +91,7 @@ export class LineChart {
             return shown ? `${move}${x(across)} ${y(value)}${move === "M" ? "h0" : ""}` : "";
           });
           const style = `stroke: ${lines[n].colour}`;
-          return svg("path", { class: `line ${lines[n].look}`, style, d: d.join("") });
+          return h("path", { class: `line ${lines[n].look}`, style, d: d.join("") });
         }),
         ...series
           .flatMap((points, n) =>
@@ -98,15 +101,15 @@ export class LineChart {
           )
           .filter((point) => point.shown)
           .map(({ across, value, line }) =>
-            svg("circle", { fill: line.colour, cx: x(across), cy: y(value), r: 2.5 }),
+            h("circle", { fill: line.colour, cx: x(across), cy: y(value), r: 2.5 }),
           ),
         ...[...new Map(nonfinite.map((point) => [Math.round(x(point.across)), point.value]))].map(
           ([at, value]) =>
-            svg("path", { class: "nonfinite", stroke: markOf(value), d: `M${at} ${top - 6}v8` }),
+            h("path", { class: "nonfinite", stroke: markOf(value), d: `M${at} ${top - 6}v8` }),
         ),
         step !== undefined &&
           !byTime &&
-          svg("path", { class: "cursor", d: `M${x(steps.valueOf(step))} ${top}V${bottom}` }),
+          h("path", { class: "cursor", d: `M${x(steps.valueOf(step))} ${top}V${bottom}` }),
       ],
     );
   }
@@ -119,7 +122,7 @@ export class LineChart {
   describe(lines, leftOut) {
     const named = lines.filter((line) => line.look !== "faint" && line.label);
     const keys = [...new Map(named.map((line) => [line.label, line])).values()];
-    replace(
+    render(
       this.key,
       ...keys.slice(0, MAX_KEYS).map(({ label, colour, look }) => {
         const sample = h("i", { class: `stroke ${look}`, style: `border-color: ${colour}` });
@@ -127,7 +130,7 @@ export class LineChart {
       }),
       keys.length > MAX_KEYS && `and ${keys.length - MAX_KEYS} more`,
     );
-    replace(
+    render(
       this.note,
       lines.some(({ count = 0, steps }) => count > steps.length) &&
         "Drawn through the first, last, least and greatest value of each stretch. ",
@@ -151,4 +154,33 @@ function controls(timed, byTime, log) {
     timed && select("By", options, byTime ? "time" : "", (x) => change({ x: x || undefined })),
     toggle("Log scale", log, (on) => change({ log: on ? "1" : "0" })),
   ];
+}
+
+/**
+ * Fetches the lines of a selection's one run and scalar. Each is labelled by what sets it apart.
+ * @param {import("../lib/selection.js").LogSelection} selection
+ * @returns {Promise<(Curve & Pick<Line, "label" | "look">)[]>}
+ */
+export async function loadCurves(selection) {
+  const { runs, tags, current } = selection.fields;
+  const params = {
+    ...selection.params(),
+    abandoned: current ? undefined : "",
+    columns: CURVE_COLUMNS,
+  };
+  /** @type {Curve[]} */
+  const curves = await get("curves", params, runs[0].version);
+  return curves.map((curve) => {
+    const { name, job, abandoned } = curve;
+    const passes = curves.filter(
+      (other) => other.name === name && other.job === job && other.abandoned === abandoned,
+    );
+    const parts = [
+      name !== tags?.[0] && name,
+      job !== null && `job ${job}`,
+      passes.length > 1 && `pass ${passes.indexOf(curve) + 1}`,
+      abandoned && "abandoned",
+    ];
+    return { ...curve, label: parts.filter(Boolean).join(", "), look: abandoned ? "dashed" : "" };
+  });
 }

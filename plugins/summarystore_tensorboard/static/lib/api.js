@@ -1,4 +1,4 @@
-/** Talks to the plugin's routes. */
+/** Fetches from the plugin's routes, remembers recent answers, and keeps slow work from piling up. */
 
 const MAX_REMEMBERED = 128;
 
@@ -6,6 +6,7 @@ const MAX_REMEMBERED = 128;
 const remembered = new Map();
 
 /**
+ * Returns the address of a route.
  * @param {string} route
  * @param {Params} params Those without a value are left out.
  */
@@ -18,8 +19,8 @@ export function urlOf(route, params = {}) {
 }
 
 /**
- * The parameters that name a summary.
- * @param {Pick<Summary, "run" | "tag" | "step" | "layer" | "attempt" | "id"> & Partial<Summary>} summary
+ * Returns the parameters that name a summary.
+ * @param {Write & Partial<Summary>} summary
  * @returns {Params}
  */
 export function refer({ run, tag, step, layer, attempt, id, onlyItem }, prefix = "") {
@@ -28,7 +29,7 @@ export function refer({ run, tag, step, layer, attempt, id, onlyItem }, prefix =
 }
 
 /**
- * Rejects with the server's own explanation.
+ * Fetches an address. If the server refuses, this rejects with the server's own explanation.
  * @param {string} url
  */
 export async function request(url) {
@@ -40,10 +41,10 @@ export async function request(url) {
 }
 
 /**
- * A route's JSON, from memory if it was asked for lately.
+ * Returns a route's JSON, from memory if it was asked for lately.
  * @param {string} route
  * @param {Params} params
- * @param {string} [stamp] Changes when the answer may; not needed if `params` hold a summary's id.
+ * @param {string} [stamp] It changes whenever the answer may. A summary's id in `params` does too.
  * @returns {Promise<any>}
  */
 export function get(route, params, stamp = "") {
@@ -58,7 +59,7 @@ export function get(route, params, stamp = "") {
 }
 
 /**
- * Part of a slice, with each block of rows and columns shrunk to one float.
+ * Fetches part of a slice, with each block of rows and columns shrunk to one float.
  * @param {Params} slice
  * @param {Region} region
  * @param {number[]} block
@@ -101,7 +102,15 @@ export function serially(job) {
   };
 }
 
-/** @param {unknown} error */
+/** @param {number} milliseconds */
+export function sleep(milliseconds) {
+  return new Promise((resolve) => setTimeout(resolve, milliseconds));
+}
+
+/**
+ * Returns the message to show for an error.
+ * @param {unknown} error
+ */
 export function explain(error) {
   return error instanceof Error ? error.message : String(error);
 }

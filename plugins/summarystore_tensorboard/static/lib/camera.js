@@ -1,8 +1,8 @@
-/** Pans and zooms over a rectangle of cells, by pointer and by keys. */
+/** Pans and zooms over a rectangle of cells, by pointer and by keys, for a heatmap or a picture. */
 
+import { iconButton } from "./controls.js";
 import { h } from "./dom.js";
 import { clamp } from "./format.js";
-import { iconButton } from "./icons.js";
 import { parseNumbers } from "./state.js";
 
 const DRAG_FROM_PIXELS = 4;

@@ -1,7 +1,8 @@
 /** Chooses a second run, tag and step to set the first against. */
 
 import { get, refer } from "./api.js";
-import { h, select } from "./dom.js";
+import { select } from "./controls.js";
+import { h } from "./dom.js";
 import { change } from "./state.js";
 import { isStep, typedStep } from "./steps.js";
 
@@ -52,7 +53,7 @@ export function comparisonControls({ state, runs, tags }, summary, label) {
     class: "number",
     value: state.vs_step,
     "aria-label": "Other step",
-    "data-key": "Other step",
+    key: "Other step",
     onchange: ({ target }) => change({ vs_step: typedStep(target.value) ?? state.vs_step }),
   });
   return [

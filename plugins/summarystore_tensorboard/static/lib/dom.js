@@ -1,138 +1,158 @@
-/** Builds elements. Strings only ever become text nodes, so nothing stored is parsed as HTML. */
+/**
+ * Builds the page, and updates it in place. Every view draws through this module.
+ *
+ * `h` describes an element, and `render` makes an element's children match such descriptions. It
+ * changes only what differs, so a view simply describes everything again when new data comes, and
+ * an open menu, the focus, a scroll position and half-typed text all survive. `make` gives a real
+ * element, for the few that a view keeps: its root, a canvas, a part that it renders into.
+ *
+ * Strings only ever become text nodes, so nothing that a log holds is parsed as HTML.
+ */
 
-/** @typedef {Node | string | false | null | undefined} Child */
-/** @typedef {Record<string, string | number | boolean | undefined | ((event: any) => void)>} Props */
+const SVG = "http://www.w3.org/2000/svg";
+// These are the state of a control, which an attribute would only give its first value.
+const PROPERTIES = new Set(["key", "value", "checked", "indeterminate"]);
+
+/** @type {WeakMap<Node, string>} Tells which description a rendered node stands for. */
+const identities = new WeakMap();
+/** @type {WeakMap<Element, Props>} Holds the props that each element was last given. */
+const givenProps = new WeakMap();
+/** @type {WeakMap<Element, string>} Holds the last value that reached each control. */
+const givenValues = new WeakMap();
 
 /**
- * @template {keyof HTMLElementTagNameMap} K
- * @param {K} name
- * @param {Props} props Attributes, and listeners as `onclick`.
+ * Describes an HTML or SVG element, for `render`.
+ * @param {keyof HTMLElementTagNameMap | keyof SVGElementTagNameMap} name
+ * @param {Props} props Attributes, and listeners such as `onclick`. A `key` tells the element from
+ *   its siblings where their order or number can change; without one, its position does.
  * @param {Child[]} children
+ * @returns {Description}
  */
 export function h(name, props = {}, ...children) {
-  return fill(document.createElement(name), props, children);
+  return { name, props, children };
 }
 
 /**
- * @template {keyof SVGElementTagNameMap} K
- * @param {K} name
+ * Makes a real element. As a child, it is put in place as it is, and `render` leaves its inside alone.
+ * @template {keyof HTMLElementTagNameMap} Name
+ * @param {Name} name
  * @param {Props} props
  * @param {Child[]} children
  */
-export function svg(name, props = {}, ...children) {
-  return fill(document.createElementNS("http://www.w3.org/2000/svg", name), props, children);
-}
-
-/**
- * @template {Element} E
- * @param {E} element
- * @param {Props} props
- * @param {Child[]} children
- */
-function fill(element, props, children) {
-  for (const [key, value] of Object.entries(props)) {
-    if (typeof value === "function") element.addEventListener(key.slice(2), value);
-    else if (value !== undefined && value !== false) {
-      element.setAttribute(key, value === true ? "" : String(value));
-    }
-  }
-  element.append(...present(children));
+export function make(name, props = {}, ...children) {
+  const element = document.createElement(name);
+  update(element, { name, props, children });
   return element;
 }
 
-/** @param {Child[]} children */
-function present(children) {
-  return /** @type {(Node | string)[]} */ (children.filter(Boolean));
+/**
+ * Makes the children of `parent` match `children`, and keeps every node that can be kept.
+ * @param {Element} parent
+ * @param {Child[]} children Lists are flattened, and what is false or empty is left out.
+ */
+export function render(parent, ...children) {
+  const focused = document.activeElement;
+  renderChildren(parent, children);
+  // A browser drops the focus of an element that moves, as a row does when its table is sorted.
+  if (focused !== document.activeElement && focused instanceof HTMLElement && focused.isConnected)
+    focused.focus({ preventScroll: true });
 }
 
 /**
- * Replaces an element's children. Keyboard focus passes to the child with the same `data-key`.
- * @param {Element} element
+ * @param {Element} parent
  * @param {Child[]} children
  */
-export function replace(element, ...children) {
-  const focused = element.contains(document.activeElement) ? document.activeElement : null;
-  element.replaceChildren(...present(children));
-  const key = focused?.getAttribute("data-key");
-  if (key) focusKey(element, key);
+function renderChildren(parent, children) {
+  const unused = new Map([...parent.childNodes].map((node) => [identities.get(node), node]));
+  /** @type {Set<Node>} */
+  const nodes = new Set();
+  for (const [position, child] of flatten(children)) {
+    if (child instanceof Node) {
+      nodes.add(child);
+      continue;
+    }
+    const identity =
+      typeof child === "string"
+        ? position
+        : JSON.stringify([child.name, child.props.key ?? [position]]);
+    const node = unused.get(identity) ?? create(child, parent);
+    unused.delete(identity);
+    identities.set(node, identity);
+    if (typeof child !== "string") update(/** @type {Element} */ (node), child);
+    else if (node.nodeValue !== child) node.nodeValue = child;
+    nodes.add(node);
+  }
+  for (const node of [...parent.childNodes]) if (!nodes.has(node)) node.remove();
+  let next = parent.firstChild;
+  for (const node of nodes) {
+    if (node === next) next = next.nextSibling;
+    else parent.insertBefore(node, next);
+  }
 }
 
 /**
- * Like `replace`, but a child that stays is never taken out, which would restart its animation.
+ * Yields each child with its position. A child that is left out still takes up a position, so that
+ * its siblings keep theirs when it appears.
+ * @param {Child[]} children
+ * @returns {Generator<[string, Description | Node | string]>}
+ */
+function* flatten(children, prefix = "") {
+  for (const [n, child] of children.entries()) {
+    if (Array.isArray(child)) yield* flatten(child, `${prefix}${n}.`);
+    else if (child) yield [prefix + n, child];
+  }
+}
+
+/**
+ * @param {Description | string} child
+ * @param {Element} parent
+ */
+function create(child, parent) {
+  if (typeof child === "string") return document.createTextNode(child);
+  return child.name === "svg" || parent.namespaceURI === SVG
+    ? document.createElementNS(SVG, child.name)
+    : document.createElement(child.name);
+}
+
+/**
+ * Compares with the last description, and not with the element, so what the user did to it stays.
  * @param {Element} element
- * @param {Element[]} children
+ * @param {Description} description
  */
-export function reconcile(element, children) {
-  const kept = new Set(children);
-  for (const child of [...element.children]) if (!kept.has(child)) child.remove();
-  for (const [n, child] of children.entries())
-    if (element.children[n] !== child) element.insertBefore(child, element.children[n] ?? null);
+function update(element, { props, children }) {
+  const before = givenProps.get(element) ?? {};
+  givenProps.set(element, props);
+  for (const name of Object.keys({ ...before, ...props })) {
+    const value = props[name];
+    if (value === before[name] || PROPERTIES.has(name)) continue;
+    if (name.startsWith("on")) Object.assign(element, { [name]: value || null });
+    else if (value === undefined || value === false) element.removeAttribute(name);
+    else element.setAttribute(name, value === true ? "" : String(value));
+  }
+  renderChildren(element, children);
+  if ("checked" in props)
+    Object.assign(element, { checked: props.checked, indeterminate: props.indeterminate });
+  if (props.value !== undefined)
+    showValue(/** @type {HTMLInputElement} */ (element), String(props.value));
 }
 
 /**
- * @param {Element} within
- * @param {string} key
- */
-export function focusKey(within, key) {
-  const found = within.querySelector(`[data-key="${CSS.escape(key)}"]`);
-  if (found instanceof HTMLElement) found.focus({ preventScroll: true });
-}
-
-/**
- * Like `replace`, but leaves the element alone while `inputs` stay the same. That keeps an open
- * menu open, and a screen reader from repeating itself, while a live run updates.
- * @param {HTMLElement} element
- * @param {unknown} inputs
- * @param {() => Child[]} make
- */
-export function replaceIfChanged(element, inputs, make) {
-  const signature = JSON.stringify(inputs);
-  if (signatures.get(element) === signature) return;
-  signatures.set(element, signature);
-  replace(element, ...make());
-}
-
-/** @type {WeakMap<Element, string>} */
-const signatures = new WeakMap();
-
-/**
- * @param {string} label
- * @param {[value: string, text: string][]} options
- * @param {string} value
- * @param {(value: string) => void} onChange
- */
-export function select(label, options, value, onChange) {
-  const menu = h(
-    "select",
-    { "aria-label": label, "data-key": label, onchange: ({ target }) => onChange(target.value) },
-    ...options.map(([option, text]) => h("option", { value: option }, text)),
-  );
-  menu.value = value;
-  return h("label", { class: "field" }, h("span", {}, label), menu);
-}
-
-/**
- * @param {string} label
- * @param {boolean} pressed
- * @param {(pressed: boolean) => void} onChange
- * @param {Child} [sample] Goes before the label.
- */
-export function toggle(label, pressed, onChange, sample) {
-  const props = { "aria-pressed": String(pressed), onclick: () => onChange(!pressed) };
-  return h("button", { class: "toggle", "data-key": label, ...props }, sample, label);
-}
-
-/**
- * Sets a text field, unless someone is typing in it.
- * @param {HTMLInputElement} input
+ * Gives a control its value, but never overwrites what someone is typing or choosing.
+ * @param {HTMLInputElement} control
  * @param {string} value
  */
-export function setField(input, value) {
-  if (document.activeElement !== input) input.value = value;
+function showValue(control, value) {
+  const isNew = value !== givenValues.get(control);
+  const isFocused = control === document.activeElement;
+  const isTyped = ["text", "search", "number"].includes(control.type);
+  // An option's value follows its text until it is set, so it is set even if it looks right.
+  const isDue = isTyped ? isNew && !isFocused : isNew || (!isFocused && control.value !== value);
+  if (isDue) control.value = value;
+  if (control.value === value) givenValues.set(control, value);
 }
 
 /**
- * Sizes a canvas for the screen's pixel density, and gives a cleared context in CSS pixels.
+ * Sizes a canvas for the screen's pixel density, and returns a cleared context in CSS pixels.
  * @param {HTMLCanvasElement} canvas
  * @param {number} width
  * @param {number} height
@@ -148,12 +168,23 @@ export function prepareCanvas(canvas, width, height) {
 }
 
 /**
- * Calls `callback` when a visible element's size changes.
+ * Calls `callback` whenever a visible element's size changes.
  * @param {Element} element
  * @param {() => void} callback
  */
 export function onResize(element, callback) {
-  new ResizeObserver(() => element.clientWidth && element.clientHeight && callback()).observe(
-    element,
-  );
+  const observer = new ResizeObserver(() => {
+    if (element.clientWidth && element.clientHeight) callback();
+  });
+  observer.observe(element);
+}
+
+/**
+ * Moves the focus to the first element within `parent` that `selector` matches.
+ * @param {Element} parent
+ * @param {string} selector
+ */
+export function focusOn(parent, selector) {
+  const found = parent.querySelector(selector);
+  if (found instanceof HTMLElement) found.focus({ preventScroll: true });
 }

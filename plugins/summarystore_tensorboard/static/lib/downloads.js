@@ -1,20 +1,20 @@
-/** Links that save a file under a name of its own, or say why they cannot. */
+/** Names the files that the tab saves, and describes the links that save them or say why they cannot. */
 
 import { explain, request } from "./api.js";
-import { h } from "./dom.js";
-import { icon } from "./icons.js";
-import { showToast } from "./toast.js";
+import { icon } from "./controls.js";
+import { h, make } from "./dom.js";
+import { showToast } from "./popups.js";
 
 const REFUSAL_MS = 30000;
 
 /**
- * Names a file by all that sets it apart. The server makes underscores of slashes.
- * @param {Summary} summary
+ * Names a file by everything that sets it apart. The server turns slashes into underscores.
+ * @param {Write & Partial<Summary>} summary
  * @param {string} extension
  * @param {(string | false | null | undefined)[]} details
  */
 export function fileName(
-  { run, tag, step, layer, attempt, attempts, repeats },
+  { run, tag, step, layer, attempt, attempts, repeats, abandoned },
   extension,
   ...details
 ) {
@@ -23,6 +23,7 @@ export function fileName(
     tag,
     step.padStart(8, "0") + (layer === null ? "" : `@${layer}`),
     (repeats?.length ?? attempts) > 1 && `write${attempt + 1}`,
+    abandoned && "abandoned",
     ...details,
   ];
   const name = parts.filter(Boolean).join("_");
@@ -32,7 +33,7 @@ export function fileName(
 /**
  * @param {Download} download
  * @param {string} [text]
- * @returns {HTMLElement}
+ * @returns {Description}
  */
 export function downloadLink({ label, url, instead = [] }, text = label) {
   /** @param {MouseEvent} event */
@@ -44,15 +45,10 @@ export function downloadLink({ label, url, instead = [] }, text = label) {
       () => false,
     );
     const reason = works ? "" : await request(url).then(() => "", explain);
-    if (!reason) return h("a", { href: url, download: true }).click();
+    if (!reason) return make("a", { href: url, download: true }).click();
     const offers = instead.map((other) => downloadLink(other));
-    showToast(REFUSAL_MS, h("b", {}, "This cannot be downloaded whole"), reason, ...offers);
+    showToast(REFUSAL_MS, h("b", {}, "This cannot be downloaded whole"), reason, offers);
   }
-  const props = { href: url, download: true, "data-key": label, onclick };
-  return h(
-    "a",
-    { class: "action", "aria-label": `Download ${label}`, ...props },
-    icon("download"),
-    text,
-  );
+  const props = { key: label, href: url, download: true, "aria-label": `Download ${label}` };
+  return h("a", { class: "action", ...props, onclick }, icon("download"), text);
 }

@@ -1,10 +1,13 @@
-/** Numbers, flags and kinds as people read them. */
+/** Spells numbers, flags and names as people read them, and matches names as people type them. */
 
-// The same numbers as in library.py.
+// These flags mark a write. library.py has the same numbers.
 export const NAN = 1;
 export const INF = 2;
 export const REPEATED = 4;
 export const DAMAGED = 8;
+
+/** Compares names so that "layer2" comes before "layer10". */
+export const compareNames = new Intl.Collator("en", { numeric: true }).compare;
 
 /** @param {string} kind */
 export function hasPictures(kind) {
@@ -32,7 +35,10 @@ export function clamp(value, low, high) {
   return Math.max(low, Math.min(high, value));
 }
 
-/** @param {number} value */
+/**
+ * Rounds a number to a few significant digits.
+ * @param {number} value
+ */
 export function short(value, digits = 3) {
   if (!Number.isFinite(value)) return String(value).replace("Infinity", "Inf");
   const magnitude = Math.abs(value);
@@ -42,13 +48,16 @@ export function short(value, digits = 3) {
   return String(magnitude >= 10 ** digits ? Math.round(value) : Number(value.toPrecision(digits)));
 }
 
-/** @param {string} exact A value as the server spells it. */
+/**
+ * Parses a value as the server spells it.
+ * @param {string} exact
+ */
 export function numberOf(exact) {
   return { Inf: Infinity, "-Inf": -Infinity, True: 1, False: 0 }[exact] ?? Number(exact);
 }
 
 /**
- * An exact value if it fits in `width` characters, and otherwise as many digits as do.
+ * Returns an exact value if it fits in `width` characters, and otherwise as many digits as do.
  * @param {string} exact
  * @param {number} value
  * @param {number} width
@@ -68,11 +77,19 @@ export function bracketed(numbers) {
 }
 
 /**
+ * Spells a count with commas between its thousands.
+ * @param {number} count
+ */
+export function grouped(count) {
+  return count.toLocaleString("en");
+}
+
+/**
  * @param {number} count
  * @param {string} noun
  */
 export function counted(count, noun) {
-  return `${count.toLocaleString("en")} ${noun}${count === 1 ? "" : "s"}`;
+  return `${grouped(count)} ${noun}${count === 1 ? "" : "s"}`;
 }
 
 /** @param {number} count */
@@ -81,23 +98,30 @@ export function bytes(count) {
   return `${short(count / 1024 ** power)} ${["B", "KiB", "MiB", "GiB", "TiB"][power]}`;
 }
 
-/** @param {number} least */
+/**
+ * Rounds up to 1, 2 or 5 times a power of ten.
+ * @param {number} least
+ */
 export function roundStride(least) {
   const power = 10 ** Math.floor(Math.log10(least));
   return power * ([1, 2, 5].find((factor) => power * factor >= least) ?? 10);
 }
 
-/** @param {string} text Without case, and with accents composed: macOS saves them apart. */
-export function fold(text) {
+/**
+ * Drops the case of a text, and composes its accents, which macOS saves apart from their letters.
+ * @param {string} text
+ */
+function fold(text) {
   return text.toLowerCase().normalize();
 }
 
 /**
  * Tests names against a regular expression, as TensorBoard's own filters do, or as plain text.
- * @param {string} pattern
+ * @param {string} [pattern] Without one, every name passes.
  * @returns {(name: string) => boolean}
  */
 export function matcher(pattern) {
+  if (!pattern) return () => true;
   const plain = (/** @type {string} */ name) => fold(name).includes(fold(pattern));
   try {
     const expression = new RegExp(pattern.normalize(), "i");
@@ -107,7 +131,10 @@ export function matcher(pattern) {
   }
 }
 
-/** @param {Cell} cell */
+/**
+ * Returns the lines of a tooltip about a cell of statistics.
+ * @param {Cell} cell
+ */
 export function describeCell({ min, max, mean, flags }) {
   const lines = [describeFlags(flags).join(", ")];
   if (min === undefined || max === undefined) return lines;

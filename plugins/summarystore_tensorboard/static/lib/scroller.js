@@ -1,6 +1,6 @@
 /** Scrolls through any number of equally tall rows, of which only those in sight exist. */
 
-import { h, onResize } from "./dom.js";
+import { make, onResize } from "./dom.js";
 import { clamp } from "./format.js";
 
 // Browsers cut off a taller element, so beyond this the scroll bar moves in larger strides.
@@ -8,13 +8,13 @@ const MAX_HEIGHT = 8e6;
 
 export class Scroller {
   /**
-   * @param {import("./dom.js").Props} props
-   * @param {() => void} onMove Fills `rows` with the rows of `range()`.
+   * @param {Props} props
+   * @param {() => void} onMove It fills `rows` with the rows of `range()`.
    */
   constructor(props, onMove) {
-    this.rows = h("div", { class: "scroller-rows" });
-    this.track = h("div", { class: "scroller-track" }, this.rows);
-    this.element = h("div", { ...props, onscroll: onMove }, this.track);
+    this.rows = make("div", { class: "scroller-rows" });
+    this.track = make("div", { class: "scroller-track" }, this.rows);
+    this.element = make("div", { ...props, onscroll: onMove }, this.track);
     this.element.classList.add("scroller");
     this.count = 0;
     this.rowHeight = 1;
@@ -31,13 +31,13 @@ export class Scroller {
     this.track.style.height = `${Math.min(count * rowHeight, MAX_HEIGHT)}px`;
   }
 
-  /** Pixels of rows for each pixel of scrolling. */
+  /** The rows move by this many pixels for each pixel of scrolling. */
   get gearing() {
     const [total, view] = [this.count * this.rowHeight, this.element.clientHeight];
     return total > MAX_HEIGHT ? (total - view) / (MAX_HEIGHT - view) : 1;
   }
 
-  /** The row at the top edge, with its fraction. */
+  /** This is the row at the top edge, with its fraction. */
   get top() {
     return (this.element.scrollTop * this.gearing) / this.rowHeight;
   }
@@ -57,7 +57,10 @@ export class Scroller {
     return [first, last];
   }
 
-  /** @param {number} row Scrolled into sight, by as little as it takes. */
+  /**
+   * Scrolls a row into sight, by as little as it takes.
+   * @param {number} row
+   */
   reveal(row) {
     const lowest = row + 1 - this.element.clientHeight / this.rowHeight;
     if (this.top > row || this.top < lowest) this.top = Math.min(row, Math.max(this.top, lowest));

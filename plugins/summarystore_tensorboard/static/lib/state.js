@@ -1,11 +1,16 @@
-/** The view's state, kept in TensorBoard's URL as `#summarystore&p.summarystore.KEY=VALUE`. */
+/**
+ * Keeps the view's state in TensorBoard's URL, as `#summarystore&p.summarystore.KEY=VALUE`.
+ *
+ * Controls call `change`, `visit` or `go`, and the app then draws the new state. So every view has
+ * a link, and the Back button works. Anyone can edit a URL, so the parsers here accept any text.
+ */
 
 const TAB = "summarystore";
 const PREFIX = `p.${TAB}.`;
 // Browsers ignore a page that rewrites its history too often.
 const WRITE_DELAY_MS = 120;
 
-/** TensorBoard's window, or the frame's own if that cannot be reached. */
+/** This is TensorBoard's window, or the frame's own if that cannot be reached. */
 export const host = window.frameElement ? window.parent : window;
 
 /** @type {(() => void)[]} */
@@ -32,7 +37,7 @@ export function onChange(listener) {
   listeners.push(listener);
 }
 
-/** Whether TensorBoard has this tab in front. */
+/** Says whether TensorBoard has this tab in front. */
 export function isShowing() {
   return host === window || hashParts()[0] === TAB;
 }
@@ -59,7 +64,7 @@ export function remember(changes) {
 }
 
 /**
- * Like `change`, but the browser's Back button undoes it.
+ * Changes some keys as a new entry in the browser's history, so that Back undoes it.
  * @param {State} changes
  */
 export function visit(changes) {
@@ -84,23 +89,24 @@ export function setStep(step) {
   change({ step, attempt: undefined });
 }
 
-/** @param {string} layer */
-export function setLayer(layer) {
-  change({ layer, attempt: undefined });
-}
-
-/** @param {Summary} summary Stays on screen, where new data would replace it. */
+/**
+ * Stops following a live run, so that new data does not replace a summary that is playing.
+ * @param {Write} summary
+ */
 export function stayOn({ step, attempt, attempts }) {
   if (state.step === undefined)
     change({ step, attempt: attempts > 1 ? String(attempt) : undefined });
 }
 
-/** @param {State} view */
+/**
+ * Returns the address of a state.
+ * @param {State} view
+ */
 export function linkTo(view) {
   const others = hashParts().filter((part) => part && !part.startsWith(PREFIX));
-  const ours = Object.entries(view).map(
-    ([key, value]) => `${PREFIX}${key}=${encodeURIComponent(value)}`,
-  );
+  const ours = Object.entries(view)
+    .filter(([, value]) => value !== undefined)
+    .map(([key, value]) => `${PREFIX}${key}=${encodeURIComponent(value)}`);
   const url = new URL(host.location.href);
   url.hash = [...(others.length ? others : [TAB]), ...ours].join("&");
   return url.href;
@@ -126,7 +132,16 @@ function notify() {
 }
 
 /**
- * Reads numbers such as "3,0,12" from the URL, where anyone may have typed anything.
+ * Reads a position among `count` things. What is no such position gives the nearest, or 0.
+ * @param {string | undefined} text
+ * @param {number} count
+ */
+export function parseIndex(text, count) {
+  return Math.max(0, Math.min(count - 1, Math.floor(Number(text)) || 0));
+}
+
+/**
+ * Reads numbers such as "3,0,12", and returns null unless there are `count` of them.
  * @param {string | undefined} text
  * @param {number} count
  */
@@ -138,7 +153,7 @@ export function parseNumbers(text, count) {
 }
 
 /**
- * Reads a JSON list of strings from the URL; null if there is none.
+ * Reads a JSON list of strings, and returns null if the text is none.
  * @param {string | undefined} text
  * @returns {string[] | null}
  */

@@ -1,6 +1,6 @@
-/** Which steps a grid shows, and the ruler above it. */
+/** Works out which steps the overview and the map of layers show, and draws the ruler above them. */
 
-import { h, replace } from "./dom.js";
+import { h, make, render } from "./dom.js";
 import { clamp, roundStride } from "./format.js";
 import { change, setStep } from "./state.js";
 import { columnOf } from "./steps.js";
@@ -10,23 +10,34 @@ const MIN_COLUMN_PIXELS = 6;
 const MAX_COLUMN_PIXELS = 48;
 
 /**
- * The indices of the first and last step shown. The range is "FROM:TO", or "last:COUNT".
+ * Returns the indices of the first and last step shown. The state's `range` is "FROM:TO", or
+ * "last:COUNT" while it follows a live run. It moves along if the chosen step lies outside it.
  * @param {Scene} scene
  */
-function span({ state, steps, step }) {
+function span({ state, steps, step, newest }) {
   const [from, to] = state.range?.split(":") ?? [];
-  if (from !== "last") return [to === undefined ? 0 : steps.indexOf(from), steps.indexOf(to)];
+  const here = steps.indexOf(step);
+  if (from !== "last") {
+    const [first, last] = [to === undefined ? 0 : steps.indexOf(from), steps.indexOf(to)];
+    if (state.step === undefined || (here >= first && here <= last)) return [first, last];
+    const width = Math.max(0, last - first);
+    const start = clamp(here - (width >> 1), 0, steps.length - 1 - width);
+    return [start, start + width];
+  }
   const count = Math.max(1, Math.floor(Number(to)) || 1);
-  const start = clamp(steps.length - count, 0, steps.indexOf(step));
+  const start = clamp(Math.max(here, steps.indexOf(newest)) + 1 - count, 0, here);
   return [start, start + count - 1];
 }
 
 /**
- * The first and last step shown; null if all are.
+ * Returns the first and last step shown, as a selection's `steps`, or undefined if all are shown.
  * @param {Scene} scene
+ * @returns {[string, string] | undefined}
  */
 export function shownSteps(scene) {
-  return scene.state.range === undefined ? null : span(scene).map((n) => scene.steps.at(n));
+  if (scene.state.range === undefined) return undefined;
+  const [first, last] = span(scene);
+  return [scene.steps.at(first), scene.steps.at(last)];
 }
 
 /**
@@ -46,17 +57,16 @@ export function zoomSteps(scene, factor) {
 
 export class Ruler {
   constructor() {
-    this.element = h("div", { class: "ruler" });
+    this.element = make("div", { class: "ruler" });
   }
 
   /**
-   * The parameters that divide the steps shown into columns of this ruler.
-   * @param {Scene} scene
+   * Returns the parameters that divide a selection's steps into the columns of this ruler.
+   * @returns {Params}
    */
-  params(scene) {
-    const [from, to] = shownSteps(scene) ?? [];
+  params() {
     const columns = clamp(Math.floor(this.element.clientWidth / MIN_COLUMN_PIXELS), 1, 256);
-    return { run: scene.run.label, from, to, columns, spacing: "step", current: scene.current };
+    return { columns, spacing: "step" };
   }
 
   /** @param {Columns} columns */
@@ -79,7 +89,7 @@ export class Ruler {
     });
     const here = columnOf(columns, scene.step);
     const cursor = here >= 0 && h("i", { style: `left: ${here * width}px; width: ${width}px` });
-    replace(element, ...ticks, cursor);
+    render(element, ...ticks, cursor);
     element.onclick = (event) => {
       const column = Math.floor((event.clientX - element.getBoundingClientRect().left) / width);
       setStep(scene.steps.nearest(columns.last[clamp(column, 0, columns.last.length - 1)]));

@@ -1,8 +1,12 @@
-/** A sorted list of steps. They are int64, which a JavaScript number would round. */
+/**
+ * Holds and parses steps. They are int64, which a JavaScript number would round, so they are passed
+ * around as decimal strings and compared as BigInt.
+ */
 
 import { get } from "./api.js";
 import { clamp } from "./format.js";
 
+/** This is a sorted list of steps, stored as stretches of equal stride. */
 export class Steps {
   /** @param {[first: string, stride: string, count: number][]} stretches */
   constructor(stretches) {
@@ -24,7 +28,7 @@ export class Steps {
     return /** @type {Steps} */ (parsed.get(stretches));
   }
 
-  /** @param {number} index Clamped to the list. */
+  /** @param {number} index It is clamped to the list. */
   at(index) {
     if (!this.length) return "0";
     const place = clamp(index, 0, this.length - 1);
@@ -34,7 +38,7 @@ export class Steps {
   }
 
   /**
-   * The index of the last step at or before `step`, else 0. Without a valid `step`, the last.
+   * Returns the index of the last step up to `step`, or else 0. Without a valid step, it is the last.
    * @param {string | undefined} step
    */
   indexOf(step) {
@@ -45,6 +49,11 @@ export class Steps {
   /** @param {string | undefined} step */
   nearest(step) {
     return this.at(this.indexOf(step));
+  }
+
+  /** @param {string | undefined} step */
+  has(step) {
+    return this.length > 0 && this.nearest(step) === step;
   }
 }
 
@@ -60,7 +69,7 @@ export function isStep(text) {
 }
 
 /**
- * The step in what a person typed, such as "12,000", "12_000", "1.2e4" or "12k"; null if none.
+ * Returns the step that a person typed, such as "12,000", "12_000", "1.2e4" or "12k", or null.
  * @param {string} text
  */
 export function typedStep(text) {
@@ -74,7 +83,7 @@ export function typedStep(text) {
 }
 
 /**
- * The column of a health answer that holds `step`, or the one before it; -1 outside them all.
+ * Returns the column that holds `step`, or the one before it. Outside all columns, it returns -1.
  * @param {Columns} columns
  * @param {string} step
  */
@@ -85,8 +94,9 @@ export function columnOf({ first, last }, step) {
 }
 
 /**
+ * Finds, by bisection, the last index at which a test holds.
  * @param {number} count
- * @param {(index: number) => boolean} holds True up to some index, and false after it.
+ * @param {(index: number) => boolean} holds It is true up to some index, and false after it.
  */
 function lastWhere(count, holds) {
   let [low, high] = [0, count - 1];

@@ -1,38 +1,44 @@
-/** Puts the parts together, and keeps them in step with the URL and with the log. */
+/**
+ * Puts the page together, and keeps it in step with the URL and with the log.
+ *
+ * Data flows one way. A control changes the state (lib/state.js), or a poll finds new data. `draw`
+ * then loads the scene (scene.js) and hands it to the sidebar, the heading, the timeline and the
+ * view. The view renders it in place (lib/dom.js), and returns what can be copied or downloaded.
+ */
 
-import { explain, readArray, request, serially, urlOf } from "../lib/api.js";
-import { h, replace } from "../lib/dom.js";
-import { takeawayOf } from "../lib/snippets.js";
+import { explain, get, readArray, request, serially, sleep, urlOf } from "../lib/api.js";
+import { h, make, render } from "../lib/dom.js";
+import { hideToast, hideTooltip } from "../lib/popups.js";
+import { literal, summaryTakeaway } from "../lib/selection.js";
 import { change, current, isShowing, onChange, remember } from "../lib/state.js";
-import { hideTooltip } from "../lib/tooltip.js";
-import { welcome } from "../views/welcome.js";
 import { Heading } from "./heading.js";
 import { Notices } from "./notices.js";
-import { loadScene, loadTags } from "./scene.js";
+import { loadScene, loadSummary, loadView, moduleFor, preloadViews } from "./scene.js";
 import { Sidebar } from "./sidebar.js";
-import { onThemeChange } from "./theme.js";
+import { followHostTheme } from "./theme.js";
 import { Timeline } from "./timeline.js";
-import { loadView, moduleFor, preloadViews } from "./views.js";
 
 const POLL_MS = 2000;
 const PRELOAD_AFTER_MS = 200;
 
 /**
+ * Shows the tab in `root`, and looks for new data for as long as the page is open.
  * @param {HTMLElement} root
  * @param {Promise<unknown>} styled Views measure themselves, so they wait for the style sheets.
  */
 export async function start(root, styled) {
   const app = new App();
-  await Promise.all([app.poll(), styled.then(() => root.append(app.element))]);
+  followHostTheme(() => app.hasStarted && app.refresh());
+  await Promise.all([app.poll(), styled.then(() => root.prepend(app.element))]);
+  app.hasStarted = true;
   onChange(() => app.refresh());
-  onThemeChange(() => app.refresh());
   document.addEventListener("keydown", (event) => app.onKey(event));
   // The keys then work without a click in the frame first.
   if (isShowing()) window.focus();
   app.refresh();
   app.drawing.then(() => setTimeout(preloadViews, PRELOAD_AFTER_MS));
   for (;;) {
-    await new Promise((resolve) => setTimeout(resolve, POLL_MS));
+    await sleep(POLL_MS);
     if (isShowing() && !document.hidden && (await app.poll())) app.refresh();
   }
 }
@@ -43,25 +49,26 @@ class App {
     this.log = { logdirs: [], problems: [], runs: [] };
     /** @type {View | undefined} */
     this.view = undefined;
+    /** A view is kept for as long as its module, run and tag stay the same. */
     this.viewKey = "";
-    this.place = "";
+    this.destination = "";
+    this.hasStarted = false;
     this.leaving = new AbortController();
     this.sidebar = new Sidebar();
     this.notices = new Notices();
     this.heading = new Heading();
     this.timeline = new Timeline(() => this.drawing);
-    this.stage = h("div", { class: "stage" });
-    this.failure = h("p", { class: "failure", role: "status", hidden: true });
-    const middle = h("div", { class: "middle" }, this.stage, this.failure);
-    this.main = h(
+    this.stage = make("div", { class: "stage" });
+    this.failure = make("p", { class: "failure", role: "status", hidden: true });
+    this.main = make(
       "main",
       { "aria-busy": "true" },
       this.notices.element,
       this.heading.element,
-      middle,
+      h("div", { class: "middle" }, this.stage, this.failure),
       this.timeline.element,
     );
-    this.element = h(
+    this.element = make(
       "div",
       { class: "app", "data-phase": "loading" },
       this.sidebar.element,
@@ -84,12 +91,12 @@ class App {
 
   refresh() {
     const { run, tag, view } = current();
-    const place = JSON.stringify([run, tag, view]);
+    const destination = JSON.stringify([run, tag, view]);
     // A slow tensor must not hold up someone who has moved on from it.
-    if (place !== this.place) this.leaving.abort();
-    this.place = place;
-    this.main.setAttribute("aria-busy", "true");
-    this.drawing = this.drawSerially().then(() => this.main.setAttribute("aria-busy", "false"));
+    if (destination !== this.destination) this.leaving.abort();
+    this.destination = destination;
+    this.main.ariaBusy = "true";
+    this.drawing = this.drawSerially().then(() => void (this.main.ariaBusy = "false"));
   }
 
   async drawOrExplain() {
@@ -105,7 +112,7 @@ class App {
       }
       hideTooltip();
       this.heading.withdraw();
-      replace(this.failure, explain(error));
+      render(this.failure, explain(error));
       this.failure.hidden = false;
     }
   }
@@ -121,33 +128,37 @@ class App {
     this.element.dataset.phase = run ? "ready" : state.run === undefined ? "empty" : "gone";
     this.notices.update(log, run);
     if (!run) {
-      this.viewKey = "";
-      this.view = undefined;
+      [this.view, this.viewKey] = [undefined, ""];
       this.sidebar.update(state, log.runs, run, []);
-      replace(this.stage, state.run === undefined && welcome(log.logdirs));
+      render(this.stage, state.run === undefined && welcome(log.logdirs));
       if (state.run === undefined) return;
       throw new Error(`There is no run “${state.run}” in this log directory.`);
     }
-    const tags = await loadTags(run);
+    /** @type {Tag[]} */
+    const tags = await get("tags", { run: run.label }, run.version);
     this.sidebar.update(state, log.runs, run, tags);
-    const scene = await loadScene(state, log.runs, run, tags, (partial) => {
+    let scene;
+    try {
+      scene = await loadScene(state, log.runs, run, tags);
       signal.throwIfAborted();
-      this.timeline.update(partial);
-    }).catch((error) => {
-      if (!signal.aborted) this.heading.clear(state.open ?? state.tag ?? "");
+      // The steps come first, so that one can move away from a summary that fails to load.
+      this.timeline.showSteps(scene);
+      scene = await loadSummary(scene);
+    } catch (error) {
+      if (!signal.aborted) this.heading.show(state.open ?? state.tag ?? "");
       throw error;
-    });
+    }
     signal.throwIfAborted();
     this.heading.update(scene);
     this.timeline.showLayers(scene);
-    this.timeline.element.hidden = !scene.summary && state.view === "runs";
     const view = await this.mount(scene, signal);
-    const takeaway = (await view.update(scene)) ?? takeawayOf(scene);
+    const takeaway = (await view.update(scene)) ?? summaryTakeaway(scene);
     signal.throwIfAborted();
     this.heading.offer(scene, takeaway);
   }
 
   /**
+   * Returns the view for a scene, and puts it on the stage if it is a new one.
    * @param {Scene} scene
    * @param {AbortSignal} signal
    */
@@ -155,31 +166,75 @@ class App {
     const module = moduleFor(scene);
     const key = JSON.stringify([module, scene.run.label, scene.tag?.name]);
     if (!this.view || key !== this.viewKey) {
-      const Kind = await loadView(module);
+      const ViewClass = await loadView(module);
       signal.throwIfAborted();
       hideTooltip();
-      this.view = new Kind({ read: readArray, change });
+      hideToast();
+      this.view = new ViewClass({ read: readArray, change });
       this.viewKey = key;
-      replace(this.stage, this.view.element);
+      render(this.stage, this.view.element);
     }
     return this.view;
   }
 
   /** @param {KeyboardEvent} event */
   onKey(event) {
-    if (event.defaultPrevented || event.ctrlKey || event.metaKey || event.altKey || isTaken(event))
-      return;
+    const isModified = event.ctrlKey || event.metaKey || event.altKey;
+    if (event.defaultPrevented || isModified || isForFocusedElement(event)) return;
     if (this.view?.onKey?.(event) || this.timeline.onKey(event) || this.sidebar.onKey(event))
       event.preventDefault();
   }
 }
 
-/** @param {KeyboardEvent} event Whether the focused control has its own use for the key. */
-function isTaken({ target, key }) {
+/**
+ * Says whether the focused element has its own use for a key.
+ * @param {KeyboardEvent} event
+ */
+function isForFocusedElement({ target, key }) {
   if (!(target instanceof Element)) return false;
   if (target.matches("input[type=range], audio, video"))
     return /^(Arrow|Home|End|Page| )/.test(key);
+  const sheet = target.closest(".sheet");
+  if (sheet && /^Arrow(Left|Right)/.test(key) && sheet.scrollWidth > sheet.clientWidth) return true;
+  if (sheet && /^Arrow(Up|Down)/.test(key) && sheet.scrollHeight > sheet.clientHeight) return true;
   if (target.matches("input[type=checkbox], button, a, summary"))
     return key === " " || key === "Enter";
   return target.matches("input, select") && key !== "Escape";
+}
+
+/**
+ * Describes what the tab says before there is any data.
+ * @param {string[]} logdirs
+ */
+function welcome([logdir = "logs"]) {
+  const example = [
+    "import numpy as np",
+    "import summarystore as ss",
+    "",
+    `with ss.Writer(${literal(`${logdir.replace(/\/$/, "")}/first`)}) as writer:`,
+    "    for step in range(10):",
+    '        writer.write(step, {"weights": np.random.randn(32, 64), "loss": 0.9**step})',
+  ];
+  /** @param {string} text */
+  const code = (text) => h("code", {}, text);
+  return h(
+    "div",
+    { class: "welcome" },
+    h("h1", {}, "No summaries yet"),
+    h(
+      "p",
+      {},
+      "Nothing has been written under ",
+      code(logdir),
+      ". Run this, and it will appear here:",
+    ),
+    h("pre", {}, example.join("\n")),
+    h(
+      "p",
+      {},
+      "The same call works inside ",
+      code("jax.jit"),
+      ". Event files from other writers show here too.",
+    ),
+  );
 }

@@ -1,19 +1,16 @@
-/** Says what is on screen, and offers ways to take it away. */
+/** Draws the line above every view, which says what is on screen and offers ways to take it away. */
 
 import { get, refer } from "../lib/api.js";
-import { h, replace, replaceIfChanged, toggle } from "../lib/dom.js";
+import { chip, icon, linkButton, toggle } from "../lib/controls.js";
+import { h, make, render } from "../lib/dom.js";
 import { downloadLink } from "../lib/downloads.js";
-import { bracketed, clamp, counted, matcher } from "../lib/format.js";
-import { icon } from "../lib/icons.js";
-import { change, current, go, linkTo } from "../lib/state.js";
-import { showToast } from "../lib/toast.js";
+import { bracketed, counted, matcher } from "../lib/format.js";
+import { copy } from "../lib/popups.js";
+import { change, current, go, linkTo, parseIndex } from "../lib/state.js";
+import { shownSteps } from "../lib/step_range.js";
 import { axisNames } from "../tensor/arrangement.js";
-import { hasTwoViews, opensAsLayers } from "./views.js";
+import { hasTwoViews, opensAsLayers } from "./scene.js";
 
-const COPIED_MS = 5000;
-
-/** @type {Record<string, string | undefined>} */
-const TITLES = { gallery: "Gallery", runs: "Runs" };
 /** @type {Record<string, [text: string, title: string] | undefined>} */
 const ENDS = {
   writing: ["being written", "New data has come lately"],
@@ -25,98 +22,112 @@ const ENDS = {
 
 export class Heading {
   constructor() {
-    this.title = h("h1");
-    this.facts = h("div", { class: "facts" });
-    this.actions = h("div", { class: "actions" });
-    this.element = h(
-      "header",
-      { class: "heading" },
-      h("div", { class: "what" }, this.title, this.facts),
-      this.actions,
-    );
+    this.subject = make("div", { class: "what" });
+    this.actions = make("div", { class: "actions" });
+    this.element = make("header", { class: "heading" }, this.subject, this.actions);
   }
 
-  /** @param {string} title */
-  clear(title) {
-    replace(this.title, title);
-    replace(this.facts);
-  }
-
-  /** Takes back what `offer` gave. */
-  withdraw() {
-    replaceIfChanged(this.actions, null, () => []);
+  /**
+   * @param {string} title
+   * @param {Child[]} facts
+   */
+  show(title, ...facts) {
+    render(this.subject, h("h1", { title }, title), h("div", { class: "facts" }, facts));
   }
 
   /** @param {Scene} scene */
   update(scene) {
-    const { state, runs, run, summary, item } = scene;
-    const title = item?.name ?? summary?.tag ?? TITLES[state.view ?? ""] ?? "Overview";
-    replace(this.title, title);
-    this.title.title = title;
-    const restarted = (!summary && state.view === "runs" ? runs : [run]).some((r) => r.abandoned);
-    replace(
-      this.facts,
-      ...(summary ? describe(scene, summary) : describeRun(scene)),
-      restarted &&
-        toggle("Abandoned steps", state.abandoned !== undefined, (on) =>
-          change({ abandoned: on ? "1" : undefined, ...(on ? {} : { step: undefined }) }),
-        ),
+    const { place, summary, item } = scene;
+    this.show(
+      item?.name ?? summary?.tag ?? place?.title ?? "",
+      summary ? summaryFacts(scene, summary) : placeFacts(scene),
+      restartFacts(scene),
     );
   }
 
   /**
+   * Offers the downloads of a view, and buttons that copy its Python line, command and link.
    * @param {Scene} scene
    * @param {Takeaway} takeaway
    */
-  offer({ run, step }, { downloads = [], python, command }) {
-    replaceIfChanged(this.actions, [downloads, python, command, run.label, step], () => [
-      ...downloads.map((download) => downloadLink(download)),
-      python && copier("code", "Python", () => python),
-      command && copier("command", "command", () => command),
-      // The step is pinned, as a live run will have moved on when the link is opened.
-      copier("link", "link", () => linkTo({ ...current(), run: run.label, step })),
-    ]);
+  offer(scene, { downloads = [], python, command }) {
+    render(
+      this.actions,
+      downloads.map((download) => downloadLink(download)),
+      python && copyButton("code", "Python", () => python),
+      command && copyButton("command", "command", () => command),
+      copyButton("link", "link", () => linkTo({ ...current(), ...pinned(scene) })),
+    );
+  }
+
+  /** Takes back what `offer` gave. */
+  withdraw() {
+    render(this.actions);
   }
 }
 
 /**
- * @param {string} name
+ * Returns what a link must fix, because a live run will have moved on when it is opened.
+ * @param {Scene} scene
+ * @returns {State}
+ */
+function pinned(scene) {
+  const { run, place, step } = scene;
+  if (place?.ofOneRun === false) return { run: run.label };
+  return { run: run.label, step, range: shownSteps(scene)?.join(":") };
+}
+
+/**
+ * @param {string} iconName
  * @param {string} label
  * @param {() => string} text
  */
-function copier(name, label, text) {
+function copyButton(iconName, label, text) {
   const title = `Copy ${label}`;
   return h(
     "button",
-    { class: "action", "data-key": label, title, "aria-label": title, onclick: () => copy(text()) },
-    icon(name),
+    { class: "action", title, "aria-label": title, onclick: () => copy(text()) },
+    icon(iconName),
     h("span", { class: "optional" }, label),
   );
 }
 
-/** @param {string} text */
-async function copy(text) {
-  const [verdict, code] = [h("b", {}, "Copied"), h("code", {}, text)];
-  showToast(COPIED_MS, verdict, code);
-  try {
-    await navigator.clipboard.writeText(text);
-  } catch {
-    // There is no clipboard API over plain HTTP, which is how a remote TensorBoard is served.
-    getSelection()?.selectAllChildren(code);
-    if (!document.execCommand("copy")) replace(verdict, "Copy this");
+/**
+ * Describes a run, or the runs, where no single summary is shown.
+ * @param {Scene} scene
+ */
+function placeFacts({ state, runs, run, tags, steps, place }) {
+  if (state.view === "runs") {
+    const matches = matcher(state.runs);
+    return chip(counted(runs.filter(({ label }) => matches(label)).length, "run"));
   }
+  const end = ENDS[run.end];
+  return (
+    place?.ofOneRun && [
+      state.view !== "gallery" && chip(counted(tags.length, "tag")),
+      chip(counted(steps.length, "step")),
+      end && chip(end[0], "", end[1]),
+    ]
+  );
 }
 
-/** @param {Scene} scene */
-function describeRun({ state, runs, run, tags, steps }) {
-  const matches = matcher(state.runs ?? "");
-  if (state.view === "runs")
-    return [chip(counted(runs.filter(({ label }) => matches(label)).length, "run"))];
-  const end = ENDS[run.end];
+/**
+ * Marks what a restart abandoned, and offers to show it.
+ * @param {Scene} scene
+ */
+function restartFacts({ state, runs, run, place, summary, step, abandonedStep }) {
+  const ofOneRun = place?.ofOneRun ?? true;
+  const isShown = summary?.abandoned ?? (ofOneRun && abandonedStep === step);
   return [
-    state.view !== "gallery" && chip(counted(tags.length, "tag")),
-    chip(counted(steps.length, "step")),
-    end && chip(end[0], "", end[1]),
+    isShown && chip("abandoned by a restart", "warn"),
+    ofOneRun &&
+      abandonedStep !== undefined &&
+      abandonedStep !== step &&
+      chip(`a restart abandoned step ${abandonedStep}, so this is step ${step}`, "warn"),
+    (ofOneRun ? [run] : runs).some(({ abandoned }) => abandoned) &&
+      toggle("Abandoned steps", state.abandoned !== undefined, (on) =>
+        change({ abandoned: on ? "1" : undefined, attempt: undefined }),
+      ),
   ];
 }
 
@@ -124,62 +135,43 @@ function describeRun({ state, runs, run, tags, steps }) {
  * @param {Scene} scene
  * @param {Summary} summary
  */
-function describe(scene, summary) {
-  const { state, tag, item } = scene;
+function summaryFacts(scene, summary) {
+  const { state, tag, item, abandonedStep } = scene;
   const { kind, dtype, shape, numeric, step, layer, wallTime, batch, onlyItem } = summary;
   const names = axisNames(summary);
   const sizes = shape.map((size, axis) => (names[axis] ? `${names[axis]}=${size}` : size));
   const written = wallTime === null ? "" : `Written ${new Date(wallTime * 1000).toLocaleString()}`;
-  const byItem = onlyItem !== null || (tag?.hasView && state.view !== "array");
+  const showsOneItem = onlyItem !== null || (tag?.hasView && state.view !== "array");
+  const lacksStep = (state.step ?? step) !== step && abandonedStep === undefined;
+  const lacksLayer = layer !== null && (state.layer ?? layer) !== layer;
   return [
     item && chip(item.name === null ? `item ${item.item}` : summary.tag),
     chip(kind),
     numeric && kind !== "table" && chip(dtype + (shape.length ? bracketed(sizes) : ""), "mono"),
     chip(`step ${step}`, "", written),
     layer !== null && chip(`layer ${layer}`),
-    (state.step ?? step) !== step && chip(`nothing at step ${state.step}`, "warn"),
-    layer !== null &&
-      (state.layer ?? layer) !== layer &&
-      chip(`no layer ${state.layer} here`, "warn"),
+    lacksStep && chip(`nothing at step ${state.step}`, "warn"),
+    lacksLayer && chip(`no layer ${state.layer} here`, "warn"),
     !summary.complete && chip("incomplete: pieces are lost", "warn"),
-    summary.abandoned && chip("abandoned by a restart", "warn"),
-    (summary.repeats?.length ?? summary.attempts) > 1 && writePicker(summary, item),
-    byItem && batch && summary.count > 1 && itemPicker(state, summary),
-    hasTwoViews(scene) && arrayToggle(scene, summary),
+    summary.repeats.length > 1 && writePicker(summary, item),
+    showsOneItem && batch && summary.count > 1 && itemPicker(state, summary),
+    hasTwoViews(scene) && arrayLink(scene, summary),
+    kind === "tensor" && batch && itemsLink(state, summary),
   ];
 }
 
 /**
- * @param {string} text
- * @param {string} [style]
- * @param {string} [title]
- */
-function chip(text, style = "", title) {
-  return h("span", { class: `chip ${style}`, title }, text);
-}
-
-/**
+ * Describes a text between two buttons, which move to the earlier and the later of something.
  * @param {string} noun
  * @param {string} text
  * @param {(by: number) => void} move
  */
 function picker(noun, text, move) {
-  /** @type {(word: string, name: string, by: number) => HTMLElement} */
-  const button = (word, name, by) => {
-    const label = `${word} ${noun}`;
-    return h(
-      "button",
-      { "aria-label": label, "data-key": label, onclick: () => move(by) },
-      icon(name),
-    );
-  };
-  return h(
-    "span",
-    { class: "chip" },
-    button("Earlier", "left", -1),
+  return [
+    h("button", { "aria-label": `Earlier ${noun}`, onclick: () => move(-1) }, icon("left")),
     text,
-    button("Later", "right", 1),
-  );
+    h("button", { "aria-label": `Later ${noun}`, onclick: () => move(1) }, icon("right")),
+  ];
 }
 
 /**
@@ -187,29 +179,32 @@ function picker(noun, text, move) {
  * @param {Item | undefined} item
  */
 function writePicker(summary, item) {
-  const repeats = summary.repeats ?? [...Array(summary.attempts).keys()];
-  const place = repeats.indexOf(summary.attempt);
-  const element = picker("write", `write ${place + 1} of ${repeats.length}`, async (by) => {
-    const attempt = repeats[(place + by + repeats.length) % repeats.length];
-    const params = { ...refer(summary), attempt };
+  const { repeats, step } = summary;
+  const number = repeats.indexOf(summary.attempt);
+  /** @param {number} by */
+  async function move(by) {
+    const attempt = repeats[(number + by + repeats.length) % repeats.length];
     /** @type {(more: Params) => Promise<Item | null>} */
     const find = (more) =>
-      get("item", { ...params, ...more }).then(
+      get("item", { ...refer(summary), attempt, ...more }).then(
         (found) => (found.summary.attempt === attempt ? found : null),
         () => null,
       );
-    // The other write may lack the item's name, or be too short for its place.
+    // The other write may lack the item's name, or be too short to have its position.
     const there =
       item &&
       ((await find({ item: item.item, name: item.name })) ??
         (await find({ item: item.item })) ??
         (await find({})));
     const opened = item && { item: String(there?.item ?? 0), name: there?.name ?? undefined };
-    change({ step: summary.step, attempt: String(attempt), ...opened });
-  });
-  element.classList.add("warn");
-  element.title = "This tag was written more than once at this step";
-  return element;
+    change({ step, attempt: String(attempt), ...opened });
+  }
+  const text = `write ${number + 1} of ${repeats.length}`;
+  return chip(
+    picker("write", text, move),
+    "warn",
+    "This tag was written more than once at this step",
+  );
 }
 
 /**
@@ -217,33 +212,41 @@ function writePicker(summary, item) {
  * @param {Summary} summary
  */
 function itemPicker(state, { count }) {
-  const item = clamp(Math.floor(Number(state.item)) || 0, 0, count - 1);
-  return picker("item", `item ${item}`, (by) =>
-    change({ item: String((item + by + count) % count) }),
+  const item = parseIndex(state.item, count);
+  return chip(
+    picker("item", `item ${item}`, (by) => change({ item: String((item + by + count) % count) })),
   );
 }
 
 /**
+ * Describes the link between a summary's own view and that of its array.
  * @param {Scene} scene
  * @param {Summary} summary
  */
-function arrayToggle({ state, tag, item }, summary) {
-  const { kind, shape, batch, layer, attempt, attempts } = summary;
-  const asArray = state.view === "array";
-  const sized = summary.arrays.includes("sizes");
-  const at = item && batch && !sized ? shape.map((_, axis) => (axis ? 0 : item.item)) : undefined;
+function arrayLink({ state, tag, item }, summary) {
+  const { kind, shape, batch, layer, attempt, repeats } = summary;
+  const isArray = state.view === "array";
+  const hasOwnSize = summary.arrays.includes("sizes");
   const place = {
     tag: summary.tag,
-    at: at?.join(),
-    item: item && sized ? String(item.item) : undefined,
-    view: asArray ? undefined : "array",
+    at:
+      item && batch && !hasOwnSize
+        ? shape.map((_, axis) => (axis ? 0 : item.item)).join()
+        : undefined,
+    item: item && hasOwnSize ? String(item.item) : undefined,
+    view: isArray ? undefined : "array",
     layer: layer ?? undefined,
-    attempt: attempts > 1 && layer === null && kind !== "statistics" ? String(attempt) : undefined,
+    attempt: repeats.length > 1 && kind !== "statistics" ? String(attempt) : undefined,
   };
   const usual = tag && opensAsLayers(tag) ? "statistics" : tag?.curves.length ? "curve" : kind;
-  return h(
-    "button",
-    { class: "link", "data-key": "array", onclick: () => go(place) },
-    `Show as ${asArray ? usual : "array"}`,
-  );
+  return linkButton(`Show as ${isArray ? usual : "array"}`, () => go(place));
+}
+
+/**
+ * Describes the link to the table of a batch of tensors, where they can be searched and sorted.
+ * @param {State} state
+ * @param {Summary} summary
+ */
+function itemsLink({ view }, { tag }) {
+  return view !== "items" && linkButton("Show as items", () => go({ tag, view: "items" }));
 }

@@ -1,9 +1,9 @@
 /** What has gone wrong in the log: the first NaN or Inf, and damage. */
 
 import { get } from "../lib/api.js";
-import { h, replace, replaceIfChanged } from "../lib/dom.js";
+import { icon } from "../lib/controls.js";
+import { h, make, render } from "../lib/dom.js";
 import { atLayer, bracketed, counted } from "../lib/format.js";
-import { icon } from "../lib/icons.js";
 import { go } from "../lib/state.js";
 
 const BROKEN = "This log ended badly: its end is cut off or missing. The rest is shown.";
@@ -13,9 +13,10 @@ const UNFINISHED =
 
 export class Notices {
   constructor() {
-    this.nonfinite = h("div");
-    this.problems = h("div");
-    this.element = h("div", { class: "notices" }, this.nonfinite, this.problems);
+    this.nonfinite = make("div");
+    this.growth = make("div", { class: "growth" });
+    this.problems = make("div");
+    this.element = make("div", { class: "notices" }, this.nonfinite, this.problems);
   }
 
   /**
@@ -25,13 +26,11 @@ export class Notices {
   update(log, run) {
     const failed = run?.nonfiniteCount ? run : run && log.runs.find((each) => each.nonfiniteCount);
     const nameRun = log.runs.length > 1;
-    replaceIfChanged(this.nonfinite, [failed?.nonfinite, nameRun], () => [
-      failed && banner(failed, nameRun),
-    ]);
+    render(this.nonfinite, failed && banner(failed, nameRun, this.growth));
     const heldBack = run?.heldBack ?? [];
     const broken = run?.end === "broken";
-    const inputs = [log.problems, run?.losses, run?.lossCount, heldBack, broken];
-    replaceIfChanged(this.problems, inputs, () => [
+    render(
+      this.problems,
       ...log.problems.map((problem) =>
         h("div", { class: "notice", role: "status" }, icon("warning"), problem),
       ),
@@ -43,15 +42,16 @@ export class Notices {
           run.lossCount,
         ),
       heldBack.length > 0 && listed(broken ? BROKEN : UNFINISHED, heldBack, heldBack.length),
-    ]);
+    );
   }
 }
 
 /**
  * @param {Run} run
  * @param {boolean} nameRun
+ * @param {HTMLElement} growth
  */
-function banner(run, nameRun) {
+function banner(run, nameRun, growth) {
   const [first, ...tied] = run.nonfinite;
   const { nanCount = 0, infCount = 0, firstNonfinite = null } = first.stats ?? {};
   const counts = [
@@ -60,7 +60,7 @@ function banner(run, nameRun) {
   ];
   const link = h(
     "button",
-    { class: "banner-link", "data-key": "first non-finite", onclick: () => goToCell(first) },
+    { class: "banner-link", key: "first non-finite", onclick: () => goToCell(first) },
     icon("warning"),
     h(
       "span",
@@ -90,10 +90,10 @@ function banner(run, nameRun) {
     ),
     ...others,
   );
-  const growth = h("div", { class: "growth", "aria-busy": "true" });
+  growth.ariaBusy = "true";
   // It reads many steps, so the rest of the screen does not wait for it.
   get("growth", { run: run.label }, first.id)
-    .then((found) => found && replace(growth, ...describeGrowth(run, found)))
+    .then((found) => render(growth, found && describeGrowth(run, found)))
     .catch(() => {})
     .finally(() => (growth.ariaBusy = "false"));
   return h("div", { class: "banner", role: "alert" }, link, growth, tied.length > 0 && ties);

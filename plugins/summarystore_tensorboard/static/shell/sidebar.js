@@ -1,52 +1,43 @@
-/** The runs, and the tags of one as a searchable tree. */
+/**
+ * Draws the sidebar: the runs, the views of a whole run, and the tags of the chosen run.
+ *
+ * Runs and tags both have slashes in their names, so both are shown by the same `Tree`.
+ */
 
-import { focusKey, h, replace, replaceIfChanged, setField } from "../lib/dom.js";
-import { clamp, counted, hasPictures, matcher } from "../lib/format.js";
-import { icon } from "../lib/icons.js";
+import { icon, searchField } from "../lib/controls.js";
+import { focusOn, h, make, render } from "../lib/dom.js";
+import { clamp, compareNames, counted, hasPictures, matcher } from "../lib/format.js";
 import { Scroller } from "../lib/scroller.js";
-import { change, go } from "../lib/state.js";
-import { RunTree } from "./run_tree.js";
-import { entry, foldersOf, indent, nonfiniteMark, rowsOf } from "./tree.js";
+import { current, go, visit } from "../lib/state.js";
 
 const ROW_HEIGHT = 26;
-// A larger tree starts with its folders closed.
-const OPEN_UP_TO_TAGS = 60;
+// A longer list starts with its folders closed.
+const OPEN_UP_TO = { runs: 12, tags: 60 };
 
-/** @typedef {import("./tree.js").Row & {nonfinite: boolean, tag?: Tag}} Row */
+/**
+ * @typedef {object} Leaf A run or a tag.
+ * @property {string} path
+ * @property {Child} symbol
+ * @property {string} [label] It replaces the last part of the path.
+ * @property {string} [details] Hovering shows them.
+ * @property {boolean} nonfinite
+ * @property {boolean} [damaged]
+ */
+
+/**
+ * @typedef {object} Row
+ * @property {string} path That of a folder ends in a slash.
+ * @property {string} label
+ * @property {number} depth
+ * @property {Leaf[]} leaves A folder has several.
+ * @property {boolean} [open] Only a folder has it.
+ */
 
 export class Sidebar {
   constructor() {
-    /** @type {State} */
-    this.state = {};
-    /** @type {Tag[]} */
-    this.tags = [];
-    /** @type {Row[]} */
-    this.rows = [];
-    /** @type {Map<string, boolean>} Folders that were opened or closed on purpose. */
-    this.folds = new Map();
-    this.cursor = 0;
-    this.runs = new RunTree();
-    this.places = h("div", { class: "places" });
-    this.search = h("input", {
-      type: "search",
-      placeholder: "Filter tags (regex)",
-      "aria-label": "Filter tags",
-      oninput: ({ target }) => change({ filter: target.value || undefined }),
-    });
-    this.tree = new Scroller(
-      { role: "tree", "aria-label": "Tags", onkeydown: (event) => this.onTreeKey(event) },
-      () => this.drawRows(),
-    );
-    this.element = h(
-      "nav",
-      { class: "sidebar" },
-      h("h2", {}, "Runs"),
-      this.runs.search,
-      this.runs.list,
-      this.places,
-      this.search,
-      this.tree.element,
-    );
+    this.runs = new Tree("Runs", chooseRun);
+    this.tags = new Tree("Tags", (tag) => go({ tag }));
+    this.element = make("nav", { class: "sidebar" });
   }
 
   /**
@@ -56,118 +47,233 @@ export class Sidebar {
    * @param {Tag[]} tags
    */
   update(state, runs, run, tags) {
-    const moved = state.tag !== this.state.tag;
-    const same = !moved && tags === this.tags && state.filter === this.state.filter;
-    [this.state, this.tags] = [state, tags];
-    setField(this.search, state.filter ?? "");
-    this.runs.update(state, runs, run);
-    const place = state.tag === undefined ? (state.view ?? "overview") : "";
-    const pictures = tags.some((tag) => hasPictures(tag.kind));
-    /** @type {(name: string, view: string | undefined, text: string) => HTMLElement} */
-    const link = (name, view, text) =>
-      entry(name, place === name, () => go({ view }), icon(name), text);
-    replaceIfChanged(this.places, [place, pictures, Boolean(run)], () => [
-      run && link("runs", "runs", "Compare runs"),
-      run && link("overview", undefined, "Overview"),
-      pictures && link("gallery", "gallery", "Gallery"),
-    ]);
-    if (same) return;
-    if (moved) for (const folder of foldersOf(state.tag ?? "")) this.folds.set(folder, true);
-    this.listRows();
-    const selected = this.rows.findIndex((row) => row.tag && row.path === state.tag);
-    if (moved && selected >= 0) this.tree.reveal((this.cursor = selected));
-    this.drawRows();
+    /** @type {(name: string, view: string | undefined, text: string) => Description} */
+    const place = (name, view, text) => {
+      const isShown = state.tag === undefined && state.view === view;
+      const props = { "aria-current": String(isShown), onclick: () => go({ view }) };
+      return h("button", { class: "entry", ...props }, icon(name), text);
+    };
+    render(
+      this.element,
+      h("h2", {}, "Runs"),
+      (runs.length > 1 || state.runs !== undefined) &&
+        searchField("Filter runs", "runs", "Filter runs (regex)"),
+      this.runs.element,
+      h(
+        "div",
+        { class: "places" },
+        run && [place("runs", "runs", "Compare runs"), place("overview", undefined, "Overview")],
+        tags.some(({ kind }) => hasPictures(kind)) && place("gallery", "gallery", "Gallery"),
+      ),
+      searchField("Filter tags", "filter", "Filter tags (regex)"),
+      this.tags.element,
+    );
+    const [matchesRun, matchesTag] = [matcher(state.runs), matcher(state.filter)];
+    const shownRuns = runs.filter((each) => each === run || matchesRun(each.label));
+    const shownTags = tags.filter(({ name }) => matchesTag(name));
+    this.runs.update(
+      shownRuns.map(runLeaf),
+      run?.label,
+      state.runs !== undefined || shownRuns.length <= OPEN_UP_TO.runs,
+    );
+    this.tags.update(
+      shownTags.map(tagLeaf),
+      state.tag,
+      state.filter !== undefined || shownTags.length <= OPEN_UP_TO.tags,
+    );
   }
 
   /** @param {KeyboardEvent} event */
   onKey({ key }) {
-    if (key === "/") this.search.focus();
+    if (key === "/") focusOn(this.element, "[aria-label='Filter tags']");
     return key === "/";
   }
+}
 
-  /** @private */
-  listRows() {
-    const matches = matcher(this.state.filter ?? "");
-    const tags = new Map(
-      this.tags.filter((tag) => matches(tag.name)).map((tag) => [tag.name, tag]),
+/** @param {string} run */
+function chooseRun(run) {
+  const { view, tag } = current();
+  const showsSeveralRuns = tag === undefined && view !== undefined && view !== "gallery";
+  if (showsSeveralRuns) go({ run, range: undefined });
+  else visit({ run, attempt: undefined, range: undefined });
+}
+
+/**
+ * @param {Run} run
+ * @returns {Leaf}
+ */
+function runLeaf({ label, logdir, nonfiniteCount, lossCount, heldBack }) {
+  return {
+    path: label,
+    symbol: h("span", { class: "radio" }),
+    label: label === "." ? `. (${logdir.split(/[\\/]/).findLast(Boolean)})` : undefined,
+    nonfinite: nonfiniteCount > 0,
+    damaged: lossCount > 0 || heldBack.length > 0,
+  };
+}
+
+/**
+ * @param {Tag} tag
+ * @returns {Leaf}
+ */
+function tagLeaf({ name, kind, count, nonfinite }) {
+  const details = `${kind}, ${counted(count, "write")}`;
+  return { path: name, symbol: icon(kind), details, nonfinite: nonfinite > 0 };
+}
+
+/** Shows names in their folders. It is one stop for the Tab key, and the arrows move within it. */
+class Tree {
+  /**
+   * @param {string} label
+   * @param {(path: string) => void} choose
+   */
+  constructor(label, choose) {
+    this.label = label;
+    this.choose = choose;
+    /** @type {Leaf[]} */
+    this.leaves = [];
+    /** @type {Row[]} */
+    this.rows = [];
+    /** @type {Map<string, boolean>} These folders were opened or closed on purpose. */
+    this.folds = new Map();
+    /** @type {string | undefined} */
+    this.selected = undefined;
+    this.startsOpen = true;
+    this.cursor = 0;
+    const props = { class: label.toLowerCase(), role: "tree", "aria-label": label };
+    this.scroller = new Scroller({ ...props, onkeydown: (event) => this.onKey(event) }, () =>
+      this.draw(),
     );
-    const bad = new Set(
-      [...tags.values()].flatMap(({ name, nonfinite }) =>
-        nonfinite ? [name, ...foldersOf(name)] : [],
-      ),
-    );
-    const startsOpen = this.state.filter !== undefined || tags.size <= OPEN_UP_TO_TAGS;
-    this.rows = rowsOf([...tags.keys()], (path) => this.folds.get(path) ?? startsOpen).map(
-      (row) => ({
-        ...row,
-        nonfinite: bad.has(row.path),
-        tag: row.open === undefined ? tags.get(row.path) : undefined,
-      }),
-    );
-    this.tree.resize(Math.max(1, this.rows.length), ROW_HEIGHT);
+    this.element = this.scroller.element;
+  }
+
+  /**
+   * @param {Leaf[]} leaves
+   * @param {string | undefined} selected
+   * @param {boolean} startsOpen
+   */
+  update(leaves, selected, startsOpen) {
+    const hasMoved = selected !== this.selected;
+    Object.assign(this, { leaves, selected, startsOpen });
+    if (hasMoved && selected)
+      for (const { index } of selected.matchAll(/\//g))
+        this.folds.set(selected.slice(0, index + 1), true);
+    this.list();
+    const row = this.rows.findIndex(({ path, open }) => open === undefined && path === selected);
+    if (hasMoved && row >= 0) this.scroller.reveal((this.cursor = row));
+    this.draw();
   }
 
   /** @private */
-  drawRows() {
-    const [first, last] = this.tree.range();
-    // Tab lands on one row only, and the arrows move on from there.
-    const reachable =
-      this.cursor >= first && this.cursor < Math.min(last, this.rows.length) ? this.cursor : first;
-    const items = this.rows.slice(first, last).map((row, n) =>
-      h(
-        "button",
-        {
-          class: "entry",
-          role: "treeitem",
-          "data-key": `row ${first + n}`,
-          "aria-level": row.depth + 1,
-          "aria-label": row.path,
-          "aria-expanded": row.tag ? undefined : String(row.open),
-          "aria-selected": String(Boolean(row.tag) && row.path === this.state.tag),
-          tabindex: first + n === reachable ? 0 : -1,
-          title: row.tag
-            ? `${row.path}\n${row.tag.kind}, ${counted(row.tag.count, "write")}`
-            : row.path,
-          style: indent(row.depth),
-          onclick: () => this.activate(first + n),
-          onfocus: () => (this.cursor = first + n),
-        },
-        icon(row.tag?.kind ?? (row.open ? "down" : "right")),
-        h("span", { class: "name" }, row.label),
-        row.nonfinite && !row.open && nonfiniteMark(),
-      ),
+  list() {
+    this.rows = rowsOf(this.leaves, (path) => this.folds.get(path) ?? this.startsOpen);
+    this.scroller.resize(Math.max(1, this.rows.length), ROW_HEIGHT);
+  }
+
+  /** @private */
+  draw() {
+    const [first, last] = this.scroller.range();
+    const rows = this.rows.slice(first, last);
+    const tabStop = this.cursor >= first && this.cursor < first + rows.length ? this.cursor : first;
+    render(
+      this.scroller.rows,
+      rows.map((row, n) => this.describe(row, first + n, first + n === tabStop)),
+      !this.rows.length && h("p", { class: "quiet" }, `No ${this.label.toLowerCase()}.`),
     );
-    replace(this.tree.rows, ...items, !this.rows.length && h("p", { class: "quiet" }, "No tags."));
   }
 
   /**
    * @private
-   * @param {number} index
+   * @param {Row} row
+   * @param {number} number
+   * @param {boolean} isTabStop
    */
-  activate(index) {
-    const row = this.rows[index];
-    if (row.tag) return go({ tag: row.path });
-    this.folds.set(row.path, !row.open);
-    this.listRows();
-    this.drawRows();
+  describe({ path, label, depth, leaves, open }, number, isTabStop) {
+    const leaf = open === undefined ? leaves[0] : undefined;
+    // An open folder leaves the marks to its rows.
+    const marked = open ? [] : leaves;
+    return h(
+      "button",
+      {
+        class: "entry",
+        role: "treeitem",
+        key: path,
+        "aria-level": depth + 1,
+        "aria-label": path,
+        "aria-expanded": leaf ? undefined : String(open),
+        "aria-selected": String(leaf !== undefined && path === this.selected),
+        tabindex: isTabStop ? 0 : -1,
+        title: [path, leaf?.details].filter(Boolean).join("\n"),
+        style: `padding-left: ${12 + 14 * Math.min(depth, 8)}px`,
+        onclick: () => this.activate(number),
+        onfocus: () => (this.cursor = number),
+      },
+      leaf?.symbol ?? icon(open ? "down" : "right"),
+      h("span", { class: "name" }, leaf?.label ?? label),
+      marked.some(({ damaged }) => damaged) &&
+        h("span", { class: "damage", title: "Damaged or missing data" }, icon("warning")),
+      marked.some(({ nonfinite }) => nonfinite) &&
+        h("span", { class: "mark", title: "Has NaN or Inf" }),
+    );
+  }
+
+  /**
+   * @private
+   * @param {number} number
+   */
+  activate(number) {
+    const { path, open } = this.rows[number];
+    if (open === undefined) return this.choose(path);
+    this.folds.set(path, !open);
+    this.list();
+    this.draw();
   }
 
   /**
    * @private
    * @param {KeyboardEvent} event
    */
-  onTreeKey(event) {
+  onKey(event) {
     if (event.shiftKey) return;
     const move = { ArrowUp: -1, ArrowDown: 1, Home: -Infinity, End: Infinity }[event.key];
-    const row = this.rows[this.cursor];
+    const open = this.rows[this.cursor]?.open;
     if (move !== undefined) {
-      const next = clamp(this.cursor + move, 0, this.rows.length - 1);
-      this.tree.reveal(next);
-      this.drawRows();
-      focusKey(this.tree.rows, `row ${next}`);
-    } else if (row && !row.tag && event.key === (row.open ? "ArrowLeft" : "ArrowRight")) {
+      this.cursor = clamp(this.cursor + move, 0, this.rows.length - 1);
+      this.scroller.reveal(this.cursor);
+      this.draw();
+      focusOn(this.element, "[tabindex='0']");
+    } else if (open !== undefined && event.key === (open ? "ArrowLeft" : "ArrowRight")) {
       this.activate(this.cursor);
     } else return;
     event.preventDefault();
   }
+}
+
+/**
+ * Returns the rows of the leaves below `prefix`, with those of each open folder after it.
+ * @param {Leaf[]} leaves
+ * @param {(folder: string) => boolean} isOpen
+ * @returns {Row[]}
+ */
+function rowsOf(leaves, isOpen, prefix = "", depth = 0) {
+  /** @type {Map<string, Leaf[]>} The key is the next part of the path, with its slash. */
+  const groups = new Map();
+  for (const leaf of leaves) {
+    const end = leaf.path.indexOf("/", prefix.length) + 1 || undefined;
+    const part = leaf.path.slice(prefix.length, end);
+    if (!groups.has(part)) groups.set(part, []);
+    groups.get(part)?.push(leaf);
+  }
+  return [...groups]
+    .sort(([a], [b]) => compareNames(a, b))
+    .flatMap(([part, inside]) => {
+      // A folder that holds one leaf would only add a click.
+      if (inside.length === 1) {
+        const [{ path }] = inside;
+        return { path, label: path.slice(prefix.length), depth, leaves: inside };
+      }
+      const path = prefix + part;
+      const folder = { path, label: part.slice(0, -1), depth, leaves: inside, open: isOpen(path) };
+      return [folder, ...(folder.open ? rowsOf(inside, isOpen, path, depth + 1) : [])];
+    });
 }

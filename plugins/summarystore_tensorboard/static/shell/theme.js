@@ -2,26 +2,20 @@
 
 import { host } from "../lib/state.js";
 
-/** @type {(() => void)[]} */
-const listeners = [];
-
-export function followHostTheme() {
+/** @param {() => void} onChange It is called when the theme has changed. */
+export function followHostTheme(onChange) {
   const apply = () => {
     const dark = host.document.body.classList.contains("dark-mode");
     if (dark === document.documentElement.classList.contains("dark")) return;
     document.documentElement.classList.toggle("dark", dark);
-    for (const listener of listeners) listener();
+    onChange();
   };
   new MutationObserver(apply).observe(host.document.body, { attributeFilter: ["class"] });
   apply();
   borrowFonts();
 }
 
-/** @param {() => void} listener */
-export function onThemeChange(listener) {
-  listeners.push(listener);
-}
-
+/** Copies TensorBoard's font rules, with their addresses made relative to the frame. */
 function borrowFonts() {
   const rules = [...host.document.querySelectorAll("style")].flatMap((style) => [
     ...(style.sheet?.cssRules ?? []),

@@ -1,7 +1,8 @@
 /** The menus and sliders above a tensor. */
 
-import { comparisonControls, comparisonInputs } from "../lib/comparison.js";
-import { h, replaceIfChanged, select, setField } from "../lib/dom.js";
+import { comparisonControls } from "../lib/comparison.js";
+import { select } from "../lib/controls.js";
+import { h, make, render } from "../lib/dom.js";
 import { change, current, parseNumbers } from "../lib/state.js";
 import { PANELS_A_PAGE, axisNames } from "./arrangement.js";
 
@@ -17,9 +18,9 @@ export const PARTS = [
 
 export class Controls {
   constructor() {
-    this.menus = h("div", { class: "fields" });
-    this.sliders = h("div", { class: "fields sliders" });
-    this.element = h("div", { class: "toolbar" }, this.menus, this.sliders);
+    this.menus = make("div", { class: "fields" });
+    this.sliders = make("div", { class: "fields sliders" });
+    this.element = make("div", { class: "toolbar" }, this.menus, this.sliders);
   }
 
   /**
@@ -32,18 +33,16 @@ export class Controls {
     const names = axisNames(summary).map((name, axis) => name ?? `axis ${axis}`);
     const complex = summary.dtype.includes("complex");
     const { part = "abs" } = scene.state;
-    replaceIfChanged(
+    render(
       this.menus,
-      [shape, axes, names, complex, part, comparisonInputs(scene)],
-      () => [
-        shape.length >= 2 && axisMenu("Rows", 1, arrangement, names),
-        shape.length >= 2 && axisMenu("Columns", 2, arrangement, names),
-        shape.length >= 3 && axisMenu("Panels", 0, arrangement, names),
-        complex && select("Draw", PARTS, part, (part) => change({ part })),
-        ...comparisonControls(scene, summary, "Subtract"),
-      ],
+      shape.length >= 2 && axisMenu("Rows", 1, arrangement, names),
+      shape.length >= 2 && axisMenu("Columns", 2, arrangement, names),
+      shape.length >= 3 && axisMenu("Panels", 0, arrangement, names),
+      complex && select("Draw", PARTS, part, (part) => change({ part })),
+      ...comparisonControls(scene, summary, "Subtract"),
     );
-    replaceIfChanged(this.sliders, [shape, axes, names], () =>
+    render(
+      this.sliders,
       shape.map((size, axis) => {
         const stride = axis === axes[0] ? PANELS_A_PAGE : 1;
         return (
@@ -56,8 +55,7 @@ export class Controls {
     for (const input of this.sliders.querySelectorAll("input")) {
       const axis = Number(input.dataset.axis);
       const value = String(axis === axes[0] ? arrangement.firstPanel : arrangement.at[axis]);
-      if (input.type === "range") input.value = value;
-      else setField(input, value);
+      if (input.type === "range" || input !== document.activeElement) input.value = value;
     }
   }
 }

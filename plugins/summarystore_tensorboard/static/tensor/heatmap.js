@@ -2,10 +2,10 @@
 
 import { explain, get, serially } from "../lib/api.js";
 import { Camera, arrowOf } from "../lib/camera.js";
-import { h, onResize, prepareCanvas } from "../lib/dom.js";
+import { make, onResize, prepareCanvas } from "../lib/dom.js";
 import { bracketed, clamp } from "../lib/format.js";
+import { hideTooltip, showTooltip } from "../lib/popups.js";
 import { change, current, parseNumbers, remember } from "../lib/state.js";
-import { hideTooltip, showTooltip } from "../lib/tooltip.js";
 import { Layout, blockFor } from "./layout.js";
 import { paint, showsNumbers, showsRings } from "./painting.js";
 import { Patch } from "./patch.js";
@@ -30,9 +30,9 @@ export class Heatmap {
     this.shown = undefined;
     /** @type {PointerEvent | null} */
     this.pointer = null;
-    this.canvas = h("canvas", { class: "layer" });
+    this.canvas = make("canvas", { class: "layer" });
     const label = "Heatmap. Plus and minus zoom; Shift and an arrow key moves the marked cell.";
-    this.element = h(
+    this.element = make(
       "div",
       { class: "viewport heatmap", tabindex: 0, role: "img", "aria-label": label },
       this.canvas,

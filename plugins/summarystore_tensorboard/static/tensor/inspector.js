@@ -2,19 +2,19 @@
 
 import { BarChart } from "../charts/bars.js";
 import { HistoryChart } from "../charts/history.js";
-import { h, replace } from "../lib/dom.js";
+import { h, make, render } from "../lib/dom.js";
 import { short } from "../lib/format.js";
 
 export class Inspector {
   constructor() {
-    this.title = h("h2");
-    this.table = h("dl", { "aria-label": "Statistics" });
-    this.sampled = h("p", { class: "quiet" });
+    this.title = make("h2");
+    this.table = make("dl", { "aria-label": "Statistics" });
+    this.sampled = make("p", { class: "quiet" });
     this.histogram = new BarChart();
     this.history = new HistoryChart(128);
-    this.historyTitle = h("h2");
-    this.overSteps = h("div", {}, this.historyTitle, this.history.element);
-    this.element = h(
+    this.historyTitle = make("h2");
+    this.overSteps = make("div", {}, this.historyTitle, this.history.element);
+    this.element = make(
       "aside",
       { class: "inspector" },
       this.title,
@@ -44,8 +44,8 @@ export class Inspector {
       ["Inf", infCount.toLocaleString("en"), infCount > 0],
     ];
     if (lostCount) rows.push(["lost", lostCount.toLocaleString("en"), true]);
-    replace(this.title, title);
-    replace(
+    render(this.title, title);
+    render(
       this.table,
       ...rows.flatMap(([name, value, bad]) => [
         h("dt", {}, name),
@@ -57,7 +57,7 @@ export class Inspector {
       low * (1 - n / counts.length) + high * (n / counts.length);
     this.histogram.update(counts.map((count, n) => ({ left: edge(n), right: edge(n + 1), count })));
     const margin = (high - low) * 1e-9;
-    replace(
+    render(
       this.sampled,
       finite?.sampled
         ? `The bars are from a sample of ${finite.sampled.toLocaleString("en")}. `
@@ -71,7 +71,7 @@ export class Inspector {
   /** @param {Scene} scene */
   async showHistory(scene) {
     const complex = scene.summary?.dtype.includes("complex");
-    replace(this.historyTitle, `${complex ? "Magnitude of the whole" : "Whole"} array over steps`);
+    render(this.historyTitle, `${complex ? "Magnitude of the whole" : "Whole"} array over steps`);
     this.overSteps.hidden = !scene.summary?.stats;
     if (scene.summary?.stats) await this.history.update(scene);
   }

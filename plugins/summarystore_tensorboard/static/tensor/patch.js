@@ -2,7 +2,7 @@
 
 import { get, getWindow } from "../lib/api.js";
 import { markOf } from "../lib/colours.js";
-import { h } from "../lib/dom.js";
+import { make } from "../lib/dom.js";
 import { fitted, short } from "../lib/format.js";
 
 const MAX_STRINGS = 2 ** 14;
@@ -188,7 +188,7 @@ export class Patch {
     const image = new ImageData(this.columns, this.rows);
     const stripe = Math.ceil(Math.max(this.rows, this.columns) / 100);
     return Array.from({ length: this.panels }, (_, n) => {
-      const canvas = h("canvas", { width: this.columns, height: this.rows });
+      const canvas = make("canvas", { width: this.columns, height: this.rows });
       scale.paint(this.cells.subarray(n * size, (n + 1) * size), image);
       for (let at = 0; this.holes && at < size; at++) {
         if (!this.holes[n * size + at] || !Number.isFinite(this.cells[n * size + at])) continue;

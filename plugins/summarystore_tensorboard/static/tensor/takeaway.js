@@ -3,7 +3,7 @@
 import { urlOf } from "../lib/api.js";
 import { fileName } from "../lib/downloads.js";
 import { bracketed } from "../lib/format.js";
-import { summaryLine, takeawayOf } from "../lib/snippets.js";
+import { summaryPython, summaryTakeaway } from "../lib/selection.js";
 
 /**
  * @param {Scene} scene
@@ -19,7 +19,7 @@ export function sliceTakeaway(scene, params, index, other, damaged) {
   /** @param {Summary} each */
   const read = (each) => {
     const place = index ? `np.s_${bracketed([...item, ...index])}` : item.join();
-    const line = `${summaryLine(scene.runs, each)}.${damaged ? `read_intact(${place})[0]` : `read(${place})`}`;
+    const line = `${summaryPython(scene.runs, each)}.${damaged ? `read_intact(${place})[0]` : `read(${place})`}`;
     // numpy would subtract in the arrays' own dtype, which may wrap or round.
     return !other || other.dtype === each.dtype ? line : `${line}.astype("${other.dtype}")`;
   };
@@ -39,7 +39,7 @@ export function sliceTakeaway(scene, params, index, other, damaged) {
     return { label, url: url({ holes: undefined }), instead };
   };
   return {
-    ...takeawayOf(scene),
+    ...summaryTakeaway(scene),
     downloads: [...(index ? [download("slice", index)] : []), download("array", null)],
     python: other ? `${read(summary)} - ${read(other.summary)}` : read(summary),
   };

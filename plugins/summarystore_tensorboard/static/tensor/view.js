@@ -3,10 +3,10 @@
 import { get, refer } from "../lib/api.js";
 import { Scale } from "../lib/colours.js";
 import { counterpartOf, distinguish } from "../lib/comparison.js";
-import { h, replace, replaceIfChanged, select } from "../lib/dom.js";
+import { rampKey, select, swatchKey } from "../lib/controls.js";
+import { h, make, render } from "../lib/dom.js";
 import { bracketed, short } from "../lib/format.js";
-import { rampKey, swatchKey } from "../lib/legend.js";
-import { takeawayOf } from "../lib/snippets.js";
+import { summaryTakeaway } from "../lib/selection.js";
 import { change, parseNumbers } from "../lib/state.js";
 import { Arrangement, axisNames } from "./arrangement.js";
 import { Controls, PARTS } from "./controls.js";
@@ -24,15 +24,15 @@ export default class TensorView {
     this.stepIndex = Infinity;
     this.scale = new Scale(-1, 1, true);
     this.controls = new Controls();
-    this.readout = h("output", { class: "mono readout", "aria-label": "Marked cell" });
+    this.readout = make("output", { class: "mono readout", "aria-label": "Marked cell" });
     this.heatmap = new Heatmap((message) =>
-      replace(this.readout, h("span", { class: "bad" }, message)),
+      render(this.readout, h("span", { class: "bad" }, message)),
     );
-    this.message = h("p", { class: "failure", hidden: true });
+    this.message = make("p", { class: "failure", hidden: true });
     this.inspector = new Inspector();
-    this.colourBar = h("span", { class: "fields" });
-    this.marks = h("span", { class: "fields" });
-    this.scaleMenu = h("span");
+    this.colourBar = make("span", { class: "fields" });
+    this.marks = make("span", { class: "fields" });
+    this.scaleMenu = make("span");
     const legend = h(
       "div",
       { class: "toolbar legend" },
@@ -43,7 +43,7 @@ export default class TensorView {
       this.heatmap.camera.buttons(),
     );
     const picture = h("div", { class: "layers" }, this.heatmap.element, this.readout, this.message);
-    this.element = h(
+    this.element = make(
       "div",
       { class: "tensor" },
       h("div", { class: "picture" }, this.controls.element, picture, legend),
@@ -66,10 +66,10 @@ export default class TensorView {
     } catch (error) {
       // The controls stay within reach, as another slice or comparison may well work.
       this.heatmap.clear();
-      replace(this.readout);
-      replace(this.message, /** @type {Error} */ (error).message);
+      render(this.readout);
+      render(this.message, /** @type {Error} */ (error).message);
       this.message.hidden = false;
-      return takeawayOf(scene);
+      return summaryTakeaway(scene);
     } finally {
       this.element.classList.toggle("failed", !this.message.hidden);
     }
@@ -116,7 +116,7 @@ export default class TensorView {
       baseline && ` minus ${distinguish(baseline, summary)}`,
       complex && `: ${partName}`,
     ];
-    replace(this.readout, cell && `${bracketed(cell)} = ${values[0]}`);
+    render(this.readout, cell && `${bracketed(cell)} = ${values[0]}`);
     this.inspector.showSlice(subject.filter(Boolean).join(""), facts);
     this.showLegend(facts, scale, complex ? partName : "", state.scale);
     if (facts.size >= PREPARE_FROM_VALUES && !baseline) this.prepareNext(scene, source);
@@ -134,17 +134,16 @@ export default class TensorView {
     this.scale = scale;
     const low = `${finite && finite.min < scale.low ? "≤ " : ""}${short(scale.low)}`;
     const high = `${finite && finite.max > scale.high ? "≥ " : ""}${short(scale.high)}`;
-    replace(this.colourBar, rampKey(scale, low, `${high} ${part}`.trim()));
+    render(this.colourBar, rampKey(scale, low, `${high} ${part}`.trim()));
     const find = {
       title: "Go to the next NaN or Inf (n)",
       onclick: () => this.heatmap.findNonfinite(),
     };
-    replace(
+    render(
       this.marks,
       nanCount > 0 && swatchKey("nan", "NaN"),
       ...(infCount ? [swatchKey("positive", "Inf"), swatchKey("negative", "-Inf")] : []),
-      nanCount + infCount > 0 &&
-        h("button", { class: "link", "data-key": "find", ...find }, "Find"),
+      nanCount + infCount > 0 && h("button", { class: "link", key: "find", ...find }, "Find"),
       lostCount > 0 && swatchKey("lost", "lost"),
     );
     const held = parseNumbers(mode, 3) !== null;
@@ -155,12 +154,13 @@ export default class TensorView {
       ["span", "min to max"],
       ["hold", "hold as now"],
     ];
-    replaceIfChanged(this.scaleMenu, mode, () => [
+    render(
+      this.scaleMenu,
       select("Colours", options, held ? "hold" : mode, (chosen) => {
         const now = [this.scale.low, this.scale.high, Number(mode !== "span")].join();
         change({ scale: chosen === "hold" ? now : chosen || undefined });
       }),
-    ]);
+    );
   }
 
   /**

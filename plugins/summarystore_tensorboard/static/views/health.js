@@ -3,7 +3,8 @@
 import { explain, get, serially } from "../lib/api.js";
 import { onZoomKey, zoomButtons } from "../lib/camera.js";
 import { MARKS, Scale, themed } from "../lib/colours.js";
-import { h, prepareCanvas, replace } from "../lib/dom.js";
+import { icon, rampKey, swatchKey } from "../lib/controls.js";
+import { h, make, prepareCanvas, render } from "../lib/dom.js";
 import {
   DAMAGED,
   INF,
@@ -14,14 +15,11 @@ import {
   matcher,
   short,
 } from "../lib/format.js";
-import { icon } from "../lib/icons.js";
-import { rampKey, swatchKey } from "../lib/legend.js";
+import { hideTooltip, showTooltip } from "../lib/popups.js";
 import { Scroller } from "../lib/scroller.js";
-import { extractCommand, listLiteral, literal, readerLine } from "../lib/snippets.js";
 import { current, go } from "../lib/state.js";
 import { Ruler, shownSteps, zoomSteps } from "../lib/step_range.js";
 import { columnOf } from "../lib/steps.js";
-import { hideTooltip, showTooltip } from "../lib/tooltip.js";
 
 const ROW_HEIGHT = 26;
 // The same number as in plugin.py, which has the first request ready.
@@ -43,13 +41,13 @@ export default class HealthView {
     this.fill = serially(() => this.fillRows());
     this.scroller = new Scroller({ role: "table", "aria-label": "Health of each tag" }, () =>
       this.fill().catch((error) =>
-        replace(this.scroller.rows, h("p", { class: "quiet" }, explain(error))),
+        render(this.scroller.rows, h("p", { class: "quiet" }, explain(error))),
       ),
     );
     const titles = ["Tag, in execution order", "Type and shape", "Magnitude"].map((title) =>
       h("span", {}, title),
     );
-    this.element = h(
+    this.element = make(
       "div",
       { class: "health" },
       h("div", { class: "health-row health-titles" }, ...titles, this.ruler.element),
@@ -72,24 +70,12 @@ export default class HealthView {
     this.scroller.resize(this.tags.length, ROW_HEIGHT);
     await this.fill();
     if (!this.tags.length) return {};
-    const { run, state, current } = scene;
-    const names = state.filter === undefined ? [] : this.tags.map(({ name }) => name);
-    const range = shownSteps(scene)?.map((step, n) => BigInt(step) + BigInt(n));
-    const choice = [
-      `run=${literal(run.name)}`,
-      names.length && `tag=${listLiteral(names)}`,
-      range && `steps=range(${range.join(", ")})`,
-      current === "" && "current=True",
-    ];
+    const names = scene.state.filter === undefined ? undefined : this.tags.map(({ name }) => name);
+    const selection = scene.selection.with({ tags: names, steps: shownSteps(scene) });
     const watched = this.tags.some((tag) => tag.watched);
-    if (watched && !names.length)
-      choice[1] = `tag=${readerLine(run, `.tags(${literal(run.name)})`)}`;
     return {
-      python: readerLine(
-        run,
-        `.${watched ? "statistics" : "summaries"}(${choice.filter(Boolean).join(", ")})`,
-      ),
-      command: extractCommand(run, names, range?.join(":"), { current: current === "" }),
+      python: selection.python(watched ? "statistics" : "summaries"),
+      command: selection.extract(),
     };
   }
 
@@ -116,16 +102,21 @@ export default class HealthView {
     const requests = [];
     for (let start = firstPage; start < last; start += ROWS_A_REQUEST) {
       const names = tags.slice(start, start + ROWS_A_REQUEST).map((tag) => tag.name);
-      const params = { run: scene.run.label, tags: JSON.stringify(names), current: scene.current };
+      const params = { ...scene.selection.params(), tags: JSON.stringify(names) };
+      const [from, to] = shownSteps(scene) ?? [];
       requests.push(
         Promise.all([
-          get("health", { ...params, ...this.ruler.params(scene), peak: "" }, scene.run.version),
+          get(
+            "health",
+            { ...params, from, to, ...this.ruler.params(), peak: "" },
+            scene.run.version,
+          ),
           get("latest", { ...params, step: scene.step }, scene.run.version),
         ]),
       );
     }
     const pages = await Promise.all(requests);
-    if (!pages.length) return replace(this.scroller.rows);
+    if (!pages.length) return render(this.scroller.rows);
     const [[health]] = pages;
     const [width, here] = [this.ruler.columnWidth(health), columnOf(health, scene.step)];
     const palette = ["faint", "text", "warning"].map(themed);
@@ -146,10 +137,7 @@ export default class HealthView {
       `${here * width - 1}px 0 / ${here < 0 ? 0 : width + 1}px`,
     );
     this.ruler.draw(scene, health);
-    const { children } = this.scroller.rows;
-    if (rows.length !== children.length || rows.some(([, row], n) => row !== children[n])) {
-      replace(this.scroller.rows, ...this.rows.values());
-    }
+    render(this.scroller.rows, [...this.rows.values()]);
   }
 
   /**
@@ -160,7 +148,7 @@ export default class HealthView {
    * @param {string[]} palette
    */
   strip(cells, width, [faint, ink, warning]) {
-    const canvas = h("canvas", {
+    const canvas = make("canvas", {
       style: `width: ${width * cells.length}px; height: ${ROW_HEIGHT}px`,
     });
     const context = prepareCanvas(canvas, width * cells.length, ROW_HEIGHT);
@@ -198,10 +186,9 @@ export default class HealthView {
 
   /** @private */
   legend() {
-    const ramp = rampKey(this.magnitudes, `1e-${DECADES}`, `1e${DECADES}`);
-    ramp.title = "The largest absolute value among a column's steps and layers";
+    const title = "The largest absolute value among a column's steps and layers";
     return [
-      ramp,
+      rampKey(this.magnitudes, `1e-${DECADES}`, `1e${DECADES}`, title),
       swatchKey("nan barred", "NaN"),
       swatchKey("positive barred", "Inf"),
       swatchKey("repeated", "repeated"),
@@ -247,11 +234,11 @@ function pointAt(strip, tag, health, cells, width) {
 function rowOf(tag, strip) {
   const open = h(
     "button",
-    { class: "name", "data-key": tag.name, title: tag.name, onclick: () => go({ tag: tag.name }) },
+    { class: "name", key: tag.name, title: tag.name, onclick: () => go({ tag: tag.name }) },
     icon(tag.layered ? "statistics" : tag.kind),
     h("span", {}, h("bdi", {}, tag.name)),
   );
-  return h(
+  return make(
     "div",
     { class: "health-row", role: "row" },
     h("span", { role: "rowheader" }, open),
@@ -272,7 +259,7 @@ function showLatest(row, tag, { shape, dtype, cell }) {
   const bad = cell && (cell.flags & NAN ? "NaN" : cell.flags & INF ? "Inf" : "");
   const magnitude = cell ? magnitudeOf(cell) : undefined;
   typeCell.setAttribute("title", type);
-  replace(typeCell, type);
-  replace(magnitudeCell, bad || (magnitude !== undefined && short(magnitude)));
+  render(typeCell, type);
+  render(magnitudeCell, bad || (magnitude !== undefined && short(magnitude)));
   magnitudeCell.classList.toggle("bad", Boolean(bad));
 }

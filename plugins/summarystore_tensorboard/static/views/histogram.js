@@ -3,10 +3,10 @@
 import { BarChart } from "../charts/bars.js";
 import { HistoryChart } from "../charts/history.js";
 import { readArray, refer, urlOf } from "../lib/api.js";
-import { h, replace } from "../lib/dom.js";
+import { h, make, render } from "../lib/dom.js";
 import { fileName } from "../lib/downloads.js";
 import { clamp, counted } from "../lib/format.js";
-import { takeawayOf } from "../lib/snippets.js";
+import { summaryTakeaway } from "../lib/selection.js";
 import { change } from "../lib/state.js";
 
 // A sliver of a bucket would be too thin to see, and so dense that it flattened the rest.
@@ -17,24 +17,24 @@ const MAX_BARS = 100;
 /** @implements {View} */
 export default class HistogramView {
   constructor() {
-    this.total = h("output", { "aria-label": "Counts" });
-    this.item = h("input", {
+    this.total = make("output", { "aria-label": "Counts" });
+    this.item = make("input", {
       type: "number",
       class: "number",
       min: 0,
       oninput: ({ target }) => change({ item: target.value }),
     });
-    this.itemField = h("label", { class: "field" }, h("span", {}, "Item"), this.item);
+    this.itemField = make("label", { class: "field" }, h("span", {}, "Item"), this.item);
     this.bars = new BarChart();
     this.history = new HistoryChart(256);
-    this.overSteps = h(
+    this.overSteps = make(
       "div",
       { class: "over-steps" },
       h("h2", {}, "Over steps"),
       this.history.element,
     );
     const top = h("div", { class: "field" }, this.itemField, this.total);
-    this.element = h("div", { class: "plain" }, top, this.bars.element, this.overSteps);
+    this.element = make("div", { class: "plain" }, top, this.bars.element, this.overSteps);
   }
 
   /** @param {Scene} scene */
@@ -59,7 +59,7 @@ export default class HistogramView {
     const bars = equal ? filled : joinSlivers(filled);
     this.bars.update(bars, equal ? "count" : "density");
     const total = buckets.reduce((sum, { count }) => sum + (count > 0 ? count : 0), 0);
-    replace(
+    render(
       this.total,
       `${counted(total, "value")} in ${counted(buckets.length, "bucket")}`,
       bars.length < filled.length && ", the narrowest of them joined",
@@ -74,7 +74,7 @@ export default class HistogramView {
     const download = fileName(summary, ".csv", batch && String(item));
     const url = urlOf("content", { ...refer(summary), item, download });
     return {
-      ...takeawayOf(scene, batch ? String(item) : ""),
+      ...summaryTakeaway(scene, item),
       downloads: [{ label: "buckets", url }],
     };
   }

@@ -1,14 +1,14 @@
 /** Hyperparameters as a table, beside those of the other runs. */
 
 import { get, refer, urlOf } from "../lib/api.js";
-import { h, replace } from "../lib/dom.js";
+import { h, make, render } from "../lib/dom.js";
 import { fileName } from "../lib/downloads.js";
-import { takeawayOf } from "../lib/snippets.js";
+import { summaryTakeaway } from "../lib/selection.js";
 
 /** @implements {View} */
 export default class HparamsView {
   constructor() {
-    this.element = h("div", { class: "sheet" });
+    this.element = make("div", { class: "sheet" });
   }
 
   /** @param {Scene} scene */
@@ -38,8 +38,8 @@ export default class HparamsView {
       h("td"),
       ...columns.map(({ label }) => h("th", { scope: "col" }, label)),
     );
-    replace(this.element, h("table", { class: "hparams" }, titles, ...rows));
+    render(this.element, h("table", { class: "hparams" }, titles, ...rows));
     const url = urlOf("content", { ...refer(summary), download: fileName(summary, ".json") });
-    return { ...takeawayOf(scene), downloads: [{ label: "file", url }] };
+    return { ...summaryTakeaway(scene), downloads: [{ label: "file", url }] };
   }
 }

@@ -5,14 +5,13 @@ import { LineChart } from "../charts/lines.js";
 import { explain, get, serially } from "../lib/api.js";
 import { onZoomKey, zoomButtons } from "../lib/camera.js";
 import { MARKS, Scale, themed } from "../lib/colours.js";
-import { h, onResize, prepareCanvas, replace, replaceIfChanged, select } from "../lib/dom.js";
+import { rampKey, select, spacer, swatchKey } from "../lib/controls.js";
+import { h, make, onResize, prepareCanvas, render } from "../lib/dom.js";
 import { INF, NAN, describeFlags, roundStride, short } from "../lib/format.js";
-import { rampKey, swatchKey } from "../lib/legend.js";
-import { extractCommand, literal, readerLine } from "../lib/snippets.js";
+import { hideTooltip, showTooltip } from "../lib/popups.js";
 import { change } from "../lib/state.js";
 import { Ruler, shownSteps, zoomSteps } from "../lib/step_range.js";
 import { columnOf } from "../lib/steps.js";
-import { hideTooltip, showTooltip } from "../lib/tooltip.js";
 
 const MAX_BAND_PIXELS = 28;
 const MAP_SHARE = 0.42;
@@ -37,19 +36,18 @@ export default class LayersView {
   constructor() {
     /** @type {Scene | undefined} */
     this.scene = undefined;
-    this.menu = h("span");
-    this.figures = h("output", { class: "mono", "aria-label": "Statistics" });
+    this.menu = make("span");
+    this.figures = make("output", { class: "mono", "aria-label": "Statistics" });
     this.ruler = new Ruler();
-    this.labels = h("div", { class: "band-labels" });
-    this.canvas = h("canvas", {
+    this.labels = make("div", { class: "band-labels" });
+    this.canvas = make("canvas", {
       role: "img",
       "aria-label": "Layers by step",
       onpointerleave: hideTooltip,
     });
-    this.legend = h("span", { class: "fields" });
+    this.legend = make("span", { class: "fields" });
     this.curves = new LineChart();
-    const spacer = () => h("span", { class: "spacer" });
-    this.element = h(
+    this.element = make(
       "div",
       { class: "layer-view" },
       h("div", { class: "toolbar" }, this.menu, spacer(), this.figures),
@@ -65,7 +63,7 @@ export default class LayersView {
     );
     this.fill = serially(() => this.draw());
     onResize(this.element, () =>
-      this.fill().catch((error) => replace(this.figures, explain(error))),
+      this.fill().catch((error) => render(this.figures, explain(error))),
     );
   }
 
@@ -73,18 +71,8 @@ export default class LayersView {
   async update(scene) {
     this.scene = scene;
     await this.fill();
-    const { run, current } = scene;
-    const { tag } = /** @type {Summary} */ (scene.summary);
-    const range = shownSteps(scene)?.map((step, n) => BigInt(step) + BigInt(n));
-    const options = [
-      range && `, steps=range(${range.join(", ")})`,
-      current === "" && ", current=True",
-    ];
-    const call = `${literal(tag)}, run=${literal(run.name)}${options.filter(Boolean).join("")}`;
-    return {
-      python: readerLine(run, `.statistics(${call})`),
-      command: extractCommand(run, [tag], range?.join(":"), { current: current === "" }),
-    };
+    const selection = scene.selection.with({ steps: shownSteps(scene) });
+    return { python: selection.python("statistics"), command: selection.extract() };
   }
 
   /** @param {KeyboardEvent} event */
@@ -106,10 +94,15 @@ export default class LayersView {
     if (!scene?.summary) return;
     const { state, summary } = scene;
     const [measure, name] = MEASURES.find(([key]) => key === state.measure) ?? MEASURES[0];
-    replaceIfChanged(this.menu, measure, () => [
+    render(
+      this.menu,
       select("Measure", MEASURES, measure, (measure) => change({ measure })),
-    ]);
-    const params = { ...this.ruler.params(scene), tag: summary.tag, measure };
+    );
+    const params = {
+      ...scene.selection.with({ steps: shownSteps(scene) }).params(),
+      ...this.ruler.params(),
+      measure,
+    };
     /** @type {LayerMap} */
     const map = await get("layers", params, scene.tag?.stamp);
     const place = map.layers.indexOf(summary.layer ?? "");
@@ -117,7 +110,7 @@ export default class LayersView {
     const colours = coloursFor(map, measure);
     this.paint(scene, map, colours.of, chosen, name);
     const pooled = map.layers.length > map.bands.length || map.first.join() !== map.last.join();
-    replace(
+    render(
       this.legend,
       colours.key,
       swatchKey("nan", "NaN"),
@@ -129,7 +122,7 @@ export default class LayersView {
           "A cell, and a point, is the most extreme of those it covers.",
         ),
     );
-    replace(this.figures, describeStats(summary));
+    render(this.figures, describeStats(summary));
     const lines = map.bands.map((band) => lineOf(band, band === chosen));
     // The chosen layer's curve goes on top.
     lines.sort((a, b) => Number(a.look === "") - Number(b.look === ""));
@@ -183,7 +176,7 @@ export default class LayersView {
     Object.assign(context, { strokeStyle: themed("text"), lineWidth: 2 });
     if (chosen && here >= 0) context.strokeRect(...box(bands.indexOf(chosen), here));
     const every = roundStride(Math.max(1, LABEL_PIXELS / height));
-    replace(
+    render(
       this.labels,
       ...bands.map(
         ({ first }, row) =>
@@ -232,7 +225,7 @@ function isMagnitude(measure) {
  * Logarithmic for magnitudes, and about zero for what has a sign. A colour of "" means none.
  * @param {LayerMap} map
  * @param {string} measure
- * @returns {{of: (value: number) => string, key: HTMLElement}}
+ * @returns {{of: (value: number) => string, key: Description}}
  */
 function coloursFor({ bands }, measure) {
   const logarithmic = isMagnitude(measure);

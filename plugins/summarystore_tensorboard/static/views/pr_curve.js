@@ -3,11 +3,11 @@
 import { linearAxis } from "../charts/axes.js";
 import { Chart } from "../charts/chart.js";
 import { refer, urlOf } from "../lib/api.js";
-import { h, svg } from "../lib/dom.js";
+import { h, make } from "../lib/dom.js";
 import { fileName } from "../lib/downloads.js";
 import { short } from "../lib/format.js";
-import { takeawayOf } from "../lib/snippets.js";
-import { showTooltip } from "../lib/tooltip.js";
+import { showTooltip } from "../lib/popups.js";
+import { summaryTakeaway } from "../lib/selection.js";
 
 /** @implements {View} */
 export default class PrCurveView {
@@ -15,7 +15,7 @@ export default class PrCurveView {
   constructor({ read }) {
     this.read = read;
     this.chart = new Chart("Precision against recall");
-    this.element = h("div", { class: "plain" }, this.chart.element);
+    this.element = make("div", { class: "plain" }, this.chart.element);
   }
 
   /** @param {Scene} scene */
@@ -50,17 +50,17 @@ export default class PrCurveView {
       linearAxis(0, 1),
       linearAxis(0, 1),
       ({ x, y }) => [
-        svg("polyline", {
+        h("polyline", {
           class: "line",
           points: points.map((p) => `${x(p.recall)},${y(p.precision)}`).join(" "),
         }),
         ...points.map((p) =>
-          svg("circle", { class: "dot", cx: x(p.recall), cy: y(p.precision), r: 2 }),
+          h("circle", { class: "dot", cx: x(p.recall), cy: y(p.precision), r: 2 }),
         ),
       ],
       ["recall", "precision"],
     );
     const url = urlOf("content", { ...refer(summary), download: fileName(summary, ".csv") });
-    return { ...takeawayOf(scene), downloads: [{ label: "curve", url }] };
+    return { ...summaryTakeaway(scene), downloads: [{ label: "curve", url }] };
   }
 }

@@ -1,166 +1,382 @@
-/** All runs' settings and results in one table, under the curves of those that are ticked. */
+/**
+ * Compares the runs: a table of their results and settings, under the curves of those that are ticked.
+ *
+ * The command prints the table, and the Python line gives the curves.
+ */
 
-import { LineChart } from "../charts/lines.js";
-import { explain, get } from "../lib/api.js";
+import { LineChart, loadCurves } from "../charts/lines.js";
+import { get } from "../lib/api.js";
 import { lineColour } from "../lib/colours.js";
-import { loadCurves } from "../lib/curves.js";
-import { h, replace, replaceIfChanged, select } from "../lib/dom.js";
-import { atLayer, matcher } from "../lib/format.js";
-import { listLiteral, literal, option, quoted, readerLine, unglobbed } from "../lib/snippets.js";
+import {
+  chip,
+  iconButton,
+  linkButton,
+  menu,
+  select,
+  sortingTitle,
+  spacer,
+} from "../lib/controls.js";
+import { h, make, render } from "../lib/dom.js";
+import { compareNames, counted, fitted, matcher, numberOf } from "../lib/format.js";
+import { LogSelection, literal } from "../lib/selection.js";
 import { change, go, parseStrings } from "../lib/state.js";
-import { RunTable, parseMetric } from "./run_table.js";
 
 const USUAL_PICKS = 8;
+const REDUCTIONS = ["last", "min", "max"];
+const RESULT_CHARACTERS = 10;
+
+/** @typedef {{name: string, reduction: string}} Metric A column of results. */
 
 /** @implements {View} */
 export default class RunsView {
   constructor() {
-    this.menus = h("span", { class: "fields" });
-    this.difference = h("span", { class: "fields" });
     this.chart = new LineChart();
-    this.table = new RunTable();
-    this.element = h(
-      "div",
-      { class: "run-view" },
-      h("div", { class: "toolbar" }, this.menus, h("span", { class: "spacer" }), this.difference),
-      this.chart.element,
-      this.table.element,
-    );
+    this.element = make("div", { class: "run-view" });
   }
 
   /** @param {Scene} scene */
-  async update({ state, runs, run }) {
+  async update({ state, runs }) {
+    const matches = matcher(state.runs);
+    const listed = runs.filter(({ label }) => matches(label));
+    const selection = new LogSelection({ runs: listed, current: state.abandoned === undefined });
     const chosen = parseStrings(state.metrics)?.map(parseMetric);
-    const params = { metrics: chosen && JSON.stringify(chosen.map(({ name }) => name)) };
+    const params = {
+      runs:
+        listed.length < runs.length ? JSON.stringify(listed.map(({ label }) => label)) : undefined,
+      metrics: chosen && JSON.stringify(chosen.map(({ name }) => name)),
+      abandoned: state.abandoned,
+    };
     /** @type {Sweep} */
     const sweep = await get("sweep", params, runs.map(({ version }) => version).join());
     const metrics = chosen ?? sweep.metrics.map((name) => ({ name, reduction: "last" }));
-    const matches = matcher(state.runs ?? "");
-    const rows = this.table.sorted(
-      sweep.runs.filter(({ label }) => matches(label)),
-      metrics,
-      state,
-    );
+    const table = new RunTable(sweep.runs, metrics, state);
     const curve = state.metric ?? metrics[0]?.name ?? sweep.curves[0];
-    const labels = rows.map(({ label }) => label);
-    const picks = (parseStrings(state.picks) ?? labels.slice(0, USUAL_PICKS)).filter((label) =>
-      labels.includes(label),
+    const picked = table.picks.flatMap((label) => listed.find((run) => run.label === label) ?? []);
+    render(
+      this.element,
+      h(
+        "div",
+        { class: "toolbar" },
+        curveMenus(sweep.curves, curve, metrics),
+        spacer(),
+        differenceButton(picked),
+      ),
+      curve !== undefined && this.chart.element,
+      h(
+        "div",
+        { class: "sheet flush", tabindex: 0, "aria-label": "Table of runs" },
+        table.describe(),
+      ),
     );
-    const picked = picks.flatMap((label) => runs.find((run) => run.label === label) ?? []);
-    this.table.update(rows, metrics, picks, state);
-    const specs = metrics.map(({ name, reduction }) => `${name}:${reduction}`);
-    replaceIfChanged(this.menus, [sweep.curves, curve, specs], () =>
-      menus(sweep.curves, curve, specs),
-    );
-    replaceIfChanged(this.difference, picks, () => differenceControls(picked));
 
-    this.chart.element.hidden = curve === undefined;
-    const lines = picked.map(async (run, n) =>
-      (curve === undefined ? [] : await loadCurves(run, curve, state)).map((line) => ({
+    const drawn = selection.with({ runs: picked, tags: [curve] });
+    const lines = picked.map(async (run, n) => {
+      const curves = curve === undefined ? [] : await loadCurves(drawn.with({ runs: [run] }));
+      return curves.map((line) => ({
         ...line,
         label: [run.label, line.label].filter(Boolean).join(", "),
         colour: lineColour(n),
         onPick: (/** @type {string} */ step) => go({ run: run.label, tag: line.tag, step }),
-      })),
-    );
+      }));
+    });
     this.chart.update((await Promise.all(lines)).flat(), state);
-    return takeaway(
-      run,
-      runs.filter((each) => matches(each.label)),
-      picked,
-      curve,
-      specs,
-      state,
-    );
+    return {
+      python: curve !== undefined && picked.length ? curvesPython(drawn) : undefined,
+      command: selection
+        .byLogdir()
+        .map((part) => table.command(part, state.runs !== undefined))
+        .join(" && "),
+    };
   }
 }
 
 /**
+ * Returns the Python for one frame of the drawn curves. Of several log directories, each is a key.
+ * @param {LogSelection} drawn
+ */
+function curvesPython(drawn) {
+  const parts = drawn.byLogdir();
+  if (parts.length === 1) return drawn.python("frame");
+  const entries = parts.map(
+    (part) => `${literal(part.fields.runs[0].logdir)}: ${part.python("frame")}`,
+  );
+  return `pd.concat({${entries.join(", ")}}, names=["logdir"])`;
+}
+
+/**
+ * @param {string} text Such as "val/loss:min".
+ * @returns {Metric}
+ */
+function parseMetric(text) {
+  const [, name, reduction] = /^(.*):(last|min|max)$/s.exec(text) ?? [text, text, "last"];
+  return { name, reduction };
+}
+
+/** @param {Metric} metric */
+function metricText({ name, reduction }) {
+  return `${name}:${reduction}`;
+}
+
+/**
+ * Returns the state's `metrics` for these columns.
+ * @param {Metric[]} metrics
+ */
+function metricsState(metrics) {
+  return JSON.stringify([...new Set(metrics.map(metricText))]);
+}
+
+/**
+ * Describes the menu of the curve that is drawn, and the form that adds a column.
  * @param {string[]} curves
  * @param {string | undefined} curve
- * @param {string[]} specs The table's results.
+ * @param {Metric[]} metrics
  */
-function menus(curves, curve, specs) {
-  /** @type {[string, string][]} */
-  const names = curves.map((name) => [name, name]);
-  return curve === undefined
-    ? [h("span", { class: "quiet" }, "No run has a scalar.")]
-    : [
-        select("Curve", names, curve, (metric) => change({ metric })),
-        select("Add a column", [["", "…"], ...names], "", (name) =>
-          change({ metrics: JSON.stringify([...new Set([...specs, `${name}:last`])]) }),
-        ),
-      ];
+function curveMenus(curves, curve, metrics) {
+  if (curve === undefined) return h("span", { class: "quiet" }, "No run has a scalar.");
+  // An arrow key changes a menu at once, so it takes a button to add the column.
+  /** @param {SubmitEvent & {currentTarget: HTMLFormElement}} event */
+  function onsubmit(event) {
+    event.preventDefault();
+    const [{ value: name }] = event.currentTarget.querySelectorAll("select");
+    const isFree = (/** @type {string} */ reduction) =>
+      !metrics.some((each) => each.name === name && each.reduction === reduction);
+    change({
+      metrics: metricsState([...metrics, { name, reduction: REDUCTIONS.find(isFree) ?? "last" }]),
+    });
+  }
+  return [
+    select("Curve", curves, curve, (metric) => change({ metric })),
+    h(
+      "form",
+      { class: "field", onsubmit },
+      h("span", {}, "Column"),
+      menu("Column to add", curves, {}),
+      h("button", { class: "toggle" }, "Add"),
+    ),
+  ];
 }
 
 /** @param {Run[]} picked */
-function differenceControls(picked) {
+function differenceButton(picked) {
   if (picked.length !== 2)
-    return [h("span", { class: "quiet" }, "Tick two runs to find their first difference.")];
-  const verdict = h("output", { "aria-label": "Difference" });
-  const [ours, theirs] = picked.map(({ label }) => label);
-  async function onclick() {
-    replace(verdict, "Comparing…");
-    try {
-      /** @type {{first: Difference | null, oneSided?: boolean}} */
-      const { first, oneSided } = await get(
-        "difference",
-        { run: ours, vs_run: theirs },
-        String(Date.now()),
-      );
-      if (!first)
-        return replace(verdict, oneSided ? "All that both have is equal." : "The two are equal.");
-      const { tag, step, layer, index, detail, stored } = first;
-      const place = { run: ours, tag, step, layer: layer ?? undefined, range: undefined };
-      const cell = index?.length ? index.join() : undefined;
-      if (cell && stored && verdict.isConnected)
-        return go({
-          ...place,
-          view: "array",
-          vs_run: theirs,
-          vs_step: "same",
-          at: cell,
-          cell,
-          zoom: "cell",
-        });
-      const text = `${atLayer(tag, layer)}, step ${step}`;
-      replace(
-        verdict,
-        h("button", { class: "link", onclick: () => go(place) }, text),
-        detail && `: ${detail}`,
-      );
-    } catch (error) {
-      replace(verdict, explain(error));
-    }
+    return h("span", { class: "quiet" }, "Tick two runs to find their first difference.");
+  const [run, vs_run] = picked.map(({ label }) => label);
+  const onclick = () => go({ view: "difference", run, vs_run, step: undefined, range: undefined });
+  return h("button", { class: "toggle", onclick }, "First difference");
+}
+
+/** Has a row for each run, with its results and the settings in which the runs differ. */
+class RunTable {
+  /**
+   * @param {SweepRow[]} rows
+   * @param {Metric[]} metrics
+   * @param {State} state Its `sort` is "run", "result TAG:HOW" or "setting NAME".
+   */
+  constructor(rows, metrics, state) {
+    this.metrics = metrics;
+    this.state = state;
+    const names = [...new Set(rows.flatMap(({ settings }) => Object.keys(settings)))];
+    /** @param {string} name */
+    const differs = (name) =>
+      rows.length === 1 || new Set(rows.map((row) => settingOf(row, name))).size > 1;
+    this.differing = names.filter(differs);
+    this.shared = names.filter((name) => !this.differing.includes(name));
+    this.sortedMetric = metrics.findIndex(
+      (metric) => state.sort === `result ${metricText(metric)}`,
+    );
+    this.sortedSetting = names.find((name) => state.sort === `setting ${name}`);
+    this.rows = rows.toSorted((a, b) => this.compare(a, b));
+    const labels = new Set(this.rows.map(({ label }) => label));
+    const picks = parseStrings(state.picks) ?? [...labels].slice(0, USUAL_PICKS);
+    this.picks = picks.filter((label) => labels.has(label));
+    /** For each metric, this is the furthest step that any run has reached. */
+    this.lastSteps = metrics.map((_, column) => {
+      const steps = rows.flatMap(({ results }) => results[column]?.step ?? []).map(BigInt);
+      return String(steps.reduce((a, b) => (a > b ? a : b), steps[0]));
+    });
   }
-  return [verdict, h("button", { class: "toggle", onclick }, "First difference")];
+
+  describe() {
+    const { rows, metrics, picks, state, differing, shared } = this;
+    const labels = rows.map(({ label }) => label);
+    const all = tickBox("All runs", picks.length > 0 ? [] : labels, {
+      checked: picks.length > 0 && picks.length === rows.length,
+      indeterminate: picks.length > 0 && picks.length < rows.length,
+    });
+    const titles = h(
+      "tr",
+      {},
+      h("th", {}, all),
+      sortingTitle("run", "Run", state),
+      metrics.map((_, column) => this.describeMetricTitle(column)),
+      differing.map((name) => sortingTitle(`setting ${name}`, name, state)),
+    );
+    return [
+      h(
+        "table",
+        { class: "data" },
+        h("thead", {}, titles),
+        h(
+          "tbody",
+          {},
+          rows.map((row) => this.describeRow(row)),
+        ),
+      ),
+      shared.length > 0 &&
+        h(
+          "details",
+          { class: "quiet shared" },
+          h("summary", {}, `${counted(shared.length, "setting")} that all these runs share`),
+          h("pre", {}, shared.map((name) => `${name} = ${settingOf(rows[0], name)}`).join("\n")),
+        ),
+    ];
+  }
+
+  /**
+   * Returns the `runs` command that prints the rows of one log directory, in the same order.
+   * @param {LogSelection} selection
+   * @param {boolean} namesRuns Without a filter, the command need not name them all.
+   */
+  command(selection, namesRuns) {
+    const labels = new Set(selection.fields.runs.map(({ label }) => label));
+    const rows = this.rows.filter(({ label }) => labels.has(label));
+    // The command refuses a column that none of its runs has.
+    const metrics = this.metrics.filter((_, column) => rows.some(({ results }) => results[column]));
+    const [metric, setting] = [this.metrics[this.sortedMetric], this.sortedSetting];
+    const varies =
+      setting !== undefined && new Set(rows.map((row) => settingOf(row, setting))).size > 1;
+    const sort = metrics.includes(metric) ? metricText(metric) : varies ? setting : "run";
+    return selection.command("runs", {
+      ...(namesRuns ? {} : { run: undefined }),
+      metric: metrics.map(metricText),
+      sort,
+      descending: this.state.descending !== undefined,
+    });
+  }
+
+  /**
+   * Orders numbers by value. A run without the value, or with NaN, comes last in both directions.
+   * @private
+   * @param {SweepRow[]} pair
+   */
+  compare(...pair) {
+    const { sortedMetric, sortedSetting } = this;
+    const [a, b] = pair.map((row) => {
+      const setting = sortedSetting === undefined ? row.label : settingOf(row, sortedSetting);
+      const text = sortedMetric < 0 ? setting : this.resultOf(row, sortedMetric);
+      return text === "NaN" ? undefined : text;
+    });
+    if (a === undefined || b === undefined)
+      return Number(a === undefined) - Number(b === undefined);
+    const sign = this.state.descending === undefined ? 1 : -1;
+    return sign * (numberOf(a) - numberOf(b) || compareNames(a, b));
+  }
+
+  /**
+   * @private
+   * @param {SweepRow} row
+   * @param {number} column
+   */
+  resultOf({ results }, column) {
+    return results[column]?.[this.metrics[column].reduction];
+  }
+
+  /**
+   * @private
+   * @param {number} column
+   */
+  describeMetricTitle(column) {
+    const { metrics, state } = this;
+    const { name, reduction } = metrics[column];
+    /** @param {Metric} metric */
+    const sortKey = (metric) => `result ${metricText(metric)}`;
+    /** @param {Metric[]} replacements */
+    const replaceWith = (...replacements) =>
+      change({
+        metrics: metricsState(metrics.toSpliced(column, 1, ...replacements)),
+        sort: column === this.sortedMetric ? replacements.map(sortKey)[0] : state.sort,
+      });
+    return sortingTitle(
+      sortKey(metrics[column]),
+      name,
+      state,
+      menu(`Which value of ${name}`, REDUCTIONS, {
+        value: reduction,
+        onchange: ({ target }) => replaceWith({ name, reduction: target.value }),
+      }),
+      iconButton("close", `Remove ${name}`, () => replaceWith()),
+    );
+  }
+
+  /**
+   * @private
+   * @param {SweepRow} row
+   */
+  describeRow(row) {
+    const { picks } = this;
+    const { label } = row;
+    const number = picks.indexOf(label);
+    const tick = tickBox(
+      `Draw ${label}`,
+      number < 0 ? [...picks, label] : picks.toSpliced(number, 1),
+      {
+        checked: number >= 0,
+        style: number >= 0 && `accent-color: ${lineColour(number)}`,
+      },
+    );
+    return h(
+      "tr",
+      { key: label },
+      h("td", {}, tick),
+      h(
+        "th",
+        { scope: "row" },
+        linkButton(label, () => go({ run: label, step: undefined, range: undefined })),
+      ),
+      this.metrics.map((_, column) => this.describeResult(row, column)),
+      this.differing.map((name) =>
+        h("td", { class: "mono", title: settingOf(row, name) }, settingOf(row, name)),
+      ),
+    );
+  }
+
+  /**
+   * Describes a result, with the step at which its curve ends if other runs got further.
+   * @private
+   * @param {SweepRow} row
+   * @param {number} column
+   */
+  describeResult(row, column) {
+    const [exact, step] = [this.resultOf(row, column), row.results[column]?.step];
+    if (exact === undefined) return h("td");
+    const value = numberOf(exact);
+    const words = this.metrics[column].reduction === "last" ? "at" : "up to";
+    return h(
+      "td",
+      {
+        class: Number.isFinite(value) ? "mono" : "mono bad",
+        title: `${exact}\nThe curve ends at step ${step}`,
+      },
+      fitted(exact, value, RESULT_CHARACTERS),
+      step !== this.lastSteps[column] && [" ", chip(`${words} step ${step}`, "warn")],
+    );
+  }
 }
 
 /**
- * The command prints the table, and the Python line gives the curves.
- * @param {Run} run Names the log directory, if there are several.
- * @param {Run[]} listed
- * @param {Run[]} picked
- * @param {string | undefined} curve
- * @param {string[]} specs
- * @param {State} state
- * @returns {Takeaway}
+ * @param {SweepRow} row
+ * @param {string} name
  */
-function takeaway(run, listed, picked, curve, specs, state) {
-  const names = (/** @type {Run[]} */ runs) =>
-    runs.filter(({ logdir }) => logdir === run.logdir).map(({ name }) => unglobbed(name));
-  const filter = state.runs === undefined ? [] : names(listed).map((name) => option("run", name));
-  const metrics = specs.map((spec) => option("metric", spec));
-  const current = state.abandoned === undefined ? ", current=True" : "";
-  return {
-    python:
-      curve &&
-      readerLine(
-        run,
-        `.frame(${literal(unglobbed(curve))}, ${listLiteral(names(picked))}${current})`,
-      ),
-    command: listed.length
-      ? ["summarystore runs", quoted(run.logdir), ...filter, ...metrics].join(" ")
-      : undefined,
-  };
+function settingOf({ settings }, name) {
+  return Object.hasOwn(settings, name) ? settings[name] : undefined;
+}
+
+/**
+ * @param {string} label
+ * @param {string[]} picks The runs that are ticked after a click.
+ * @param {Props} props
+ */
+function tickBox(label, picks, props) {
+  const onchange = () => change({ picks: JSON.stringify(picks) });
+  return h("input", { type: "checkbox", "aria-label": label, onchange, ...props });
 }

@@ -1,38 +1,20 @@
-/** Plays, pauses and steps a clip. The state's `frame` is where it is paused. */
+/** Plays, pauses and steps a clip in the lightbox. The state's `frame` is where it is paused. */
 
-import { h, replace } from "../lib/dom.js";
+import { sleep } from "../lib/api.js";
+import { iconButton } from "../lib/controls.js";
+import { h, make, render } from "../lib/dom.js";
 import { clamp } from "../lib/format.js";
-import { icon, iconButton } from "../lib/icons.js";
 import { change, current, isShowing } from "../lib/state.js";
 
 export class Player {
-  /** @param {(frame: number) => Promise<void>} show Resolves once the frame is on screen. */
+  /** @param {(frame: number) => Promise<void>} show It resolves once the frame is on screen. */
   constructor(show) {
     this.show = show;
     this.frame = 0;
     this.frames = 0;
     this.fps = 1;
     this.looping = false;
-    this.button = iconButton("pause", "Pause the clip", () => this.toggle(), "k");
-    this.slider = h("input", {
-      type: "range",
-      "aria-label": "Frame",
-      oninput: ({ target }) => change({ frame: target.value }),
-    });
-    this.position = h("output", { class: "position", "aria-label": "Frame shown" });
-    this.element = h(
-      "div",
-      { class: "toolbar player", hidden: true },
-      h(
-        "span",
-        { class: "group" },
-        iconButton("left", "Previous frame", () => this.move(-1), ","),
-        this.button,
-        iconButton("right", "Next frame", () => this.move(1), "."),
-      ),
-      this.slider,
-      this.position,
-    );
+    this.element = make("div", { class: "toolbar player", hidden: true });
   }
 
   get playing() {
@@ -40,7 +22,7 @@ export class Player {
   }
 
   /**
-   * Gives the frame to show now; undefined for a still picture.
+   * Takes a clip, and returns the frame to show now. A still picture has none.
    * @param {Drawing} drawing
    */
   prepare({ frames, fps }) {
@@ -48,24 +30,22 @@ export class Player {
     this.element.hidden = !frames;
     const paused = Math.floor(Number(current().frame));
     this.frame = clamp(Number.isNaN(paused) ? this.frame : paused, 0, this.frames - 1);
-    this.button.setAttribute("aria-label", `${this.playing ? "Pause" : "Play"} the clip`);
-    replace(this.button, icon(this.playing ? "pause" : "play"));
-    this.showPosition();
+    this.draw();
     return frames ? this.frame : undefined;
   }
 
-  /** No frame is skipped: a slow one slows the playing. */
+  /** Plays until the clip is paused or closed. No frame is skipped, so a slow one slows it. */
   async play() {
     if (this.looping) return;
     this.looping = true;
     for (let due = performance.now(); ;) {
       due = Math.max(due + 1000 / this.fps, performance.now());
-      await new Promise((resolve) => setTimeout(resolve, due - performance.now()));
+      await sleep(due - performance.now());
       if (!this.playing || !this.element.isConnected) break;
       if (document.hidden || !isShowing()) continue;
       this.frame = (this.frame + 1) % this.frames;
-      this.showPosition();
-      // Paused, the frame is asked for again, and its failure explained.
+      this.draw();
+      // Pausing asks for a frame that failed again, and so shows the reason.
       await this.show(this.frame).catch(() => this.move(0));
     }
     this.looping = false;
@@ -94,9 +74,34 @@ export class Player {
   }
 
   /** @private */
-  showPosition() {
-    this.slider.max = String(this.frames - 1);
-    this.slider.value = String(this.frame);
-    replace(this.position, `frame ${this.frame} (0 to ${this.frames - 1})`);
+  draw() {
+    const { frame, frames, playing } = this;
+    render(
+      this.element,
+      h(
+        "span",
+        { class: "group" },
+        iconButton("left", "Previous frame", () => this.move(-1), ","),
+        iconButton(
+          playing ? "pause" : "play",
+          `${playing ? "Pause" : "Play"} the clip`,
+          () => this.toggle(),
+          "k",
+        ),
+        iconButton("right", "Next frame", () => this.move(1), "."),
+      ),
+      h("input", {
+        type: "range",
+        "aria-label": "Frame",
+        max: frames - 1,
+        value: frame,
+        oninput: ({ target }) => change({ frame: target.value }),
+      }),
+      h(
+        "output",
+        { class: "position", "aria-label": "Frame shown" },
+        `frame ${frame} (0 to ${frames - 1})`,
+      ),
+    );
   }
 }

@@ -1,18 +1,18 @@
-/** An MP4 or WebM file in the browser's player, with buttons that step a frame. */
+/** Adds buttons that step one frame to the browser's player of an MP4 or WebM file. */
 
-import { explain } from "../lib/api.js";
-import { h, replace } from "../lib/dom.js";
+import { explain, sleep } from "../lib/api.js";
+import { iconButton } from "../lib/controls.js";
+import { h, make, render } from "../lib/dom.js";
 import { clamp } from "../lib/format.js";
-import { iconButton } from "../lib/icons.js";
 
 const PRECISION_SECS = 0.002;
-// A browser need not draw the same frame again.
+// The wait for a picture ends by then, because a browser need not draw the same frame again.
 const MAX_DRAW_MS = 1000;
 
 /** @param {HTMLVideoElement} video */
 export function withFrameSteps(video) {
-  const position = h("output", { class: "position", "aria-label": "Time shown" });
-  const showTime = () => replace(position, `${video.currentTime.toFixed(3)} s`);
+  const position = make("output", { class: "position", "aria-label": "Time shown" });
+  const showTime = () => render(position, `${video.currentTime.toFixed(3)} s`);
   video.ontimeupdate = () => video.seeking || showTime();
   video.onseeked = showTime;
   showTime();
@@ -28,9 +28,9 @@ export function withFrameSteps(video) {
         const time = await hidden.nextChange(video.currentTime, direction);
         if (time !== undefined) await seek(video, time);
       })
-      .catch((error) => replace(position, explain(error)));
+      .catch((error) => render(position, explain(error)));
   };
-  const element = h(
+  const element = make(
     "div",
     {},
     video,
@@ -50,11 +50,11 @@ export function withFrameSteps(video) {
   return element;
 }
 
-/** A hidden copy of a video. Not every browser tells when a frame starts, so this looks. */
+/** Finds where frames start by looking at a hidden copy of a video, as not every browser tells. */
 class Probe {
   /** @param {HTMLVideoElement} shown */
   static async of({ src }) {
-    const video = h("video", { src, preload: "auto" });
+    const video = make("video", { src, preload: "auto" });
     await drawnAfter(video, "loadeddata");
     return new Probe(video);
   }
@@ -69,7 +69,7 @@ class Probe {
   }
 
   /**
-   * The nearest time in a direction with another picture, if there is one.
+   * Returns the nearest time in a direction with another picture, if there is one.
    * @param {number} start
    * @param {number} direction
    */
@@ -126,5 +126,5 @@ async function drawnAfter(video, type) {
     video.addEventListener(type, resolve, { once: true });
     video.onerror = () => reject(new Error("This browser cannot play the file. Download it."));
   });
-  await Promise.race([drawn, new Promise((resolve) => setTimeout(resolve, MAX_DRAW_MS))]);
+  await Promise.race([drawn, sleep(MAX_DRAW_MS)]);
 }

@@ -1,0 +1,101 @@
+"""The route that gives a scalar's curves.
+
+Every point that it gives was written, and nothing is smoothed or averaged. A long curve keeps the
+first, last, least and greatest point of each column of steps, so no spike is lost.
+"""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from summarystore_tensorboard import arrays
+from summarystore_tensorboard.library import Library, RunSnapshot
+from summarystore_tensorboard.steps import (
+    COLUMN_COUNTS,
+    Rows,
+    StepColumns,
+    first_best,
+    step_texts,
+    stretch_starts,
+    take,
+)
+from summarystore_tensorboard.web import Json, Query
+
+# Steps that go back more often than this are in no order, and not passes over the same ground.
+_MAX_PASSES = 32
+
+
+def serve_curves(library: Library, query: Query) -> Json:
+    """Give a line for each lane of a scalar, and where steps repeat, for each job and pass."""
+    run, tag = library.run(query.text("run")), query.text("tag")
+    count = query.integer("columns", COLUMN_COUNTS)
+    # A lane's curve is named `<tag>/<lane>`, and may be asked for alone.
+    owner = next((name for name in (tag, tag.rpartition("/")[0]) if name in run.tags()), None)
+    if owner is None:
+        return []
+    lines = []
+    for name in (name for name in run.reader.curves(owner, run.name) if tag in (owner, name)):
+        every = run.reader.scalars(name, run.name)
+        start = np.nan_to_num(np.fmin.reduce(every["wall_time"], initial=np.inf))
+        for abandoned in (False, True) if "abandoned" in query else (False,):
+            for job, points in _lines(run, name, every, abandoned=abandoned):
+                drawn = _thinned(points, count)
+                lines.append(
+                    {
+                        "tag": owner,
+                        "name": name,
+                        "job": job,
+                        "abandoned": abandoned,
+                        "count": len(points["step"]),
+                        "steps": step_texts(drawn["step"]),
+                        "seconds": np.nan_to_num(drawn["wall_time"] - start).round(3).tolist(),
+                        "values": arrays.spell(drawn["value"]),
+                    }
+                )
+    return lines
+
+
+def _lines(
+    run: RunSnapshot, name: str, every: Rows, *, abandoned: bool
+) -> Iterator[tuple[int | None, Rows]]:
+    """Yield the current or the abandoned points as lines, each with its job's number if needed."""
+
+    def identities(points: Rows) -> np.ndarray:
+        # A complex number holds both, so that one `isin` can match points by step and time.
+        return points["step"] + 1j * np.nan_to_num(points["wall_time"])
+
+    current = run.reader.scalars(name, run.name, current=True) if run.status.abandoned else every
+    if abandoned and len(current["step"]) == len(every["step"]):
+        return
+    if not abandoned and np.diff(current["step"]).all():
+        yield from ((None, points) for points in _passes(current))
+        return
+    for number, job in enumerate(run.status.jobs, 1):
+        points = run.reader.scalars(name, run.name, job=job)
+        is_current = np.isin(identities(points), identities(current))
+        for part in _passes(take(points, is_current != abandoned)):
+            yield (number if len(run.status.jobs) > 1 else None), part
+
+
+def _passes(points: Rows) -> list[Rows]:
+    """Cut a job's points, in order of time, wherever the step goes back."""
+    if np.diff(points["step"]).all():
+        return [points] if len(points["step"]) else []
+    order = np.argsort(points["wall_time"], kind="stable")
+    steps = points["step"][order]
+    cuts = np.flatnonzero(steps[1:] < steps[:-1]) + 1
+    if len(cuts) >= _MAX_PASSES:
+        return [points]
+    return [take(points, part) for part in np.split(order, cuts)]
+
+
+def _thinned(points: Rows, count: int) -> Rows:
+    """Keep the first, last, lowest, highest and first non-finite point of each column."""
+    steps = points["step"]
+    if len(steps) <= 4 * count:
+        return points
+    starts = stretch_starts(StepColumns.by_step(steps[stretch_starts(steps)], count).of(steps))
+    values = points["value"].astype(np.float64)
+    finite = np.where(np.isfinite(values), values, np.nan)
+    extremes = [first_best(score, starts) for score in (finite, -finite, 1.0 * np.isnan(finite))]
+    return take(points, np.unique([starts, (starts - 1) % len(steps), *extremes]))
