@@ -71,7 +71,7 @@ def jit(function: Callable[..., Any] | None = None, /, **options: Any) -> Any:
 
     Raises:
         OverflowError: At a call, a step is computed from a numpy argument that needs over 32 bits.
-        TypeError: At a call, the function changes nnx parameters in place and does not return them.
+        TypeError: At a call, the function updates an nnx optimizer in place and does not return it.
 
     Example:
         ```python
@@ -256,23 +256,26 @@ def _check_fits(leaf: object, tag: str) -> None:
 
 
 def _refusing_lost_updates(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Return `function`, made to raise if it updates nnx parameters that its caller never gets.
+    """Return `function`, made to raise if it steps an nnx optimizer and returns nothing of that.
 
-    nnx objects pass through `jax.jit` as copies, so such a step would log and never train.
+    nnx objects pass through `jax.jit` as copies, so such a step would log and never train. The
+    parameters do not tell, since `nnx.scan` and the like write them back even if unchanged.
     """
 
     @functools.wraps(function, updated=())
     def checked(*args: Any, **kwargs: Any) -> Any:
         if (nnx := sys.modules.get("flax.nnx")) is None:
             return function(*args, **kwargs)
-        nodes = jax.tree.leaves((args, kwargs), lambda node: isinstance(node, nnx.Param))
-        parameters = [node for node in nodes if isinstance(node, nnx.Param)]
-        before = jax.tree.leaves(parameters)
+        nodes = jax.tree.leaves((args, kwargs), lambda node: isinstance(node, nnx.Variable))
+        variables = [node for node in nodes if isinstance(node, (nnx.Param, nnx.OptState))]
+        before = jax.tree.leaves(variables)
         result = function(*args, **kwargs)
-        changed = set(map(id, jax.tree.leaves(parameters))).difference(map(id, before))
-        if changed and changed.isdisjoint(map(id, jax.tree.leaves(result))):
+        changed = set(map(id, jax.tree.leaves(variables))).difference(map(id, before))
+        optimizers = jax.tree.leaves([x for x in variables if isinstance(x, nnx.OptState)])
+        has_stepped = not changed.isdisjoint(map(id, optimizers))
+        if has_stepped and changed.isdisjoint(map(id, jax.tree.leaves(result))):
             raise TypeError(
-                f"{getattr(function, '__name__', 'The function')} updates nnx parameters in place. "
+                "The step updates an nnx optimizer in place, and does not return it. "
                 "summarystore.jit, like jax.jit, works on copies, so the model would never train. "
                 "Compile it with nnx.jit(summarystore.collect(f)) and store() its second result, "
                 "or return the model and the optimizer."

@@ -65,15 +65,14 @@ def test_a_failing_step_keeps_what_it_was_given(writer, read, donated):
 
 
 @ways.once
-def test_an_eager_flag_need_not_be_ready_and_a_donated_array_is_refused_at_once(
-    writer, stored, hold
-):
-    x = hold.place(np.zeros(2, np.float32))
-    writer.write(0, {"warm": x}, every=None, keep=jax.jit(lambda x: x[0] > 5)(x))
-    step = jax.jit(lambda x: (y := hold.add_one(x), y[0] > 0))
-    _, is_bad = step(x)
-    writer.write(1, {"x": x}, every=None, keep=is_bad)
-    hold.released.set()
+def test_an_eager_write_keeps_arrays_that_go_afterwards_and_refuses_donated_ones(writer, stored):
+    @jax.jit
+    def slow_flag(x):
+        square = lax.fori_loop(0, 20, lambda _, y: jnp.cos(y @ y), jnp.full((256, 256), x[0]))
+        return square[0, 0] < 2
+
+    x = jnp.zeros(2)
+    writer.write(1, {"x": x}, every=None, keep=slow_flag(x))
     x.delete()
 
     assert stored("x") == [(1, [0, 0])]

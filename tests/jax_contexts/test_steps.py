@@ -163,7 +163,7 @@ def test_an_nnx_step_that_would_never_train_is_refused(writer, stored):
         return model, optimizer
 
     with pytest.raises(TypeError, match=r"never train.*nnx\.jit\(summarystore.collect"):
-        ss.jit(lambda *args: train_step(*args)[1].step)(0, model, optimizer)
+        ss.jit(lambda *args: (train_step(*args), None)[1])(0, model, optimizer)
     first, _ = ss.jit(gradient)(model)  # Only reading the model is fine.
     for step in range(2):
         model, optimizer = ss.jit(train_step)(step, model, optimizer)
