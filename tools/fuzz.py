@@ -135,7 +135,13 @@ def use(data: bytes, scratch: Path) -> None:
     shutil.rmtree(scratch / "repaired", ignore_errors=True)
     with contextlib.suppress(ss.SummaryStoreError):
         reader = ss.Reader(path)
-        repr(reader), reader.describe(), reader.first_nonfinite(), list(map(str, reader.losses))
+        (
+            repr(reader),
+            reader.describe(),
+            reader.first_nonfinite(),
+            str(reader.check()),
+            list(map(str, reader.losses)),
+        )
         for curve in reader.curves()[:_MAX_SUMMARIES]:
             attempt(reader.scalars, curve)
         for tag in reader.tags()[:_MAX_SUMMARIES]:

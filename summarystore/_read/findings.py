@@ -9,6 +9,7 @@ one event, names its first place in execution order, and puts it into words.
 import bisect
 import dataclasses
 import itertools
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 
 from summarystore import _kinds
@@ -23,7 +24,7 @@ from summarystore._read.selection import SelectedRows, Selection
 _TOGETHER = 16
 # Which rule names an event that has signs of several.
 _PRECEDENCE: tuple[Rule, ...] = "dead", "growth", "spike", "range"
-_KEPT_SHOWN = 3
+_KEPT_SHOWN, _SPIKES_SHOWN = 3, 10
 _LINE_WIDTH = 100
 
 
@@ -253,7 +254,9 @@ def _first_of_each(rows: SelectedRows, events: list[list[Sign]]) -> list[Sign]:
     """Of the places that may have begun by the time one surely had, the first to be computed."""
     choices = []
     for signs in events:
-        step = min(sign.clear_step for sign in signs if sign.is_strong)
+        clear = sorted(sign.clear_step for sign in signs if sign.is_strong)
+        # A place that was already growing as the model learnt must not set the time for the rest.
+        step = clear[len(clear) // 3 if signs[0].rule == "growth" else 0]
         began = min(sign.step for sign in signs if sign.is_strong)
         # A weak sign that was clear long before the strong ones began is not their cause.
         near = [s for s in signs if s.step <= step and s.clear_step >= began - _margin(s)]
@@ -394,12 +397,20 @@ def report(findings: Findings) -> Iterator[str]:
     is_one = len(findings.runs) == 1
     width = max((len(f"{finding.step:,}") for finding in findings), default=0)
     by_run: dict[str, list[str]] = {run: [] for run in findings.runs}
+    spikes: Counter[str] = Counter()
     for finding in findings:
-        by_run[finding.run] += _table_row(finding, width)
+        spikes[finding.run] += finding.rule == "spike"
+        if finding.rule != "spike" or spikes[finding.run] <= _SPIKES_SHOWN:
+            by_run[finding.run] += _table_row(finding, width)
+    for run, count in spikes.items():
+        if count > _SPIKES_SHOWN:
+            by_run[run].append(
+                f"These are the first {_SPIKES_SHOWN} of {count:,} spikes; --json lists all."
+            )
     for run in findings.too_short:
         by_run[run].append(
-            f"Too short to judge: no loss, norm or statistic has {rules.WINDOW} steps. "
-            "Only NaN, Inf and overflow were looked for."
+            f"Too short to judge for spikes, growth or dead layers: no loss, norm or statistic has "
+            f"{rules.WINDOW} steps."
         )
     quiet = [run for run, lines in by_run.items() if not lines]
     for each in findings.abandoned:

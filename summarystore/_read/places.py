@@ -127,12 +127,14 @@ def tracks(rows: SelectedRows) -> Iterator[Track]:
     for info in infos:
         counts[info.tag] += info.count
     # In the index's order, tags that share a block of statistics are read together.
-    in_order = [tag for tag in rows.index.tag_names.values if tag in lasts]
+    in_order = [tag for tag in rows.index.tag_names.values if tag in counts]
     for tags in _in_groups(in_order, counts):
         for (tag, at), columns in _read(rows.narrow(tags)):
-            last = lasts[tag]
-            dtype, is_curve = last.source_dtype or last.dtype.name, not last.shape
-            has_level = last.kind in _KINDS_WITH_A_LEVEL and not re.match("u?int|bool", dtype)
+            kind, dtype, is_curve = _kinds.STATISTICS, "", False
+            if last := lasts.get(tag):  # Damage to a tag's last rows must not hide the others.
+                kind, is_curve = last.kind, not last.shape
+                dtype = last.source_dtype or last.dtype.name
+            has_level = kind in _KINDS_WITH_A_LEVEL and not re.match("u?int|bool", dtype)
             role = _role(tag, is_curve=is_curve, has_rewards=has_rewards)
             yield Track(
                 place=(tag, at),

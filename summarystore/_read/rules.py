@@ -36,11 +36,10 @@ _STRONG = {
     Role.VALUES: (4, 16),
     Role.SHIFTING_LOSS: (20, 1000),
     Role.METRIC: (20, 1000),
-    Role.GRADIENT: (30, 1000),
+    Role.GRADIENT: (20, 1000),
 }
 _WEAK_SPIKE, _WEAK_GROWTH = 1.5, 8
 _EXPLOSION = 100
-_STEADY = 1.5  # A level that moves by less has held.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -150,111 +149,126 @@ def spikes(track: Track, level: Level) -> list[Sign]:
 
     A loss that jumps and stays up has diverged, which is a sign of growth.
     """
-    logs, excess = level.logs, level.logs - level.usual
-    jumps = np.flatnonzero(excess >= np.maximum(math.log(_WEAK_SPIKE), 6 * level.noise))
-    jumps = jumps[jumps >= WINDOW // 2]
-    if not len(jumps) or len(logs) < WINDOW:
+    logs = level.logs
+    if len(logs) < WINDOW:
         return []
-    habit = _habitual_excess(excess)
-    is_sudden = 2 * (logs[jumps] - logs[jumps - 4]) >= excess[jumps]
+    # How far each point is above the level, as far as it got there within a few points.
+    leaps = np.minimum(logs - level.usual, 2 * (logs - np.roll(logs, 4)))
+    leaps[: WINDOW // 2] = 0
+    jumps = np.flatnonzero(leaps >= np.maximum(math.log(_WEAK_SPIKE), 6 * level.noise))
+    if not len(jumps):
+        return []
+    is_loss = track.role is Role.LOSS
+    # Of a model's many gradients, one or another always goes further than their norm does.
+    factor = _STRONG[track.role][0] * (
+        5 if track.role is Role.GRADIENT and not track.is_curve else 1
+    )
     found, stop = [], 0
-    for start in jumps[is_sudden & (excess[jumps] >= 1.5 * habit[jumps])].tolist():
-        if start < stop:
+    for start, least in zip(jumps.tolist(), _habit(leaps, jumps).tolist(), strict=True):
+        if start < stop or 2 * leaps[start] < least:
             continue
         usual, noise = level.usual[start], level.noise[start]
-        is_back = logs[start : start + _NEIGHBOURHOOD] <= usual + max(math.log(1.25), 3 * noise)
-        stop = start + int(is_back.argmax() if is_back.any() else len(is_back))
-        top = start + int(logs[start:stop].argmax())
-        least = max(math.log(_STRONG[track.role][0]), 10 * noise, 3 * habit[start])
-        is_strong, step = logs[top] - usual >= least, level.steps.item(start)
-        sizes = _usual_magnitude(level, start), level.magnitudes[top]
-        if is_back.any() or len(is_back) < _BLOCK:  # The log may end within a spike.
-            end = level.steps.item(stop) if is_back.any() else None
-            found.append(_sign("spike", track, step, *sizes, is_strong=is_strong, end=end))
-        elif track.role is Role.LOSS and is_strong:
-            if (later := np.flatnonzero(logs[stop:] <= usual + math.log(_STEADY))).size:
-                end = level.steps.item(stop + later[0])
-                found.append(_sign("spike", track, step, *sizes, end=end))
-            elif logs[-_BLOCK:].min() - usual >= math.log(2):
-                found.append(_sign("growth", track, step, *sizes))
-            else:
-                found.append(_sign("spike", track, step, *sizes))
-    return _without_periodic(found)
+        after = logs[start : None if is_loss else start + _NEIGHBOURHOOD]
+        length = int(np.argmax(after <= usual + max(math.log(1.25), 3 * noise))) or len(after)
+        end = level.steps.item(start + length) if length < len(after) else None
+        leap = leaps[start : start + min(length, WINDOW // 2)].max()
+        is_strong = leap >= max(math.log(factor), 10 * noise, least)
+        stop = start + min(length, _NEIGHBOURHOOD if is_strong else _BLOCK)
+        # The log may end within a spike. Anything else that stays up has found a new level.
+        stays = end is None and length >= _BLOCK
+        if stays and not (is_loss and is_strong):
+            continue
+        rule: Rule = "growth" if stays and logs[-_BLOCK:].min() - usual >= math.log(2) else "spike"
+        sizes = _usual_magnitude(level, start), level.magnitudes[start:stop].max()
+        step = level.steps.item(start)
+        found.append(_sign(rule, track, step, *sizes, is_strong=is_strong, end=end))
+    return found
 
 
 def _usual_magnitude(level: Level, point: int) -> float:
     return float(np.median(level.magnitudes[max(0, point - WINDOW) : max(1, point)]))
 
 
-def _habitual_excess(excess: np.ndarray) -> np.ndarray:
-    """For each point, how far above its level the place often goes in that neighbourhood.
+def _habit(leaps: np.ndarray, jumps: np.ndarray) -> np.ndarray:
+    """For each jump, the height that sets it apart from what the place does all the time.
 
-    Some places have rare large values all the time, as a loss near zero does.
+    A loss near zero has rare large values throughout, and many places jump at each epoch's end.
     """
-    tops = np.maximum.reduceat(excess, np.arange(0, len(excess), _BLOCK)).clip(0)
+    tops = np.maximum.reduceat(leaps, np.arange(0, len(leaps), _BLOCK)).clip(0)
     reach = _NEIGHBOURHOOD // _BLOCK
-    around = np.sort(sliding_window_view(np.pad(tops, reach), 2 * reach + 1), axis=1)
-    return np.repeat(around[:, -min(6, max(4, len(tops) // 8))], _BLOCK)
+    around = sliding_window_view(np.pad(tops, reach), 2 * reach + 1)[jumps // _BLOCK]
+    least = 3 * np.sort(around, axis=1)[:, -min(8, max(4, len(tops) // 8))]
+
+    is_start = np.diff(jumps, prepend=-WINDOW) > _BLOCK
+    starts, heights = jumps[is_start], np.maximum.reduceat(leaps[jumps], np.flatnonzero(is_start))
+    is_frequent = len(starts) >= max(6, len(leaps) / _NEIGHBOURHOOD)
+    is_usual = np.full(len(starts), True) if is_frequent else _are_periodic(starts)
+    if is_usual.any():
+        # The third highest, so that one or two real spikes among them still stand out.
+        bar = 2 * np.sort(heights[is_usual])[-3]
+        least = np.where(is_usual[np.cumsum(is_start) - 1], np.maximum(least, bar), least)
+    return least
 
 
-def _without_periodic(signs: list[Sign]) -> list[Sign]:
-    """Leave out spikes that come like clockwork, as at each epoch's end or each evaluation."""
-    steps = np.array([sign.step for sign in signs], np.int64)
-    gaps, counts = np.unique(np.diff(steps), return_counts=True)
-    if not len(gaps) or counts.max() < max(3, len(steps) / 4):
-        return signs
-    phases = steps % gaps[counts.argmax()]
-    values, counts = np.unique(phases, return_counts=True)
-    is_periodic = phases == values[counts.argmax()]
-    return [sign for sign, drop in zip(signs, is_periodic, strict=True) if not drop]
+def _are_periodic(points: np.ndarray) -> np.ndarray:
+    """A mask of the points that keep one beat, if at least four and most of them do."""
+    for period in np.unique(np.diff(points))[:_BLOCK]:
+        phases = points % period
+        is_on_beat = phases == np.bincount(phases).argmax()
+        if is_on_beat.sum() >= max(4, len(points) / 2):
+            return is_on_beat
+    return np.zeros(len(points), bool)
 
 
 def growth(track: Track, level: Level, *, failed: bool = False) -> Sign | None:
-    """Find where a place left its level for good, to rise until its last point.
+    """Find where a place left its level for good.
 
     Args:
         track: The place.
         level: The estimate of its `peak`.
         failed: A NaN or Inf follows the last point, so even a rise of one step counts.
     """
-    logs = level.logs
-    if len(logs) < (4 if failed else WINDOW):
-        return None
+    logs, is_loss = level.logs, track.role is Role.LOSS
     strong = math.log(_STRONG[track.role][1])
     least = min(math.log(_WEAK_GROWTH), strong)
-    if logs[-1] - logs.min() < least:
+    if len(logs) < (4 if failed else WINDOW) or logs[-1] - logs.min() < least:
         return None
     start = _departure(level, least) or 0
     if not start and not _keeps_pace(logs, least):
         return None
     after = float(level.magnitudes[start:].max())
-    # A rise may pause. It then began with the earliest part that is a strong sign by itself.
-    if start and (earlier := growth(track, level.until(start))) and earlier.is_strong:
+    # A rise may pause. It then began with the earliest part that is an explosion by itself.
+    earlier = growth(track, level.until(start)) if start else None
+    if earlier and earlier.is_strong and earlier.after >= _EXPLOSION * earlier.before:
         return dataclasses.replace(earlier, after=max(after, earlier.after))
 
     prior, risen = logs[: max(1, start)], logs[start:]
     usual, noise = np.median(prior[-WINDOW:]), level.noise[start]
-    top = risen.max() if failed else risen[-_BLOCK:].min()
+    top = risen.max() if failed else logs[-_BLOCK:].min()
     rise = top - usual
-    is_explosion = rise >= math.log(_EXPLOSION)
-    is_rising = len(risen) < _BLOCK or 10 * _gain(risen[2 * len(risen) // 3 :]) >= rise
-    # A model that learns also takes its values to a new level, but not in one leap.
-    is_leap = is_explosion and 2 * (risen[:_BLOCK].max() - usual) >= math.log(_EXPLOSION)
-    # What only returns to where it was before, or to the height of its spikes, has not grown.
-    known = max(level.usual[: start + 1].max(), prior[-2 * WINDOW :].max())
-    is_new = top >= known + math.log(3) and (after >= LARGE or 4 * start >= len(logs))
     if rise < max(least, 6 * noise):
         return None
-    if track.role is not Role.LOSS and not (is_new and (is_rising or is_leap)):
-        return None
-    clear = start + np.argmax(risen >= min(top, usual + max(math.log(_STEADY), 4 * noise)))
+    is_explosion, is_early = rise >= math.log(_EXPLOSION), start < 2 * WINDOW
+    if not is_loss:
+        # What only returns to where it was before, or to the height of its spikes, has not grown.
+        known = max(level.usual[: start + 1].max(), prior[-2 * WINDOW :].max())
+        is_new = top >= known + math.log(3) and (after >= LARGE or 4 * start >= len(logs))
+        # Learning also takes values to a new level, but not in one leap, and not so far.
+        is_rising = len(risen) < _BLOCK or 10 * _gain(risen[2 * len(risen) // 3 :]) >= rise
+        is_leap = risen[:_BLOCK].max() - usual >= min(strong, math.log(_EXPLOSION))
+        is_far = is_explosion and after >= (LARGE**4 if is_early else LARGE**2)
+        if not (is_new and (is_rising or is_leap or is_far)):
+            return None
+    # Values grow most as a model begins to learn, so an early rise must be larger.
+    is_strong = rise >= strong and (is_loss or is_explosion or not is_early)
+    clear = start + np.argmax(risen >= min(top, usual + max(math.log(4), 4 * noise)))
     return _sign(
         "growth",
         track,
         level.steps.item(start),
         _usual_magnitude(level, start),
         after,
-        is_strong=(rise >= strong and (start > 0 or is_explosion)) or (failed and is_explosion),
+        is_strong=is_strong or (failed and is_explosion),
         clear_step=level.steps.item(clear),
     )
 
@@ -262,8 +276,8 @@ def growth(track: Track, level: Level, *, failed: bool = False) -> Sign | None:
 def _departure(level: Level, least: float) -> int | None:
     """The first point of the last rise by `least` that starts from a level and never comes back.
 
-    A level counts if it held for a third of the time that the rise took. That leaves out warm-ups,
-    counters and weights that start at zero, which all rise fastest at first.
+    A level counts if it rose by under a fifth of that, for a third of the time that the rise took.
+    That leaves out warm-ups, counters and weights that start at zero, which rise fastest at first.
     """
     logs, usual = level.logs, level.usual
     earliest = min(WINDOW, max(3, len(logs) // 2))
@@ -271,17 +285,19 @@ def _departure(level: Level, least: float) -> int | None:
     lowest_from = np.minimum.accumulate(logs[::-1])[::-1]
     reached = lowest_from.searchsorted(usual[points] + least)
     took = reached - points + points.clip(max=WINDOW) // 2  # A trailing median lags.
-    earlier = points - (took // 3).clip(2)
-    has_held = (earlier > 0) & (usual[points] - usual[earlier.clip(0)] <= math.log(_STEADY))
+    earlier = points - np.maximum(took // 3, np.where(points < WINDOW, 2, _BLOCK))
+    has_held = (earlier > 0) & (usual[points] - usual[earlier.clip(0)] <= least / 5)
     found = np.flatnonzero(has_held & (points <= reached) & (reached < len(logs)))
     if not len(found):
         return None
     stop = reached.item(found[-1]) + 1
     first = max(0, stop - 2 * took.item(found[-1]) - 2)
     start = first + _bend(logs[first:stop])
-    # The fit is early for a rise that slows down, which shows where there is little noise.
-    is_low = logs[start:stop] <= usual[start] - 2 * level.noise[start]
-    start += int(is_low.argmin())
+    # Few rises are straight, so fit again to only as much of this one as stands out of the noise.
+    clear = usual[start] + max(least / 4, 8 * level.noise[start])
+    stop = min(stop, max(start, int(lowest_from.searchsorted(clear))) + 1)
+    first = max(first, 2 * start - stop - _BLOCK)
+    start = first + _bend(logs[first:stop])
     return start if start >= earliest else None
 
 

@@ -28,6 +28,7 @@ import summarystore as ss
 STEPS = 600
 HEALTHY = "healthy", "hot"  # The second has three times the learning rate.
 FAULTS = "spike", "drift", "blow-up", "nan", "dead", "detached", "range"
+STACKED = "qkv", "out", "w", "b", "down"  # The transformer's parameters with an axis of layers.
 WATCH = {"stats_every": 1, "every": None}
 
 Tree = Any
@@ -78,7 +79,7 @@ class Transformer:
             return ss.tap("blocks", x), None
 
         x = ss.tap("embed", params["embed"][tokens[:, :-1]] + params["position"])
-        layers = {name: params[name] for name in ("qkv", "out", "w", "b", "down")}
+        layers = {name: params[name] for name in STACKED}
         x, _ = jax.lax.scan(block, x, layers | {"number": jnp.arange(3)})
         return cross_entropy(ss.tap("logits", normalised(x) @ params["head"]), tokens[:, 1:])
 
@@ -247,7 +248,10 @@ def compiled_step(family: Any) -> Callable[..., Tree]:
             scale *= jnp.where(is_finite, jnp.where(step % 25 == 24, 2, 1), 0.5)
             curves["loss_scale"] = scale = jnp.maximum(scale, 1)
         writer.write(step, curves)
-        writer.write(step, {"grads": grads, "params": new[0]}, **WATCH)
+        for name in grads:
+            axis = 0 if family is Transformer and name in STACKED else None
+            arrays = {f"grads/{name}": grads[name], f"params/{name}": new[0][name]}
+            writer.write(step, arrays, stats_axis=axis, **WATCH)
         return *new, scale, world, key
 
     return ss.jit(train_step)
@@ -300,13 +304,17 @@ def is_hit(reader: ss.Reader, family: Any, case: str, seed: int) -> bool:
         case "nan":
             rule = "nonfinite"
         case "drift":  # The weights are the cause, and their layer's output is its first sign.
-            rule, places, steps = "growth", [layer, ("params/w", ())], range(onset - 40, onset + 41)
+            rule, places, steps = (
+                "growth",
+                [layer, ("params/w", family.at)],
+                range(onset - 40, onset + 41),
+            )
         case "blow-up":
             if not (growth := reader.growth()):
                 return False
             rule, places, steps = (
                 "nonfinite",
-                [layer, ("params/w", ())],
+                [layer, ("params/w", family.at)],
                 range(onset - 1, onset + 2),
             )
             step, place = growth.step, (growth.tag, growth.at)
