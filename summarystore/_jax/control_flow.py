@@ -22,7 +22,7 @@ import jax
 import jax.numpy as jnp
 from jax.extend.core import JaxprEqn, Primitive
 from jax.extend.core.primitives import cond_p, scan_p, while_p
-from jax.interpreters import ad, batching, mlir
+from jax.interpreters import ad, batching, mlir, partial_eval
 
 from summarystore._jax import compat, jaxprs
 
@@ -134,17 +134,28 @@ def _maps_test(mapped_loop: Callable[..., Any], operands: Sequence[Any]) -> bool
 
 
 def _differentiate_scan(rule: Callable[..., Any], *args: Any, **params: Any) -> Any:
+    return rule(*args, **_with_anchors(params))
+
+
+def _split_scan_in_remat(rule: Callable[..., Any], *args: Any) -> Any:
+    """A remat moves invariants out of all its scans, also of those that have no gradient."""
+    *others, eqn = args
+    return rule(*others, eqn.replace(params=_with_anchors(eqn.params)))
+
+
+def _with_anchors(params: dict[str, Any]) -> dict[str, Any]:
+    """Return the parameters of a scan, with a body whose writes depend on the iteration."""
     body, first_changing = params["jaxpr"], jaxprs.scan_counts(params)[0]
-    if _has_any(in_differentiated_scan, body) and first_changing < len(body.in_avals):
+    if not _has_any(in_differentiated_scan, body) or first_changing == len(body.in_avals):
+        return params
 
-        def run(*arrays: Any) -> list[Any]:
-            anchor = _tie_p.bind(jnp.asarray(True), arrays[first_changing])
-            return _with_flag(in_differentiated_scan, anchor, body)(*arrays)
+    def run(*arrays: Any) -> list[Any]:
+        anchor = _tie_p.bind(jnp.asarray(True), arrays[first_changing])
+        return _with_flag(in_differentiated_scan, anchor, body)(*arrays)
 
-        if body not in _anchored:  # JAX's own caches go by the jaxpr's identity.
-            _anchored[body] = jax.make_jaxpr(run)(*body.in_avals)
-        params["jaxpr"] = _anchored[body]
-    return rule(*args, **params)
+    if body not in _anchored:  # JAX's own caches go by the jaxpr's identity.
+        _anchored[body] = jax.make_jaxpr(run)(*body.in_avals)
+    return params | {"jaxpr": _anchored[body]}
 
 
 def _with_used_result(eqn: JaxprEqn, anchor: jax.Array, *operands: Any) -> list[Any]:
@@ -189,5 +200,6 @@ def _wrap(table: Any, primitive: Primitive, wrapper: Callable[..., Any]) -> None
 _wrap(batching.fancy_primitive_batchers, cond_p, _batch_cond)
 _wrap(batching.fancy_primitive_batchers, while_p, _batch_while)
 _wrap(ad.primitive_jvps, scan_p, _differentiate_scan)
+_wrap(partial_eval.partial_eval_jaxpr_custom_rules, scan_p, _split_scan_in_remat)
 if compat.internals:
     _wrap(compat.internals.linearizations, scan_p, _differentiate_scan)

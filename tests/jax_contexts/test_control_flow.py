@@ -143,6 +143,20 @@ def test_a_write_that_yields_no_result_survives_the_gradient_of_its_scan(writer,
     assert np.ravel([x for _, x in stored("x")]).tolist() == [1, 2, 4]
 
 
+@pytest.mark.parametrize("around", ["remat", "scan", "cond"])
+def test_a_frozen_scan_inside_what_is_differentiated_keeps_its_writes(writer, stored, around):
+    def f(x, step):
+        def layer(y, _):
+            writer.write(step, {"constant": 1.0})
+            lax.cond(step > 0, lambda: writer.write(step, {"y": y}), lambda: None)
+            return 2 * y, None
+
+        return AROUND[around](lambda x: x * lax.scan(layer, 1.0, length=2)[0])(x)
+
+    assert jit(jax.grad(f))(1.0, 1) == 4
+    assert (stored("constant"), stored("y")) == ([(1, 1)] * 2, [(1, 1), (1, 2)])
+
+
 @pytest.fixture
 def new_remat():
     if "jax_remat3" not in jax.config.values:
