@@ -13,7 +13,7 @@ from summarystore._cli.terminal import MAX_LISTED, Exit, count, tag_at
 if TYPE_CHECKING:
     from summarystore._analysis import Diagnosis, NonfiniteValue
 
-FILTERS = "--run", "--tag", "--exclude", "--steps", "--all-jobs"
+FILTERS = "--run", "--tag", "--exclude", "--steps", "--at", "--all-jobs"
 
 _MAX_ON_A_LINE = 5
 

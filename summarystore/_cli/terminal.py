@@ -134,9 +134,9 @@ def path(text: str) -> str:
 
 
 def tag_at(tag: str, at: Sequence[int]) -> str:
-    if not at:
-        return tag
-    return f"{tag} at layer {at[0]}" if len(at) == 1 else f"{tag} at {tuple(at)}"
+    from summarystore._read.places import describe_place
+
+    return describe_place(tag, at)
 
 
 def size(size_bytes: float) -> str:

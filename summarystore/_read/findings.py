@@ -19,13 +19,33 @@ from summarystore._read.places import Place, Role, describe_place
 from summarystore._read.rules import Rule, Sign
 from summarystore._read.scalars import Curves
 from summarystore._read.selection import SelectedRows, Selection
+from summarystore._read.summary import Summary
 
-# Signs that lie within so many writes of each other belong to one event.
+# Signs belong to one event if they lie within so many steps, and two writes, of each other.
 _TOGETHER = 16
 # Which rule names an event that has signs of several.
 _PRECEDENCE: tuple[Rule, ...] = "dead", "growth", "spike", "range"
 _KEPT_SHOWN, _SPIKES_SHOWN = 3, 10
 _LINE_WIDTH = 100
+
+
+@dataclasses.dataclass(frozen=True)
+class Growth:
+    """Says which values began to grow first before a NaN or Inf, and when.
+
+    Attributes:
+        tag: The tag of those values.
+        at: Their positions in the loops around the write, such as a layer.
+        step: The step at which they began to grow.
+        before: Their usual largest magnitude until then.
+        after: The largest magnitude that they reached while they were finite.
+    """
+
+    tag: str
+    at: tuple[int, ...]
+    step: int
+    before: float
+    after: float
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -44,6 +64,7 @@ class Finding:
         also: The other places that it touched, as pairs of a tag and an `at`.
         kept: For "nonfinite" and "spike", the tags whose tensors are stored at `step`, as `keep=`
             and `on_nonfinite` store them. `Reader.get` and `Reader.tree` read them.
+        growth: For "nonfinite", where and when magnitudes began to grow before it, if they did.
         message: A sentence with the numbers.
     """
 
@@ -55,6 +76,7 @@ class Finding:
     end: int | None
     also: tuple[tuple[str, tuple[int, ...]], ...]
     kept: tuple[str, ...]
+    growth: Growth | None
     message: str
 
     def __str__(self) -> str:
@@ -81,25 +103,6 @@ class Findings(list[Finding]):
 
     def __repr__(self) -> str:
         return "\n".join(report(self))
-
-
-@dataclasses.dataclass(frozen=True)
-class Growth:
-    """Says which values began to grow first before a NaN or Inf, and when.
-
-    Attributes:
-        tag: The tag of those values.
-        at: Their positions in the loops around the write, such as a layer.
-        step: The step at which they began to grow.
-        before: Their usual largest magnitude until then.
-        after: The largest magnitude that they reached while they were finite.
-    """
-
-    tag: str
-    at: tuple[int, ...]
-    step: int
-    before: float
-    after: float
 
 
 def check(selected: Iterable[SelectedRows]) -> Findings:
@@ -134,15 +137,21 @@ def find_growth(rows: SelectedRows, failure: Failure) -> Growth | None:
         if track.role is not Role.EXEMPT
         and (rise := _rise_until(track, rules.estimate(track, track.peak), failure.step))
     ]
-    cause = _cause(rows, rises)
-    return cause and Growth(*cause.place, cause.step, cause.before, cause.after)
+    return _as_growth(_cause(rows, rises))
+
+
+def _as_growth(rise: Sign | None) -> Growth | None:
+    if rise is None:
+        return None
+    tag, at = rise.place
+    return Growth(tag=tag, at=at, step=rise.step, before=rise.before, after=rise.after)
 
 
 def _rise_until(track: places.Track, level: rules.Level, step: int) -> Sign | None:
     level = level.until(int(level.steps.searchsorted(step, "right")))
     rise = rules.growth(track, level, failed=True)
     # A place that had long stopped being written did not lead there.
-    return rise if rise and step - level.steps.item(-1) <= _TOGETHER * rise.stride else None
+    return rise if rise and step - level.steps.item(-1) <= _margin(rise) else None
 
 
 def _cause(rows: SelectedRows, rises: list[Sign]) -> Sign | None:
@@ -171,7 +180,7 @@ def _examine(rows: SelectedRows) -> tuple[list[Finding], bool]:
         if track.role in (Role.LOSS, Role.SHIFTING_LOSS):
             losses.add(track.place)
         peak = rules.estimate(track, track.peak)
-        rms = peak if track.is_curve else rules.estimate(track, track.rms)
+        rms = rules.estimate(track, track.rms) if rules.has_rms(track) else peak
         signs += [*rules.spikes(track, rms), rules.growth(track, peak), rules.dead(track)]
         if failure:
             rises.append(_rise_until(track, peak, failure.step))
@@ -191,7 +200,7 @@ def _examine(rows: SelectedRows) -> tuple[list[Finding], bool]:
 
 
 def _is_part_of(sign: Sign, failure: Failure, cause: Sign | None, *, is_fatal: bool) -> bool:
-    margin = _TOGETHER * sign.stride
+    margin = _margin(sign)
     if sign.step > (failure.step if failure.end is None else failure.end) + margin:
         return is_fatal
     if cause and (sign.rule == "growth" or sign.step >= cause.step):
@@ -216,7 +225,11 @@ def _events(signs: list[Sign]) -> list[list[Sign]]:
             number = lasting[sign.rule]
         elif follows_growth and sign.rule != "spike":
             number = lasting["growth"]
-        elif events and sign.step <= untils[-1] and (sign.before or not events[-1][0].before):
+        elif (
+            events
+            and sign.step - sign.stride < untils[-1]
+            and (sign.before or not events[-1][0].before)
+        ):
             number = len(events) - 1
             untils[-1] = max(untils[-1], until)
         else:
@@ -240,7 +253,7 @@ def _events(signs: list[Sign]) -> list[list[Sign]]:
 
 
 def _margin(sign: Sign) -> int:
-    return _TOGETHER * sign.stride
+    return _TOGETHER + 2 * sign.stride
 
 
 def _of_leading_rule(event: list[Sign]) -> list[Sign]:
@@ -281,12 +294,13 @@ def _finding(rows: SelectedRows, first: Sign, event: list[Sign]) -> Finding:
     ends = [sign.end for sign in own if sign.is_strong or sign is first]
     end = None if None in ends else max(end for end in ends if end is not None)
     where, sizes = describe_place(*first.place), _sizes(first)
-    loss = next((s for s in own if s.role is Role.LOSS and s.place != first.place), None)
+    losses = [sign for sign in own if sign.role is Role.LOSS and sign.place != first.place]
+    loss = min(losses, key=_detail, default=None)
     match first.rule:
         case "spike":
             back = "not back by the last step" if end is None else f"back by step {end:,}"
             clauses = [f"{where} jumped ({sizes}, {back})"]
-            if loss and first.role is not Role.LOSS:
+            if loss and (first.role is not Role.LOSS or _detail(loss) < _detail(first)):
                 clauses = [f"{describe_place(*loss.place)} jumped from {_sizes(loss)}"]
                 clauses.append(f"first in {where} ({sizes}, {back})")
         case "growth":
@@ -294,8 +308,7 @@ def _finding(rows: SelectedRows, first: Sign, event: list[Sign]) -> Finding:
             if loss:
                 clauses.append(f"{describe_place(*loss.place)} rose from {_sizes(loss)}")
         case "dead" if first.before:
-            measure = "it" if first.is_curve else "its rms"
-            clauses = [f"{where} became zero for good ({measure} was {_number(first.before)})"]
+            clauses = [f"{where} became zero for good ({sizes})"]
         case "dead":
             clauses = [f"{where} is zero at every step, though other gradients are not"]
         case _:
@@ -307,13 +320,22 @@ def _finding(rows: SelectedRows, first: Sign, event: list[Sign]) -> Finding:
     return _worded(rows, first.rule, first.place, first.step, end, also, clauses)
 
 
+def _detail(sign: Sign) -> tuple[bool, int]:
+    """Sorts the curve that people watch before its arrays and rows."""
+    return bool(sign.measure), len(sign.place[1])
+
+
 def _nonfinite_finding(
     rows: SelectedRows, failure: Failure, cause: Sign | None, joined: list[Sign]
 ) -> Finding:
-    first = failure.first[0]
+    first = _first_place(rows, failure)
     nans, infs = (first.stats.nan_count, first.stats.inf_count) if first.stats else (0, 0)
     counts = [f"{count:,} {name}" for count, name in ((nans, "NaN"), (infs, "Inf")) if count]
-    holds = f"held {' and '.join(counts)}" if first.shape else f"was {'NaN' if nans else 'Inf'}"
+    holds = (
+        f"held {' and '.join(counts)}"
+        if first.shape or first.source_shape
+        else f"was {'NaN' if nans else 'Inf'}"
+    )
     over = "did not recover" if failure.end is None else f"recovered by step {failure.end:,}"
     clauses = [f"{describe_place(first.tag, first.at)} {holds}, and the run {over}"]
     if cause:
@@ -321,7 +343,17 @@ def _nonfinite_finding(
         clauses.append(f"growth began at step {cause.step:,} in {where} ({_sizes(cause)})")
     also = [*failure.places, *(sign.place for sign in joined if sign.is_strong)]
     place = first.tag, first.at
-    return _worded(rows, "nonfinite", place, failure.step, failure.end, also, clauses)
+    found = _worded(rows, "nonfinite", place, failure.step, failure.end, also, clauses)
+    return dataclasses.replace(found, growth=_as_growth(cause))
+
+
+def _first_place(rows: SelectedRows, failure: Failure) -> Summary:
+    """An array that was stored whole gives way to its first bad row along `stats_axis`."""
+    first = failure.first[0]
+    if (first.tag, first.at) in failure.places:
+        return first
+    of_rows = dataclasses.replace(rows.narrow(first.tag, first.step), entries=rows.entries[:0])
+    return min(contents.first_nonfinite(of_rows), key=lambda row: row.at, default=first)
 
 
 def _worded(
@@ -335,9 +367,10 @@ def _worded(
 ) -> Finding:
     also = tuple(other for other in dict.fromkeys(touched) if other != place)
     kept = _kept_tags(rows, step) if rule in ("nonfinite", "spike") else ()
-    if also:
-        others = describe_place(*also[0]) if len(also) == 1 else f"{len(also):,} other places"
-        clauses = [*clauses, f"also in {others}"]
+    if len(also) > 1:
+        clauses = [*clauses, f"it reached {len(also):,} other places"]
+    elif also and not any(clause.startswith(f"{describe_place(*also[0])} ") for clause in clauses):
+        clauses = [*clauses, f"it also reached {describe_place(*also[0])}"]
     if roots := _roots(kept):
         more = f" and {len(roots) - _KEPT_SHOWN:,} more" if roots[_KEPT_SHOWN:] else ""
         names = ", ".join(f'"{root}"' for root in roots[:_KEPT_SHOWN])
@@ -351,6 +384,7 @@ def _worded(
         end=end,
         also=also,
         kept=kept,
+        growth=None,
         message=f"{_opening(step)}{'; '.join(clauses)}.",
     )
 
@@ -380,8 +414,7 @@ def _opening(step: int) -> str:
 
 
 def _sizes(sign: Sign) -> str:
-    measure = "" if sign.is_curve else "rms " if sign.rule == "spike" else "largest magnitude "
-    return f"{measure}{_number(sign.before)} to {_number(sign.after)}"
+    return f"{sign.measure} {_number(sign.before)} to {_number(sign.after)}".lstrip()
 
 
 def _share_of_limit(sign: Sign) -> str:
@@ -427,7 +460,7 @@ def report(findings: Findings) -> Iterator[str]:
     elif quiet:
         other = "other " if len(quiet) < len(findings.runs) else ""
         runs = "" if is_one else f" in {len(quiet):,} {other}run{'s' * (len(quiet) > 1)}"
-        yield f"No findings{runs}: no lasting NaN, spike, growth, dead layer or near overflow."
+        yield f"No findings{runs}: nothing turned NaN for good, spiked, grew or died."
 
 
 def _table_row(finding: Finding, width: int) -> list[str]:

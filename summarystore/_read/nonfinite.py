@@ -19,9 +19,8 @@ from summarystore._read.restarts import Restarts
 from summarystore._read.selection import SelectedRows
 from summarystore._read.summary import Summary
 
-# A loss that is NaN at a greater share of its steps is not defined at all of them.
-_RARE = 0.1
-_MAY_LACK_A_VALUE = Role.EXEMPT, Role.METRIC
+# A loss that is NaN more often than this, as a count and as a share, is just not always defined.
+_FEW, _RARE = 3, 0.1
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -160,7 +159,7 @@ def _stretches(track: Track, run_steps: np.ndarray, unkept: PassedOver | None) -
         ]
     is_outset = bool(is_bad[0]) and (not track.has_only_arrays or steps[0] == run_steps[0])
     is_mask = not track.is_curve and not track.has_nan.any() and not np.isnan(track.peak).any()
-    is_undefined = is_outset or is_bad.mean() > _RARE
+    is_undefined = is_outset or is_bad.sum() > max(_FEW, _RARE * len(steps))
     starts = np.flatnonzero(is_bad & ~np.append(False, goes_on)).tolist()
     stops = np.flatnonzero(is_bad & ~np.append(goes_on, False)).tolist()
     return [
@@ -174,10 +173,7 @@ def _stretches(track: Track, run_steps: np.ndarray, unkept: PassedOver | None) -
             is_outset=is_outset and start == 0,
             is_usual=is_undefined
             if ends[stop] is not None
-            else is_outset
-            and start == 0
-            and stop > 0
-            and (is_mask or track.role in _MAY_LACK_A_VALUE),
+            else is_outset and start == 0 and stop > 0 and (is_mask or track.role is Role.EXEMPT),
         )
         for start, stop in zip(starts, stops, strict=True)
     ]
@@ -196,7 +192,7 @@ def _lasting(stretches: list[_Stretch]) -> list[_Stretch]:
     def is_habit(stretch: _Stretch) -> bool:
         lengths = recovered[family(stretch)].values()
         # The waits between a better agent's episodes grow, while a scaler's overflows stay short.
-        times, slack = (1, 10) if stretch.role in _MAY_LACK_A_VALUE else (2, 2)
+        times, slack = (1, 10) if stretch.role in (Role.EXEMPT, Role.METRIC) else (2, 2)
         return len(lengths) >= times and stretch.length <= slack * max(lengths)
 
     return [s for s in stretches if s.end is None and not s.is_usual and not is_habit(s)]
@@ -231,6 +227,8 @@ def _sum_up(stretches: list[_Stretch]) -> Passing | None:
 
 def abandoned_failures(rows: SelectedRows) -> list[tuple[SelectedRows, Nonfinite]]:
     """Return each job whose failure a restart abandoned, with what its NaNs and Infs come to."""
+    if not any(info.nonfinite for info in rows.index.cached(contents.describe_run)):
+        return []
     found = [(job, find_nonfinite(job)) for job in places.abandoned_jobs(rows)]
     return [
         (job, each)

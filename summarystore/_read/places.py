@@ -32,7 +32,7 @@ class Role(enum.Enum):
 
     LOSS = enum.auto()
     SHIFTING_LOSS = enum.auto()
-    """A held-out loss, which rises as a model overfits, or an agent's, whose data changes."""
+    """A loss whose magnitude may rise: a held-out one, an agent's, or one that goes below zero."""
     GRADIENT = enum.auto()
     VALUES = enum.auto()
     """Activations, parameters and other arrays, and the curves of their norms."""
@@ -86,7 +86,9 @@ def describe_place(tag: str, at: Sequence[int]) -> str:
     """Return a place as a message names it, such as "act/mlp at layer 3"."""
     if not at:
         return tag
-    return f"{tag} at layer {at[0]}" if len(at) == 1 else f"{tag} at {tuple(at)}"
+    # A loss has rows for the examples of a batch, or for seeds, more often than for layers.
+    axis = "index" if _LOSS.search(_in_words(tag.rpartition("/")[2])) else "layer"
+    return f"{tag} at {axis} {at[0]}" if len(at) == 1 else f"{tag} at {tuple(at)}"
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
@@ -98,7 +100,7 @@ class Track:
         is_curve: Whether each write is a single number.
         has_only_arrays: Whether it has neither scalars nor rows of statistics. It may then have
             been stored only at the steps that had a NaN or Inf.
-        rms: The root mean square of the finite values, or the peak where the log lacks that.
+        rms: The root mean square of the finite values, or NaN where the log lacks that.
         peak: The largest finite magnitude, or NaN if no value was finite.
         is_negative: Whether the value with that magnitude was negative.
         is_nonfinite: Whether there was a NaN, or an Inf that was not declared as expected.
@@ -136,6 +138,8 @@ def tracks(rows: SelectedRows) -> Iterator[Track]:
                 dtype = last.source_dtype or last.dtype.name
             has_level = kind in _KINDS_WITH_A_LEVEL and not re.match("u?int|bool", dtype)
             role = _role(tag, is_curve=is_curve, has_rewards=has_rewards)
+            if role is Role.LOSS and is_curve and columns["is_negative"].any():
+                role = Role.SHIFTING_LOSS
             yield Track(
                 place=(tag, at),
                 role=role if has_level else Role.EXEMPT,
@@ -170,7 +174,7 @@ def _read(rows: SelectedRows) -> Iterator[tuple[Place, Columns]]:
                 "tag": np.fromiter(map(names.numbers.__getitem__, block["tag"]), np.int32),
                 "at": block["at"],
                 "steps": block["step"],
-                "rms": np.where(np.isnan(block["rms"]), peak, block["rms"]),
+                "rms": block["rms"],
                 "peak": peak,
                 "is_negative": -block["min"] > block["max"],
                 "is_nonfinite": has_nan | ((block["inf_count"] > 0) & ~block["ignores_inf"]),

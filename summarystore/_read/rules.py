@@ -51,6 +51,7 @@ class Sign:
         clear_step: The step by which it was beyond doubt. Noise hides when a slow rise begins.
         end: The step by which it was over, or None.
         stride: How many steps lie between two writes of the place.
+        measure: The name of what `before` and `after` measure; empty for a curve's own values.
         before: The usual magnitude until then.
         after: The magnitude that it reached.
     """
@@ -59,7 +60,7 @@ class Sign:
     place: Place
     role: Role
     dtype: str
-    is_curve: bool
+    measure: str
     is_strong: bool
     step: int
     clear_step: int
@@ -85,7 +86,7 @@ def _sign(
         place=track.place,
         role=track.role,
         dtype=track.dtype,
-        is_curve=track.is_curve,
+        measure=_measure(rule, track),
         is_strong=bool(is_strong),
         step=step,
         clear_step=step if clear_step is None else clear_step,
@@ -94,6 +95,17 @@ def _sign(
         before=float(before),
         after=float(after),
     )
+
+
+def _measure(rule: Rule, track: Track) -> str:
+    if track.is_curve:
+        return "magnitude" if track.is_negative.any() else ""
+    return "rms" if rule == "spike" and has_rms(track) else "largest magnitude"
+
+
+def has_rms(track: Track) -> bool:
+    """Return whether it has an rms beside its peak. Other writers' histograms may lack one."""
+    return not track.is_curve and not (np.isnan(track.rms) & ~np.isnan(track.peak)).any()
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
@@ -336,7 +348,7 @@ def dead(track: Track) -> Sign | None:
     start, longest_pause = alive.item(-1) + 1, np.diff(alive, prepend=alive[0] - 1).max() - 1
     if len(peak) - start < max(WINDOW // 2, 4 * longest_pause):
         return None
-    before = np.median(track.rms[is_usable][alive[-WINDOW:]])
+    before = np.median(peak[alive[-WINDOW:]])
     return _sign("dead", track, steps.item(start), before, 0)
 
 

@@ -11,7 +11,7 @@ from support.command import run, run_json
 from support.docs import ROOT
 
 ALONE = {"stats_every": 1, "every": None}
-NO_FINDINGS = "No findings: no lasting NaN, spike, growth, dead layer or near overflow."
+NO_FINDINGS = "No findings: nothing turned NaN for good, spiked, grew or died."
 
 
 def curves(log, steps, noise=0.02, **functions):
@@ -58,6 +58,7 @@ def test_a_spike_is_named_at_its_first_place_with_what_was_kept(tmp_path):
         end=63,
         also=(("act/mlp", (2,)), ("loss", ())),
         kept=("inputs/params/w", "inputs/x"),
+        growth=None,
         message=str(finding),
     )
     assert str(finding).startswith("At step 60, loss jumped from 2 to 41; first in act/mlp")
@@ -66,10 +67,23 @@ def test_a_spike_is_named_at_its_first_place_with_what_was_kept(tmp_path):
     assert text.splitlines() == [
         "step 60  spike      loss jumped from 2 to 41",
         "                    first in act/mlp at layer 1 (rms 1 to 40, back by step 63)",
-        '                    also in 2 other places; this step\'s arrays were kept under "inputs"',
+        "                    it reached 2 other places",
+        '                    this step\'s arrays were kept under "inputs"',
     ]
     (as_json,) = run_json("check", tmp_path, "--tag", "loss")["findings"]
     assert (as_json["tag"], as_json["kept"]) == ("loss", ["inputs/params/w", "inputs/x"])
+
+
+def test_the_example_that_made_the_loss_jump_is_named(tmp_path):
+    with ss.Writer(tmp_path) as writer:
+        for step in range(60):
+            losses = np.array([1.0, 1, 37 if step == 50 else 1, 1])
+            writer.write(step, {"example_loss": losses}, stats_axis=0, **ALONE)
+            writer.write(step, {"loss": losses.mean()})
+    assert str(*ss.Reader(tmp_path).check()) == (
+        "At step 50, loss jumped from 1 to 10; "
+        "first in example_loss at index 2 (1 to 37, back by step 51)."
+    )
 
 
 def test_a_spike_and_a_later_drift_are_two_findings(tmp_path):
@@ -83,7 +97,21 @@ def test_a_spike_and_a_later_drift_are_two_findings(tmp_path):
 def test_growth_into_a_nan_is_one_finding(tmp_path):
     model(tmp_path, 120, lambda step: 5.0 ** max(0, step - 79) if step < 100 else np.nan)
     assert found(tmp_path) == [("nonfinite", "act/mlp", (1,), 100, None)]
-    assert "growth began at step 80 in act/mlp at layer 1" in str(ss.Reader(tmp_path).check()[0])
+    (finding,) = ss.Reader(tmp_path).check()
+    assert "growth began at step 80 in act/mlp at layer 1" in finding.message
+    assert finding.growth == ss.Reader(tmp_path).growth()
+
+
+def test_a_nan_in_a_stack_that_was_kept_whole_has_its_layer(tmp_path):
+    with ss.Writer(tmp_path) as writer:
+        for step in range(6):
+            stack = np.array([[1.0, 1], [1, np.nan if step == 4 else 1], [1, 1]])
+            writer.write(step, {"p": stack, "loss": stack.sum()}, stats_every=1, stats_axis=0)
+    assert found(tmp_path, tag=["p", "loss"])[0][3:] == (4, 5)
+    with ss.Writer(tmp_path / "last") as writer:
+        writer.write(0, {"p": np.ones((3, 2))}, stats_every=1, stats_axis=0)
+        writer.write(1, {"p": np.array([[1, 1], [np.inf, 1], [1, 1]])}, stats_every=1, stats_axis=0)
+    assert found(tmp_path / "last") == [("nonfinite", "p", (1,), 1, None)]
 
 
 def test_a_loss_that_jumps_and_stays_up_has_grown(tmp_path):
@@ -137,6 +165,7 @@ def test_schedules_rewards_epochs_and_a_loss_scaler_are_not_faults(tmp_path):
         range(600),
         train_loss_step=lambda step: (1 + 5 * 0.99**step) * (3 if step % 120 == 119 else 1),
         val_loss=lambda step: 1 + max(0, step - 300) / 100,
+        flow_loss=lambda step: 0.5 - max(0, step - 200) / 20,
         lr=lambda step: min(step / 100, max(0, 1.5 - step / 300)),
         accuracy=at(range(300, 600), 0.9, 0.001),
         tokens=lambda step: 4096 * step,
@@ -144,7 +173,7 @@ def test_schedules_rewards_epochs_and_a_loss_scaler_are_not_faults(tmp_path):
         weight_norm=lambda step: 0.1 * step**0.5,
         grad_norm=at([0, 1, 200, 400, 599], np.inf),
         loss_scale=lambda step: 2.0 ** (step // 30),
-        unused=lambda step: np.nan,
+        unused_coef=lambda step: np.nan,
     )
     curves(tmp_path / "agent", range(200), reward=at([150], 500), value_loss=at([150], 5))
     assert run("check", tmp_path, "--run", ".") == (0, f"{NO_FINDINGS}\n", "")
