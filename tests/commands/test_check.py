@@ -67,8 +67,7 @@ def test_a_spike_is_named_at_its_first_place_with_what_was_kept(tmp_path):
     assert text.splitlines() == [
         "step 60  spike      loss jumped from 2 to 41",
         "                    first in act/mlp at layer 1 (rms 1 to 40, back by step 63)",
-        "                    it reached 2 other places",
-        '                    this step\'s arrays were kept under "inputs"',
+        " " * 20 + 'it reached 2 other places; this step\'s arrays were kept under "inputs"',
     ]
     (as_json,) = run_json("check", tmp_path, "--tag", "loss")["findings"]
     assert (as_json["tag"], as_json["kept"]) == ("loss", ["inputs/params/w", "inputs/x"])

@@ -303,6 +303,8 @@ def is_hit(reader: ss.Reader, family: Any, case: str, seed: int) -> bool:
     match case:
         case "nan":
             rule = "nonfinite"
+            if found.growth:  # It came out of the blue.
+                return False
         case "drift":  # The weights are the cause, and their layer's output is its first sign.
             rule, places, steps = (
                 "growth",
@@ -310,7 +312,7 @@ def is_hit(reader: ss.Reader, family: Any, case: str, seed: int) -> bool:
                 range(onset - 40, onset + 41),
             )
         case "blow-up":
-            if not (growth := reader.growth()):
+            if not (growth := found.growth):
                 return False
             rule, places, steps = (
                 "nonfinite",
