@@ -39,6 +39,7 @@ _COMPLEX_PARTS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
 }
 _MAX_STRINGS = 2**14
 _MAX_FLOATS = 2**24
+_MAX_TRANSPOSED = 2**26
 _KEEP_ARRAY_BYTES = 8 * 2**20
 _KEEP_IMAGE_BYTES = 48 * 2**20
 _PIECE_ELEMENTS = 2**20
@@ -70,6 +71,28 @@ def serve_peak(library: Library, query: Query) -> Json:
     return {"index": index, "value": shown.strings(box_of(index))[0]}
 
 
+def serve_find(library: Library, query: Query) -> Json:
+    """Give the index of the next NaN or Inf after `after`. From the end, it goes on at the start."""
+    shown = ShownArray.requested(library, query)
+    test = np.isnan if query.choice("value", ("NaN", "Inf")) == "NaN" else np.isinf
+
+    def offset(box: Box) -> int:
+        return int(np.ravel_multi_index([part.start for part in box], shown.shape)) if box else 0
+
+    size = math.prod(shown.shape)
+    start = (
+        offset(box_of(query.index("after", shown.shape))) + 1 if size and "after" in query else 0
+    )
+    for low, high in (start, size), (0, start):
+        for piece in pieces(whole(shown.shape)) if low < high else ():
+            first = offset(piece)
+            if first < high and first + math.prod(shape_of(piece)) > low:
+                hits = first + np.flatnonzero(test(shown.floats(shown.read(piece)[0])))
+                if len(hits := hits[hits >= low]):
+                    return {"index": list(map(int, np.unravel_index(hits[0], shown.shape)))}
+    return {"index": None}
+
+
 def _requested_box(query: Query, shown: "ShownArray", max_size: int) -> Box:
     box = box_of(query.index("index", shown.shape))
     size = math.prod(shape_of(box))
@@ -79,21 +102,39 @@ def _requested_box(query: Query, shown: "ShownArray", max_size: int) -> Box:
 
 
 def serve_npy(library: Library, query: Query) -> Response:
-    """Stream any part of an array as a .npy file."""
+    """Stream any part of an array as a .npy file.
+
+    With `as_drawn`, it has the `part` of complex values that is drawn, and the order of `axes`.
+    """
     shown = ShownArray.requested(library, query)
     index = query.index("index", shown.shape)
-    box = box_of(index)
+    box, as_drawn = box_of(index), "as_drawn" in query
+    kept = [axis for axis, part in enumerate(index) if isinstance(part, slice)]
+    order = kept
+    if as_drawn:
+        order = [axis for axis in query.integers("axes", 3, range(-1, len(box))) if axis >= 0]
+        if sorted(order) != kept:
+            raise RequestError(400, "axes must name each axis that index leaves, once.")
+    shape = tuple(shape_of(box)[axis] for axis in order)
+    # Another order than that of storage cannot be streamed, so it is read at once.
+    boxes = list(pieces(box)) if order == kept else [box]
+    if order != kept and math.prod(shape) > _MAX_TRANSPOSED:
+        raise RequestError(413, "This slice is too large to transpose here. Use its Python line.")
+
+    def read(piece: Box) -> np.ndarray:
+        array = shown.exact(piece)
+        array = shown.floats(array) if as_drawn and array.dtype.kind == "c" else array
+        dropped = [axis for axis in range(len(box)) if axis not in order]
+        return array.transpose(dropped + order)
 
     def read_through() -> None:
-        for piece in pieces(box):
-            shown.read(piece)
+        for piece in boxes:
+            shown.exact(piece)
 
-    if not shown.with_holes:
-        # Damage must be met before the response starts, while it can still be explained.
-        shown.stored.found.run.arrays.get(("intact", shown.key(box)), read_through)
-    arrays = (shown.read(piece)[0] for piece in pieces(box))
+    # A failure must be met before the response starts, while it can still be explained.
+    shown.stored.found.run.arrays.get(("readable", shown.key(box)), read_through)
+    arrays = map(read, boxes)
     first = next(arrays)
-    shape = tuple(part.stop - part.start for part in index if isinstance(part, slice))
     header = io.BytesIO()
     np.lib.format.write_array_header_1_0(
         header, {"descr": first.dtype.str, "fortran_order": False, "shape": shape}
@@ -178,6 +219,23 @@ class ShownArray:
             return np.zeros(shape_of(box), bool) if holes is None else holes, None
         array = self._subtract(sides)
         return array if holes is None else np.where(holes, array.dtype.type(0), array), holes
+
+    def exact(self, box: Box) -> np.ndarray:
+        """Return the values of `read`, but refuse to round the difference of huge integers."""
+        array, holes = self.read(box)
+        if self.dtype is None or self.dtype.kind != "O" or self.part == _LOST:
+            return array
+        (mine, theirs), _ = self._read_sides(box)
+        # The difference wraps around in int64, and is right wherever it lies near the rounded one.
+        wrapped = np.subtract(mine.astype(np.int64), theirs.astype(np.int64))
+        wrapped = np.asarray(wrapped if holes is None else np.where(holes, 0, wrapped))
+        if (np.abs(wrapped - array) > 2**62).any():
+            raise RequestError(
+                413,
+                "These differences do not fit in int64, so a .npy file would round them. The "
+                "Python line gives them exactly.",
+            )
+        return wrapped
 
     def floats(self, array: np.ndarray) -> np.ndarray:
         """Convert what `read` gave to float32, or to float64 where it has more range or digits."""
@@ -363,14 +421,15 @@ def spell(array: np.ndarray) -> list[str]:
 
 def difference_dtype(*summaries: ss.Summary) -> np.dtype:
     """Return a dtype in which numpy subtracts these without overflow: `object` beyond int64."""
-    if all(summary.dtype == np.float32 for summary in summaries):
+    known = [summary.stats for summary in summaries if summary.stats]
+    ends = [end or 0 for stats in known for end in (stats.min, stats.max)]
+    span = max(ends) - min(ends) if len(known) == len(summaries) else math.inf
+    if all(summary.dtype == np.float32 for summary in summaries) and span < float(
+        np.finfo(np.float32).max
+    ):
         return np.dtype(np.float32)
     dtypes = [plain_dtype(summary.dtype) for summary in summaries]
     if any(dtype.kind not in "biu" for dtype in dtypes):
         return np.result_type(*dtypes, np.float64)
-    if any(dtype.itemsize > 4 for dtype in dtypes):
-        known = [summary.stats for summary in summaries if summary.stats]
-        ends = [end or 0 for stats in known for end in (stats.min, stats.max)]
-        if len(known) < len(summaries) or max(ends) - min(ends) >= 2**63:
-            return np.dtype(object)
-    return np.dtype(np.int64)
+    is_huge = any(dtype.itemsize > 4 for dtype in dtypes) and span >= 2**63
+    return np.dtype(object if is_huge else np.int64)

@@ -39,7 +39,9 @@ def serve_curves(library: Library, query: Query) -> Json:
         start = np.nan_to_num(np.fmin.reduce(every["wall_time"], initial=np.inf))
         for abandoned in (False, True) if "abandoned" in query else (False,):
             for job, points in _lines(run, name, every, abandoned=abandoned):
-                drawn = _thinned(points, count)
+                gaps = _after_damage(run, owner, points["step"])
+                kept = _thinned(points, count, gaps)
+                drawn = take(points, kept)
                 lines.append(
                     {
                         "tag": owner,
@@ -48,6 +50,7 @@ def serve_curves(library: Library, query: Query) -> Json:
                         "abandoned": abandoned,
                         "count": len(points["step"]),
                         "steps": step_texts(drawn["step"]),
+                        "gaps": np.unique(kept.searchsorted(gaps)).tolist(),
                         "seconds": np.nan_to_num(drawn["wall_time"] - start).round(3).tolist(),
                         "values": arrays.spell(drawn["value"]),
                     }
@@ -89,13 +92,28 @@ def _passes(points: Rows) -> list[Rows]:
     return [take(points, part) for part in np.split(order, cuts)]
 
 
-def _thinned(points: Rows, count: int) -> Rows:
-    """Keep the first, last, lowest, highest and first non-finite point of each column."""
+def _after_damage(run: RunSnapshot, tag: str, steps: np.ndarray) -> np.ndarray:
+    """Return the points that have damaged steps between them and the point before."""
+    places = np.searchsorted(steps, np.setdiff1d(run.damaged_steps(tag), steps))
+    gaps = places[(places > 0) & (places < len(steps))]
+    # Where the damage took the steps' names too, it shows as a stride that is longer than usual.
+    if len(steps) > 2 and any(loss.step is None and loss.tag in (None, tag) for loss in run.losses):
+        strides = np.diff(steps.astype(np.float64))
+        gaps = np.append(gaps, np.flatnonzero(strides > 1.5 * np.median(strides)) + 1)
+    return np.unique(gaps)
+
+
+def _thinned(points: Rows, count: int, gaps: np.ndarray) -> np.ndarray:
+    """Pick the first, last, lowest, highest and first non-finite point of each column.
+
+    The points on both sides of the first few gaps are kept too, so those have their true width.
+    """
     steps = points["step"]
     if len(steps) <= 4 * count:
-        return points
+        return np.arange(len(steps))
     starts = stretch_starts(StepColumns.by_step(steps[stretch_starts(steps)], count).of(steps))
     values = points["value"].astype(np.float64)
     finite = np.where(np.isfinite(values), values, np.nan)
     extremes = [first_best(score, starts) for score in (finite, -finite, 1.0 * np.isnan(finite))]
-    return take(points, np.unique([starts, (starts - 1) % len(steps), *extremes]))
+    firsts = np.append(starts, gaps[:count])
+    return np.unique(np.concatenate([firsts, (firsts - 1) % len(steps), *extremes]))

@@ -32,6 +32,7 @@ _MIN_REDUCED_ROW = 256
 _MAX_SAMPLE = 2**18
 _BINS = 64
 _OUTLIER_PERCENT = 0.5
+_MASK_RATIO = 100
 
 # Each thread holds a piece in memory, so having a fixed few is what bounds the server's memory.
 _WORKERS = min(4, os.cpu_count() or 1)
@@ -276,8 +277,10 @@ class _SliceStatistics:
             # Integers are measured from the least, as floats cannot tell large neighbours apart.
             low, high = int(integers.min()), int(integers.max())
             above = integers.astype(np.uint64) - np.uint64(low % 2**64)
-            mean, variance = _moments(above.astype(np.float64), high - low)
-            mean += low
+            _, variance = _moments(above.astype(np.float64), high - low)
+            # Summed in halves, they neither round nor overflow.
+            total = (int((above >> 32).sum()) << 32) + int((above & 0xFFFFFFFF).sum())
+            mean = low + Fraction(total, above.size)
         sample = flat if self._stride == 1 else _sample(flat, -(-flat.size // self._stride))
         part = _FinitePart(
             size=flat.size, low=low, high=high, mean=mean, variance=variance, sample=sample
@@ -351,7 +354,12 @@ def _robust_limit(cells: np.ndarray) -> float:
     flat = cells.ravel()
     if flat.size > _MAX_SAMPLE:
         flat = _sample(flat, _MAX_SAMPLE // 4)
-    magnitudes = np.abs(flat[np.isfinite(flat) & (flat != 0)])
-    if not magnitudes.size:
+    values = flat[np.isfinite(flat) & (flat != 0)]
+    if not values.size:
         return 0.0
+    # A mask puts one value, such as -1e9, in many cells. It must not flatten all the others.
+    magnitudes, least = np.abs(values), values.min()
+    others = magnitudes[values != least]
+    if others.size and -float(least) > _MASK_RATIO * max(1.0, float(others.max())):
+        magnitudes = others
     return float(np.percentile(magnitudes, 100 - _OUTLIER_PERCENT, method="lower"))

@@ -48,6 +48,7 @@ _ROUTES: dict[str, Callable[[Library, Query], Response | Json]] = {
     "similar": sweep.serve_similar,
     "values": arrays.serve_values,
     "peak": arrays.serve_peak,
+    "find": arrays.serve_find,
     "npy": arrays.serve_npy,
     "floats": arrays.serve_floats,
     "slice": heatmap.serve_slice,

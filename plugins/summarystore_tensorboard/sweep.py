@@ -113,7 +113,11 @@ def serve_settings(library: Library, query: Query) -> Json:
 
 
 def _latest_hparams(run: RunSnapshot, tag: str) -> Json:
-    summaries = run.reader.summaries(run.name, tag, kind="hparams") if tag in run.tags() else ()
+    summaries = (
+        run.reader.summaries(run.name, tag, kind="hparams", current=True)
+        if tag in run.tags()
+        else ()
+    )
     return _flattened(json.loads(summaries[-1].read())) if summaries else None
 
 

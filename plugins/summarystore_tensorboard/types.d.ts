@@ -285,6 +285,8 @@ interface Curve {
   abandoned: boolean;
   count: number;
   steps: string[];
+  /** Steps are damaged before each of these points, so no line leads to it. */
+  gaps: number[];
   seconds: number[];
   values: string[];
 }
@@ -357,7 +359,7 @@ interface Takeaway {
 interface Download {
   label: string;
   url: string;
-  /** On offer if this one is refused. */
+  /** These are offered if the data turns out to be damaged. */
   instead?: Download[];
 }
 
@@ -380,5 +382,16 @@ interface View {
   onKey?(event: KeyboardEvent): boolean;
 }
 
-/** Half-open ranges of panels, rows and columns. */
+/** A source is the slice of an array that a heatmap shows. */
+interface Source {
+  /** They name the array, and what is subtracted from it. */
+  params: Params;
+  arrangement: import("./static/tensor/arrangement.js").Arrangement;
+  /** If so, only one part of each value is drawn. */
+  isComplex: boolean;
+  /** It says whether the slice has holes. */
+  damaged: Promise<boolean>;
+}
+
+/** A region is a half-open range each of panels, rows and columns. */
 type Region = [[number, number], [number, number], [number, number]];

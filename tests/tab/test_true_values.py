@@ -332,7 +332,7 @@ def test_one_nan_among_millions_can_be_clicked_zoomed_to_and_found(runs):
     expect(tab.frame.get_by_role("tooltip")).to_have_text("[37, 1490] = NaN")
     assert tab.settle().pixels(".heatmap")[int(y) - 6, int(x) + 20].tolist() == list(NAN)
 
-    tab.change(run="run", tag="x").click("button", "Find")
+    tab.change(run="run", tag="x").click("button", "Find NaN")
     expect(tab.labelled("Marked cell")).to_have_text("[37, 1490] = NaN")
 
 

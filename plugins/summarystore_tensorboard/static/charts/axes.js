@@ -1,11 +1,11 @@
-/** What a chart's sides measure. */
+/** Makes the axes of charts: where a value lies along one, and which ticks it has. */
 
 import { clamp, roundStride, short } from "../lib/format.js";
 
 /**
  * @typedef {object} Axis
- * @property {(value: number) => number} fraction How far along a value is, from 0 to 1.
- * @property {(room: number) => [value: number, text: string][]} ticks At most about `room` of them.
+ * @property {(value: number) => number} fraction It says how far along a value is, from 0 to 1.
+ * @property {(room: number) => [value: number, text: string][]} ticks It gives about `room` at most.
  */
 
 /**
@@ -22,13 +22,13 @@ export function linearAxis(low, high) {
       Math.min(high + margin, Number.MAX_VALUE),
     ];
   }
-  // Halved, so that the span of two huge float64 values stays finite.
+  // The ends are halved, so that the span of two huge float64 values stays finite.
   const halfSpan = high / 2 - low / 2 || Number.MIN_VALUE;
   return {
     fraction: (value) => (value / 2 - low / 2) / halfSpan,
     ticks(room) {
       const stride = roundStride(halfSpan / (room / 2));
-      // As many digits as tell neighbours apart.
+      // A label has as many digits as it takes to tell it from its neighbours.
       const digits = clamp(Math.ceil(Math.log10(Math.max(-low, high) / stride)) + 1, 2, 16) || 2;
       return multiples(low, high, stride).map((value) => [value, short(value, digits)]);
     },
@@ -57,7 +57,7 @@ export function logAxis(low, high) {
 }
 
 /**
- * Its values are distances from the first step, as a JavaScript number would round the steps.
+ * Returns an axis of distances from the first step, since a JavaScript number would round the steps.
  * @param {string[]} steps The first and last are among them.
  * @returns {Axis & {valueOf: (step: string) => number}}
  */
@@ -102,7 +102,7 @@ export function unitOfTime(seconds) {
 }
 
 /**
- * The least and greatest of any number of values.
+ * Returns the least and greatest of any number of values.
  * @param {number[]} values
  * @returns {[number, number]}
  */

@@ -1,4 +1,4 @@
-/** The bars of a histogram. */
+/** Draws the bars of a histogram, whether it was stored or is that of a tensor's slice. */
 
 import { h } from "../lib/dom.js";
 import { short } from "../lib/format.js";

@@ -1,4 +1,4 @@
-/** A chart's frame: axes with room for their labels, and a redraw whenever the size changes. */
+/** Draws the frame that all charts share, with room for its labels, again whenever its size changes. */
 
 import { h, make, onResize, render } from "../lib/dom.js";
 import { hideTooltip } from "../lib/popups.js";
@@ -8,7 +8,7 @@ const CHARACTER_PIXELS = 6.8;
 const TITLE_PIXELS = 16;
 
 /**
- * @typedef {object} Plot Turns values into pixels.
+ * @typedef {object} Plot It turns values into pixels.
  * @property {(value: number) => number} x
  * @property {(value: number) => number} y
  * @property {number} top
@@ -31,7 +31,7 @@ export class Chart {
   }
 
   /**
-   * The one of `points` that is drawn nearest to the pointer.
+   * Returns the one of `points` that is drawn nearest to the pointer.
    * @template T
    * @param {MouseEvent} event
    * @param {T[]} points
@@ -53,7 +53,7 @@ export class Chart {
    * @param {import("./axes.js").Axis} across
    * @param {import("./axes.js").Axis} up
    * @param {(plot: Plot) => (Child)[]} marks
-   * @param {string[]} [titles] Of the two axes.
+   * @param {string[]} [titles] Those of the two axes.
    */
   draw(across, up, marks, [xTitle, yTitle] = []) {
     this.redraw = () => {

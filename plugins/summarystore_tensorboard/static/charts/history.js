@@ -3,7 +3,7 @@
 import { get } from "../lib/api.js";
 import { MARKS } from "../lib/colours.js";
 import { h } from "../lib/dom.js";
-import { INF, NAN, describeCell } from "../lib/format.js";
+import { DAMAGED, INF, NAN, describeCell } from "../lib/format.js";
 import { showTooltip } from "../lib/popups.js";
 import { setStep } from "../lib/state.js";
 import { extent, linearAxis, stepAxis } from "./axes.js";
@@ -37,16 +37,20 @@ export class HistoryChart extends Chart {
     const values = cells.flatMap(({ min, max }) => [min, max]).filter((v) => v !== undefined);
     this.draw(across, linearAxis(...extent(values)), ({ x, y, top, bottom }) => {
       const at = (/** @type {string} */ step) => x(across.valueOf(step));
-      /** @param {"min" | "max" | "mean"} name */
-      const points = (name) =>
-        cells.flatMap((cell) =>
+      /** @type {(stretch: Cell[], name: "min" | "max" | "mean") => string[]} */
+      const points = (stretch, name) =>
+        stretch.flatMap((cell) =>
           cell[name] === undefined ? [] : `${at(cell.step)},${y(cell[name])}`,
         );
       const mean = cells.find((cell) => cell.step === step)?.mean;
-      const band = [...points("max"), ...points("min").reverse()];
       return [
-        h("polygon", { class: "band", points: band.join(" ") }),
-        h("polyline", { class: "line", points: points("mean").join(" ") }),
+        intactStretches(cells).map((stretch) => {
+          const band = [...points(stretch, "max"), ...points(stretch, "min").reverse()];
+          return [
+            h("polygon", { class: "band", points: band.join(" ") }),
+            h("polyline", { class: "line", points: points(stretch, "mean").join(" ") }),
+          ];
+        }),
         ...cells
           .filter(({ flags }) => flags & (NAN | INF))
           .map(({ step, flags }) => {
@@ -58,4 +62,18 @@ export class HistoryChart extends Chart {
       ];
     });
   }
+}
+
+/**
+ * Splits cells at those of which damage has left nothing, so that no line is drawn through them.
+ * @param {Cell[]} cells
+ */
+function intactStretches(cells) {
+  /** @type {Cell[][]} */
+  const stretches = [[]];
+  for (const cell of cells) {
+    if (cell.flags & DAMAGED && cell.mean === undefined) stretches.push([]);
+    else stretches[stretches.length - 1].push(cell);
+  }
+  return stretches.filter((stretch) => stretch.length > 0);
 }

@@ -1,4 +1,4 @@
-/** Curves through written values, by step or time, with their key and controls. */
+/** Fetches curves, and draws them through written values, by step or by time, with their key. */
 
 import { get } from "../lib/api.js";
 import { markOf } from "../lib/colours.js";
@@ -22,7 +22,8 @@ const CURVE_COLUMNS = 256;
  * @property {string[]} steps
  * @property {string[]} values
  * @property {number[]} [seconds]
- * @property {number} [count] Of the values that were written, if only some are here.
+ * @property {number[]} [gaps] Steps are damaged before each of these points.
+ * @property {number} [count] So many values were written, if only some are here.
  * @property {(step: string) => void} onPick
  */
 
@@ -86,7 +87,7 @@ export class LineChart {
       ({ x, y, top, bottom }) => [
         ...series.map((points, n) => {
           const d = points.map(({ shown, across, value }, k) => {
-            const move = points[k - 1]?.shown ? "L" : "M";
+            const move = points[k - 1]?.shown && !lines[n].gaps?.includes(k) ? "L" : "M";
             // A stretch of no length makes a dot of a point that has no neighbour.
             return shown ? `${move}${x(across)} ${y(value)}${move === "M" ? "h0" : ""}` : "";
           });
@@ -134,6 +135,7 @@ export class LineChart {
       this.note,
       lines.some(({ count = 0, steps }) => count > steps.length) &&
         "Drawn through the first, last, least and greatest value of each stretch. ",
+      lines.some(({ gaps }) => gaps?.length) && "The line breaks where steps are damaged. ",
       leftOut && "Values of 0 or less are left out.",
     );
   }

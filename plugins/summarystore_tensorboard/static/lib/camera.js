@@ -20,8 +20,8 @@ const DRAG_FROM_PIXELS = 4;
 export class Camera {
   /**
    * @param {HTMLElement} element
-   * @param {() => void} onMove Called when a person moves the camera.
-   * @param {(point: number[]) => void} [onClick] Gets the place in cells.
+   * @param {() => void} onMove It is called when a person moves the camera.
+   * @param {(point: number[]) => void} [onClick] It gets the place in cells.
    */
   constructor(element, onMove, onClick) {
     this.element = element;
@@ -35,18 +35,18 @@ export class Camera {
       closest: [1, 1],
     };
     this.zoom = 1;
-    /** As fractions of the world, so that the view survives a change of window size. */
+    /** It is kept as fractions of the world, so that the view survives a change of window size. */
     this.centre = [0.5, 0.5];
-    /** @type {{pixel: number[], point: number[]} | null} What the last zoom kept in place. */
+    /** @type {{pixel: number[], point: number[]} | null} The last zoom kept this in place. */
     this.held = null;
-    /** @type {(pixel: number[]) => number[] | null} A point near a pixel that zooming aims at. */
+    /** @type {(pixel: number[]) => number[] | null} It gives a point near a pixel to zoom at. */
     this.snap = () => null;
     element.addEventListener("wheel", (event) => this.wheel(event), { passive: false });
     element.addEventListener("dblclick", (event) => this.zoomBy(3, this.pixelOf(event)));
     element.addEventListener("pointerdown", (event) => this.drag(event, onClick));
   }
 
-  /** Pixels a cell. */
+  /** A cell is this many pixels across and down. */
   get scale() {
     const { fit, closest } = this.framing;
     return both((n) => Math.min(fit[n] * this.zoom, Math.max(fit[n], closest[n])));
@@ -81,7 +81,7 @@ export class Camera {
     return [clientX - left, clientY - top];
   }
 
-  /** The viewport's top left and bottom right corners, in cells. */
+  /** Returns the viewport's top left and bottom right corners, in cells. */
   visible() {
     const { origin, viewport } = this.framing;
     return [this.toCell(origin), this.toCell(both((n) => origin[n] + viewport[n]))];
@@ -99,7 +99,7 @@ export class Camera {
     this.constrain(true);
   }
 
-  /** The view as the URL holds it. */
+  /** Returns the zoom and the centre as the state holds them. */
   save() {
     return this.zoom > 1
       ? [this.zoom, ...this.centre].map((n) => Number(n.toPrecision(9))).join()
@@ -115,7 +115,7 @@ export class Camera {
 
   /**
    * @param {number} factor
-   * @param {number[]} [pixel] Stays over the same place. By default, the middle.
+   * @param {number[]} [pixel] It stays over the same place, and is by default the middle.
    */
   zoomBy(factor, pixel = both((n) => this.framing.origin[n] + this.framing.viewport[n] / 2)) {
     // Pixels are rounded, so asking anew at each turn of the wheel would let the place creep away.
@@ -157,7 +157,7 @@ export class Camera {
 
   /**
    * @private
-   * @param {boolean} [filled] Leaves no margin that the world could fill.
+   * @param {boolean} [filled] It leaves no margin that the world could fill.
    */
   constrain(filled = false) {
     const { viewport, world, fit, closest } = this.framing;
@@ -228,7 +228,7 @@ export function onZoomKey({ key }, zoomBy) {
 }
 
 /**
- * The move that an arrow key asks for, across and down.
+ * Returns the move that an arrow key asks for, across and down.
  * @param {KeyboardEvent} event
  */
 export function arrowOf({ key }) {

@@ -1,4 +1,4 @@
-/** Colour scales. All are safe for colour-blind eyes, and none has the colours of NaN and Inf. */
+/** Turns values into colours. Every scale suits colour-blind eyes, and avoids those of NaN and Inf. */
 
 import { clamp } from "./format.js";
 
@@ -21,10 +21,10 @@ const DIVERGING_DARK = [
   "#e07b32",
   "#ffd3a6",
 ];
-// Viridis without its ends, which would look like Inf and like the dark theme's page.
+// This is viridis without its ends, which would look like Inf and like the dark theme's page.
 const SEQUENTIAL = ["#54429a", "#3d5e9c", "#2a7a8e", "#1f978b", "#2eb37c", "#65cb5e", "#aadc32"];
 
-// Each shows on both themes.
+// Each of these shows on both themes.
 const LINES = [
   "#ee7733",
   "#3a9bdc",
@@ -36,9 +36,15 @@ const LINES = [
   "#888888",
 ];
 
-/** @param {number} number Of a line among others. */
+/**
+ * Returns the colour of one line among others. No two lines get the same.
+ * @param {number} number
+ */
 export function lineColour(number) {
-  return LINES[number % LINES.length];
+  // Turning by the golden angle puts each hue far from the last few.
+  return (
+    LINES[number] ?? `oklch(${[0.56, 0.76, 0.66][number % 3]} 0.14 ${(number * 137.508) % 360})`
+  );
 }
 
 export const MARKS = { nan: "#ff1fce", positive: "#ffe600", negative: "#00e5c0" };
@@ -61,13 +67,14 @@ export class Scale {
   /**
    * @param {number} low
    * @param {number} high
-   * @param {boolean} diverging Centres the colours on zero; `low` or `high` may then be 0.
+   * @param {boolean} diverging It centres the colours on zero; `low` or `high` may then be 0.
    */
   constructor(low, high, diverging) {
     this.low = low;
     this.high = high;
+    this.diverges = diverging;
     const reach = Math.max(-low, high);
-    // Halved, so that the span of two huge float64 values stays finite.
+    // The ends are halved, so that the span of two huge float64 values stays finite.
     this.halfStart = (diverging ? -reach : low) / 2;
     this.halfSpan = (diverging ? reach : high / 2 - low / 2) || 1;
     this.table = tableOf(diverging ? (isDark() ? DIVERGING_DARK : DIVERGING_LIGHT) : SEQUENTIAL);
@@ -85,7 +92,10 @@ export class Scale {
     return `rgb(${this.table.subarray(at, at + 3).join()})`;
   }
 
-  /** @param {number} value Text on this value's colour reads best in the colour returned. */
+  /**
+   * Returns the colour in which text reads best on a value's colour.
+   * @param {number} value
+   */
   ink(value) {
     if (!Number.isFinite(value)) return "#000";
     const [red, green, blue] = this.table.subarray(4 * this.level(value));
@@ -94,7 +104,7 @@ export class Scale {
 
   /**
    * @param {Float32Array | Float64Array} values
-   * @param {ImageData} image Gets a pixel for each value.
+   * @param {ImageData} image It gets a pixel for each value.
    */
   paint(values, image) {
     const pixels = new Uint32Array(image.data.buffer);

@@ -1,85 +1,88 @@
-/** Chooses a second run, tag and step to set the first against. */
+/** Chooses a second run, tag or step, which a tensor subtracts and a picture is compared with. */
 
 import { get, refer } from "./api.js";
 import { select } from "./controls.js";
 import { h } from "./dom.js";
-import { change } from "./state.js";
+import { change, current, remember } from "./state.js";
 import { isStep, typedStep } from "./steps.js";
 
+// No run has this name. It stands in the state until the server has picked one.
+const MOST_SIMILAR = "";
+
 /**
- * The other side; null if there is no comparison. Rejects, with the reason, if it is not there.
+ * Returns the other side, or null if there is no comparison. If it is missing, this rejects with why.
  * @param {Scene} scene
  * @param {Summary} summary
  * @param {number} [item]
  * @returns {Promise<Counterpart | null>}
  */
-export async function counterpartOf({ state: { vs_run, vs_tag, vs_step }, runs }, summary, item) {
+export async function counterpartOf({ state, runs }, summary, item) {
+  const { vs_run, vs_tag, vs_step } = state;
   if (vs_step === undefined) return null;
   const stamp = runs.find((run) => run.label === (vs_run ?? summary.run))?.version;
-  const known = isStep(vs_step) || ["previous", "first"].includes(vs_step);
-  const other = { vs_run, vs_tag, vs_step: known ? vs_step : "same" };
-  return get("counterpart", { ...refer(summary), ...other, item }, stamp);
+  const isKnown = isStep(vs_step) || ["previous", "first"].includes(vs_step);
+  const other = { vs_run, vs_tag, vs_step: isKnown ? vs_step : "same" };
+  // The current job's values are never set against abandoned ones.
+  const current = summary.abandoned ? undefined : "";
+  return get("counterpart", { ...refer(summary), ...other, current, item }, stamp);
 }
 
 /**
- * What the controls depend on.
- * @param {Scene} scene
- */
-export function comparisonInputs({ state, runs, tags }) {
-  return [state.vs_run, state.vs_tag, state.vs_step, runs.length, tags.length];
-}
-
-/**
+ * Describes the menu of what to compare with, and the controls that the choice brings.
  * @param {Scene} scene
  * @param {Summary} summary
  * @param {string} label
  */
 export function comparisonControls({ state, runs, tags }, summary, label) {
-  const otherTags = tags.filter((tag) => tag.kind === summary.kind && tag.name !== summary.tag);
-  const otherRuns = runs.filter((run) => run.label !== summary.run);
-  const parent = summary.tag.slice(0, summary.tag.lastIndexOf("/") + 1);
-  const sibling = otherTags.find((tag) => tag.name.startsWith(parent)) ?? otherTags[0];
-  /** @type {Record<string, [string, State] | undefined>} */
-  const choices = {
+  const otherRuns = runs.map((run) => run.label).filter((run) => run !== summary.run);
+  const otherTags = tags
+    .filter(({ kind, name }) => kind === summary.kind && name !== summary.tag)
+    .map(({ name }) => name);
+  const folder = summary.tag.slice(0, summary.tag.lastIndexOf("/") + 1);
+  const sibling = otherTags.find((name) => name.startsWith(folder)) ?? otherTags[0];
+  /** @type {Record<string, [text: string, choice: State] | false>} */
+  const modes = {
     none: ["nothing", {}],
     previous: ["previous step", { vs_step: "previous" }],
     first: ["first step", { vs_step: "first" }],
     step: ["a fixed step", { vs_step: "0" }],
-    tag: sibling && ["another tag", { vs_step: "same", vs_tag: sibling.name }],
-    run: otherRuns[0] && ["another run", { vs_step: "same", vs_run: otherRuns[0].label }],
+    tag: otherTags.length > 0 && ["another tag", { vs_step: "same", vs_tag: sibling }],
+    run: otherRuns.length > 0 && ["another run", { vs_step: "same", vs_run: MOST_SIMILAR }],
   };
-  const chosen = modeOf(state);
-  const stepField = h("input", {
-    class: "number",
-    value: state.vs_step,
-    "aria-label": "Other step",
-    key: "Other step",
-    onchange: ({ target }) => change({ vs_step: typedStep(target.value) ?? state.vs_step }),
-  });
+  /** @type {Option[]} */
+  const options = Object.entries(modes).flatMap(([mode, entry]) =>
+    entry ? [[mode, entry[0]]] : [],
+  );
+  /** @param {string} mode */
+  const choose = (mode) =>
+    change({ vs_run: undefined, vs_tag: undefined, vs_step: undefined, ...(modes[mode] || [])[1] });
   return [
-    select(
-      label,
-      Object.entries(choices).flatMap(([mode, choice]) => (choice ? [[mode, choice[0]]] : [])),
-      chosen,
-      (mode) =>
-        change({ vs_run: undefined, vs_tag: undefined, vs_step: undefined, ...choices[mode]?.[1] }),
-    ),
+    select(label, options, modeOf(state), choose),
     state.vs_run !== undefined &&
-      select(
-        "Other run",
-        otherRuns.map((run) => [run.label, run.label]),
-        state.vs_run,
-        (vs_run) => change({ vs_run }),
-      ),
+      select("Other run", otherRuns, state.vs_run, (vs_run) => change({ vs_run })),
     state.vs_tag !== undefined &&
-      select(
-        "Other tag",
-        otherTags.map((tag) => [tag.name, tag.name]),
-        state.vs_tag,
-        (vs_tag) => change({ vs_tag }),
-      ),
-    isStep(state.vs_step) && stepField,
+      select("Other tag", otherTags, state.vs_tag, (vs_tag) => change({ vs_tag })),
+    isStep(state.vs_step) &&
+      h("input", {
+        class: "number",
+        value: state.vs_step,
+        "aria-label": "Other step",
+        onchange: ({ target }) => change({ vs_step: typedStep(target.value) ?? state.vs_step }),
+      }),
   ];
+}
+
+/**
+ * Returns the scene with the most similar run named, if the menu has just asked for another run.
+ * @param {Scene} scene
+ * @returns {Promise<Scene>}
+ */
+export async function withOtherRun(scene) {
+  const { state, summary, runs } = scene;
+  if (state.vs_run !== MOST_SIMILAR || !summary) return scene;
+  const { run } = await get("similar", refer(summary), String(runs.length));
+  if (current().vs_run === MOST_SIMILAR) remember({ vs_run: run ?? undefined });
+  return { ...scene, state: { ...state, vs_run: run ?? undefined } };
 }
 
 /** @param {State} state */
@@ -94,13 +97,14 @@ function modeOf({ vs_run, vs_tag, vs_step }) {
  * @param {Summary} summary
  * @param {Summary} other
  */
-export function distinguish(summary, other) {
+export function distinguish({ run, tag, step, layer, attempt, repeats, abandoned }, other) {
   const parts = [
-    summary.run !== other.run && summary.run,
-    summary.tag !== other.tag && summary.tag,
+    run !== other.run && run,
+    tag !== other.tag && tag,
+    `step ${step}`,
+    layer !== other.layer && layer !== null && `layer ${layer}`,
+    repeats.length > 1 && `write ${repeats.indexOf(attempt) + 1} of ${repeats.length}`,
+    abandoned && "abandoned",
   ];
-  const layer = summary.layer !== other.layer && summary.layer !== null && `layer ${summary.layer}`;
-  const repeated = summary.layer === null && summary.attempts > 1;
-  const write = repeated && `write ${summary.attempt + 1} of ${summary.attempts}`;
-  return [...parts, `step ${summary.step}`, layer, write].filter(Boolean).join(" · ");
+  return parts.filter(Boolean).join(" · ");
 }

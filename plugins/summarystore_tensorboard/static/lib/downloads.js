@@ -6,6 +6,7 @@ import { h, make } from "./dom.js";
 import { showToast } from "./popups.js";
 
 const REFUSAL_MS = 30000;
+const DAMAGED_STATUS = 422;
 
 /**
  * Names a file by everything that sets it apart. The server turns slashes into underscores.
@@ -40,13 +41,10 @@ export function downloadLink({ label, url, instead = [] }, text = label) {
   async function onclick(event) {
     event.preventDefault();
     // A browser drops the server's words when a download fails, so the answer is tried first.
-    const works = await fetch(url, { method: "HEAD" }).then(
-      ({ ok }) => ok,
-      () => false,
-    );
-    const reason = works ? "" : await request(url).then(() => "", explain);
+    const answer = await fetch(url, { method: "HEAD" }).catch(() => null);
+    const reason = answer?.ok ? "" : await request(url).then(() => "", explain);
     if (!reason) return make("a", { href: url, download: true }).click();
-    const offers = instead.map((other) => downloadLink(other));
+    const offers = answer?.status === DAMAGED_STATUS && instead.map((other) => downloadLink(other));
     showToast(REFUSAL_MS, h("b", {}, "This cannot be downloaded whole"), reason, offers);
   }
   const props = { key: label, href: url, download: true, "aria-label": `Download ${label}` };

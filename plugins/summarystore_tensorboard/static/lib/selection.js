@@ -184,7 +184,7 @@ export function summaryPython(runs, summary) {
 
 /**
  * Returns the Python line and the command that give the scene's summary, or one item of its batch.
- * @param {Scene} scene
+ * @param {Pick<Scene, "runs" | "summary">} scene
  * @param {number} [item]
  * @param {string | null} [name] The item's name, which is surer than its position.
  * @returns {Takeaway}

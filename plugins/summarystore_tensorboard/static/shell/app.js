@@ -7,6 +7,7 @@
  */
 
 import { explain, get, readArray, request, serially, sleep, urlOf } from "../lib/api.js";
+import { withOtherRun } from "../lib/comparison.js";
 import { h, make, render } from "../lib/dom.js";
 import { hideToast, hideTooltip } from "../lib/popups.js";
 import { literal, summaryTakeaway } from "../lib/selection.js";
@@ -143,7 +144,7 @@ class App {
       signal.throwIfAborted();
       // The steps come first, so that one can move away from a summary that fails to load.
       this.timeline.showSteps(scene);
-      scene = await loadSummary(scene);
+      scene = await withOtherRun(await loadSummary(scene));
     } catch (error) {
       if (!signal.aborted) this.heading.show(state.open ?? state.tag ?? "");
       throw error;

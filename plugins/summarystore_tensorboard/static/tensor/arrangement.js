@@ -1,9 +1,15 @@
-/** Which axes of an array are panels, rows and columns, and where the others stand. */
+/**
+ * Works out which axes of an array are panels, rows and columns, and where the others stand.
+ *
+ * These three are an axis's possible roles, numbered 0 to 2. A place is a panel, a row and a column
+ * on screen, and coordinates are the array's own index of the same cell.
+ */
 
-import { clamp } from "../lib/format.js";
+import { bracketed, clamp } from "../lib/format.js";
 import { parseNumbers } from "../lib/state.js";
 
 export const PANELS_A_PAGE = 256;
+const MAX_LABEL_CHARACTERS = 24;
 
 export class Arrangement {
   /**
@@ -13,16 +19,19 @@ export class Arrangement {
   constructor(summary, state) {
     const { shape } = summary;
     this.shape = shape;
+    this.axisNames = axisNames(summary);
+    /** If the array is a batch of named items, these label its first axis. */
+    this.itemNames = summary.names;
     const axes = parseNumbers(state.axes, 3);
-    /** The axes of panels, rows and columns; -1 for none. */
+    /** These are the axes of the panels, rows and columns, with -1 for none. */
     this.axes = axes && suits(axes, shape.length) ? axes : defaultAxes(summary);
-    /** A place on every axis. On that of the panels, it picks the page. */
+    /** This is a position on every axis. On that of the panels, it picks the page. */
     this.at = shape.map((size, axis) =>
       clamp(Math.floor(parseNumbers(state.at, shape.length)?.[axis] ?? 0), 0, size - 1),
     );
     this.firstPanel =
       this.axes[0] < 0 ? 0 : this.at[this.axes[0]] - (this.at[this.axes[0]] % PANELS_A_PAGE);
-    /** How many panels, rows and columns there are. */
+    /** There are this many panels, rows and columns. */
     this.size = this.axes.map((axis) => (axis < 0 ? 1 : shape[axis]));
     this.size[0] = Math.min(PANELS_A_PAGE, this.size[0] - this.firstPanel);
   }
@@ -36,8 +45,58 @@ export class Arrangement {
     ];
   }
 
+  /** Whether the slice is the whole array. */
+  get isWhole() {
+    return this.index().every((part) => part === ":");
+  }
+
+  /** This is what `transpose` takes to put the slice in the order on screen, or null if it is so. */
+  get transposition() {
+    const shown = this.axes.filter((axis) => axis >= 0);
+    const stored = shown.toSorted((a, b) => a - b);
+    return shown.join() === stored.join() ? null : shown.map((axis) => stored.indexOf(axis));
+  }
+
+  /** Whether the rows are items that have names. */
+  get namesRows() {
+    return this.axes[1] === 0 && this.itemNames !== null;
+  }
+
+  /** The longest label of a row has this many characters. */
+  get rowLabelLength() {
+    const names = (this.namesRows && this.itemNames) || [];
+    const longest = Math.max(
+      String(this.size[1]).length,
+      ...names.map((name) => name?.length ?? 0),
+    );
+    return Math.min(longest, MAX_LABEL_CHARACTERS);
+  }
+
   /**
-   * The array index of a region, written as in Python.
+   * Returns the label of a panel or a row: its item's name, or else its number.
+   * @param {number} role
+   * @param {number} number
+   */
+  labelOf(role, number) {
+    const axis = this.axes[role];
+    const name = axis === 0 ? this.itemNames?.[number] : undefined;
+    if (!name) return `${role === 0 ? (this.axisNames[axis] ?? "") : ""} ${number}`.trim();
+    // The end of a long name says the most.
+    return name.length > MAX_LABEL_CHARACTERS ? `…${name.slice(1 - MAX_LABEL_CHARACTERS)}` : name;
+  }
+
+  /**
+   * Spells a cell's coordinates and value, and the name of its item.
+   * @param {number[]} coordinates
+   * @param {string} value
+   */
+  describeCell(coordinates, value) {
+    const name = this.itemNames?.[coordinates[0]];
+    return `${bracketed(coordinates)} = ${value}${name ? ` (${name})` : ""}`;
+  }
+
+  /**
+   * Returns the array's index of a region, written as in Python.
    * @param {Region} [region]
    */
   index(region = this.whole) {
@@ -50,7 +109,7 @@ export class Arrangement {
   }
 
   /**
-   * How far apart a region's panels, rows and columns are among its values in storage order.
+   * Returns how far apart a region's panels, rows and columns are among its values in storage order.
    * @param {Region} region
    */
   strides(region) {
@@ -72,7 +131,7 @@ export class Arrangement {
   }
 
   /**
-   * The panel, row and column of some coordinates, whatever they say of the other axes.
+   * Returns the panel, row and column of some coordinates, whatever they say of the other axes.
    * @param {number[] | null} coordinates
    */
   placeOf(coordinates) {
@@ -87,7 +146,7 @@ export class Arrangement {
   }
 
   /**
-   * The axes after one takes a role. If it had another, the two roles swap.
+   * Returns the axes after one takes a role. If it had another, the two roles swap.
    * @param {number} role
    * @param {number} axis
    */
@@ -128,7 +187,7 @@ const NAMES = {
 };
 
 /**
- * What the axes' names suggest, and otherwise their sizes. Panels are shown if they are quick.
+ * Chooses the roles by the axes' names, and otherwise by their sizes. Panels are shown if they are quick.
  * @param {Summary} summary
  */
 function defaultAxes(summary) {
@@ -154,7 +213,7 @@ function defaultAxes(summary) {
 }
 
 /**
- * The last two of `axes`, unless they look like pictures with channels last.
+ * Returns the last two of `axes`, unless they look like pictures with channels last.
  * @param {Summary} summary
  * @param {number[]} axes
  */

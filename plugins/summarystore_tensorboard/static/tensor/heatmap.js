@@ -1,25 +1,28 @@
-/** The zoomable picture of a slice: colours from afar, numbers from close by. */
+/**
+ * Shows a slice as a picture that can be zoomed, with colours from afar and numbers from close by.
+ *
+ * It follows the pointer and the keys, and fetches only the detail that the camera can see.
+ * layout.js places the panels, and painting.js draws them.
+ */
 
 import { explain, get, serially } from "../lib/api.js";
 import { Camera, arrowOf } from "../lib/camera.js";
 import { make, onResize, prepareCanvas } from "../lib/dom.js";
-import { bracketed, clamp } from "../lib/format.js";
+import { clamp } from "../lib/format.js";
 import { hideTooltip, showTooltip } from "../lib/popups.js";
 import { change, current, parseNumbers, remember } from "../lib/state.js";
 import { Layout, blockFor } from "./layout.js";
-import { paint, showsNumbers, showsRings } from "./painting.js";
-import { Patch } from "./patch.js";
+import { Patch, paint, showsNumbers, showsRings } from "./painting.js";
 
 const AT_CELL_PIXELS = [58, 28];
 const SNAP_PIXELS = 10;
 
 /**
  * @typedef {object} Shown
- * @property {import("./patch.js").Source} source
+ * @property {Source} source
  * @property {Layout} layout
  * @property {import("../lib/colours.js").Scale} scale
- * @property {string} panelName
- * @property {Patch} whole Stands in while the detail for a new position is on its way.
+ * @property {Patch} whole It stands in while the detail for a new position is on its way.
  * @property {Patch[]} detail
  */
 
@@ -63,12 +66,11 @@ export class Heatmap {
   }
 
   /**
-   * Keeps the old picture until all of the new one has come.
-   * @param {import("./patch.js").Source} source
+   * Shows a slice. The old picture stays until all of the new one has come.
+   * @param {Source} source
    * @param {Promise<import("../lib/colours.js").Scale>} scaled
-   * @param {string} panelName
    */
-  async show(source, scaled, panelName) {
+  async show(source, scaled) {
     const layout = this.frame(source);
     const marked = this.markedPlace(source);
     this.camera.restore(current().zoom);
@@ -83,7 +85,7 @@ export class Heatmap {
       this.loadDetail(source, layout),
       scaled,
     ]);
-    this.shown = { source, layout: this.frame(source), scale, panelName, whole, detail };
+    this.shown = { source, layout: this.frame(source), scale, whole, detail };
     this.draw();
     if (this.shown.layout.framing.viewport.join() !== layout.framing.viewport.join())
       await this.refine();
@@ -118,26 +120,8 @@ export class Heatmap {
     return true;
   }
 
-  /** Marks the NaN or Inf after the marked cell, close up. */
-  async findNonfinite() {
-    if (!this.shown) return;
-    const { source, whole } = this.shown;
-    const places = whole.nonfinitePlaces();
-    const marked = this.markedPlace(source);
-    const blockOf = (/** @type {number[]} */ place) =>
-      place.map((at, role) => Math.floor(at / (whole.block[role - 1] ?? 1))).join();
-    const here = places.findIndex((place) => marked && blockOf(place) === blockOf(marked));
-    if (!places.length) return;
-    const { index } = await this.peakOf(
-      source,
-      places[(here + 1) % places.length].map(Math.floor),
-      whole.block,
-    );
-    change({ cell: index.join(), zoom: "cell" });
-  }
-
   /**
-   * The pixel that a key zooms at: the pointer's, or else the marked cell's.
+   * Returns the pixel that a key zooms at: the pointer's, or else the marked cell's.
    * @private
    */
   focus() {
@@ -151,7 +135,7 @@ export class Heatmap {
   }
 
   /**
-   * The point of a ringed NaN or Inf near a pixel, as the cell itself is too small to hit.
+   * Returns the point of a ringed NaN or Inf near a pixel, as the cell itself is too small to hit.
    * @private
    * @param {number[]} pixel
    */
@@ -171,20 +155,17 @@ export class Heatmap {
 
   /**
    * @private
-   * @param {import("./patch.js").Source} source
+   * @param {Source} source
    */
   frame({ arrangement }) {
-    const layout = new Layout(arrangement.size, arrangement.axes[0] >= 0, [
-      this.element.clientWidth,
-      this.element.clientHeight,
-    ]);
+    const layout = new Layout(arrangement, [this.element.clientWidth, this.element.clientHeight]);
     this.camera.frame(layout.framing);
     return layout;
   }
 
   /**
    * @private
-   * @param {import("./patch.js").Source} source
+   * @param {Source} source
    */
   markedPlace({ arrangement }) {
     return arrangement.placeOf(parseNumbers(current().cell, arrangement.shape.length));
@@ -200,7 +181,7 @@ export class Heatmap {
 
   /**
    * @private
-   * @param {import("./patch.js").Source} source
+   * @param {Source} source
    * @param {Layout} layout
    */
   async loadDetail(source, layout) {
@@ -226,7 +207,7 @@ export class Heatmap {
   }
 
   /**
-   * The element that is drawn at a point. From afar, that is the most extreme of a block.
+   * Fetches the element that is drawn at a point. From afar, that is the most extreme of a block.
    * @private
    * @param {number[]} point
    * @returns {Promise<{index: number[], value: string, block: number[]} | null>}
@@ -235,17 +216,7 @@ export class Heatmap {
     const place = this.shown?.layout.placeAt(this.ringNear(this.camera.toPixel(point)) ?? point);
     if (!this.shown || !place) return null;
     const { source, whole, detail } = this.shown;
-    return this.peakOf(source, place, (detail[0] ?? whole).block);
-  }
-
-  /**
-   * @private
-   * @param {import("./patch.js").Source} source
-   * @param {number[]} place
-   * @param {number[]} block
-   * @returns {Promise<{index: number[], value: string, block: number[]}>}
-   */
-  async peakOf({ params, arrangement }, place, block) {
+    const [{ params, arrangement }, { block }] = [source, detail[0] ?? whole];
     const region = place.map((at, role) => {
       const size = block[role - 1] ?? 1;
       return [at - (at % size), Math.min(at - (at % size) + size, arrangement.size[role])];
@@ -258,11 +229,11 @@ export class Heatmap {
   async showValue() {
     const peak =
       this.pointer && (await this.peakAt(this.camera.toCell(this.camera.pixelOf(this.pointer))));
-    if (!peak || !this.pointer || !this.element.isConnected) return hideTooltip();
+    if (!peak || !this.pointer || !this.shown || !this.element.isConnected) return hideTooltip();
     const pooled = peak.block.some((size) => size > 1);
     showTooltip(
       this.pointer,
-      `${bracketed(peak.index)} = ${peak.value}`,
+      this.shown.source.arrangement.describeCell(peak.index, peak.value),
       pooled && `the most extreme of ${peak.block.join(" × ")}`,
     );
   }

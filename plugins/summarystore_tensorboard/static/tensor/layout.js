@@ -10,15 +10,16 @@ const CLOSEST_PIXELS = 150;
 
 export class Layout {
   /**
-   * @param {number[]} size How many panels, rows and columns.
-   * @param {boolean} labelled Whether panels have labels, or the one panel has rulers.
+   * @param {import("./arrangement.js").Arrangement} arrangement
    * @param {number[]} room The canvas's width and height.
    */
-  constructor([panels, rows, columns], labelled, room) {
+  constructor({ size: [panels, rows, columns], axes, rowLabelLength }, room) {
+    // Several panels each have a label, and a single one has rulers.
+    const labelled = axes[0] >= 0;
     this.panels = panels;
     this.panel = [columns, rows];
     this.labelled = labelled;
-    const origin = labelled ? [8, 2] : [20 + 7 * String(rows).length, 26];
+    const origin = labelled ? [8, 2] : [20 + 7 * rowLabelLength, 26];
     const viewport = [Math.max(1, room[0] - origin[0] - 8), Math.max(1, room[1] - origin[1] - 8)];
     const gap = !labelled ? [0, 0] : [...(panels > 100 ? TIGHT_GAP_PIXELS : GAP_PIXELS)];
     /** @param {number} across */
@@ -30,7 +31,7 @@ export class Layout {
     const squareScale = (across) =>
       Math.min(...roomEach(across).map((pixels, n) => pixels / this.panel[n]), LARGEST_FIT_PIXELS);
     this.across = 1;
-    // Any narrower, and the labels would run into each other.
+    // If the panels were any narrower, their labels would run into each other.
     for (let across = 2; across <= Math.min(panels, viewport[0] / NARROWEST_PITCH_PIXELS); across++)
       if (squareScale(across) >= squareScale(this.across)) this.across = across;
 
@@ -58,7 +59,10 @@ export class Layout {
     };
   }
 
-  /** @param {number[]} place A panel, and a row and column in it. */
+  /**
+   * Returns the top left corner of a cell.
+   * @param {number[]} place A panel, and a row and column in it.
+   */
   pointOf([panel, row, column]) {
     return [
       (panel % this.across) * this.pitch[0] + this.gap[0] / 2 + column,
@@ -66,7 +70,10 @@ export class Layout {
     ];
   }
 
-  /** @param {number[]} point The panel, row and column there; null between panels. */
+  /**
+   * Returns the panel, row and column at a point, or null between panels.
+   * @param {number[]} point
+   */
   placeAt(point) {
     const [across, down] = point.map((at, n) => Math.floor(at / this.pitch[n]));
     const panel = down * this.across + across;
@@ -80,7 +87,7 @@ export class Layout {
   }
 
   /**
-   * A few regions that cover what lies between two corners, each starting on a block's edge.
+   * Returns a few regions that cover what lies between two corners, each starting on a block's edge.
    * @param {number[][]} corners
    * @param {number[]} block Rows and columns.
    * @returns {Region[]}
@@ -118,7 +125,7 @@ export class Layout {
 }
 
 /**
- * The rows and columns to shrink into one, so that none falls between the screen's pixels.
+ * Returns how many rows and columns to shrink into one, so that none falls between the screen's pixels.
  * @param {number[]} scale Pixels a cell, across and down.
  */
 export function blockFor([across, down]) {

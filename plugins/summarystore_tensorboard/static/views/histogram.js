@@ -1,51 +1,33 @@
-/** A stored histogram's buckets. */
+/** Shows a stored histogram's buckets, above the range of its data over steps. */
 
 import { BarChart } from "../charts/bars.js";
 import { HistoryChart } from "../charts/history.js";
 import { readArray, refer, urlOf } from "../lib/api.js";
 import { h, make, render } from "../lib/dom.js";
 import { fileName } from "../lib/downloads.js";
-import { clamp, counted } from "../lib/format.js";
+import { counted } from "../lib/format.js";
 import { summaryTakeaway } from "../lib/selection.js";
-import { change } from "../lib/state.js";
+import { change, parseIndex } from "../lib/state.js";
 
 // A sliver of a bucket would be too thin to see, and so dense that it flattened the rest.
 const MAX_BARS = 100;
+const HISTORY_COLUMNS = 256;
 
 /** @typedef {import("../charts/bars.js").Bucket} Bucket */
 
 /** @implements {View} */
 export default class HistogramView {
   constructor() {
-    this.total = make("output", { "aria-label": "Counts" });
-    this.item = make("input", {
-      type: "number",
-      class: "number",
-      min: 0,
-      oninput: ({ target }) => change({ item: target.value }),
-    });
-    this.itemField = make("label", { class: "field" }, h("span", {}, "Item"), this.item);
     this.bars = new BarChart();
-    this.history = new HistoryChart(256);
-    this.overSteps = make(
-      "div",
-      { class: "over-steps" },
-      h("h2", {}, "Over steps"),
-      this.history.element,
-    );
-    const top = h("div", { class: "field" }, this.itemField, this.total);
-    this.element = make("div", { class: "plain" }, top, this.bars.element, this.overSteps);
+    this.history = new HistoryChart(HISTORY_COLUMNS);
+    this.element = make("div", { class: "plain" });
   }
 
   /** @param {Scene} scene */
   async update(scene) {
     const summary = /** @type {Summary} */ (scene.summary);
     const { stats, batch, count } = summary;
-    const item = clamp(Math.floor(Number(scene.state.item)) || 0, 0, count - 1);
-    this.itemField.hidden = !batch;
-    this.item.max = String(count - 1);
-    this.item.value = String(item);
-    this.overSteps.hidden = !stats;
+    const item = parseIndex(scene.state.item, count);
     const [buckets] = await Promise.all([
       loadBuckets(summary, item),
       stats && this.history.update(scene),
@@ -57,10 +39,10 @@ export default class HistogramView {
     const widths = filled.map(({ left, right }) => right - left);
     const equal = widths.every((width) => Math.abs(width - widths[0]) <= 0.01 * widths[0]);
     const bars = equal ? filled : joinSlivers(filled);
-    this.bars.update(bars, equal ? "count" : "density");
     const total = buckets.reduce((sum, { count }) => sum + (count > 0 ? count : 0), 0);
-    render(
-      this.total,
+    const counts = h(
+      "output",
+      { "aria-label": "Counts" },
       `${counted(total, "value")} in ${counted(buckets.length, "bucket")}`,
       bars.length < filled.length && ", the narrowest of them joined",
       stats &&
@@ -71,6 +53,27 @@ export default class HistogramView {
           `, and ${stats.nanCount} NaN and ${stats.infCount} Inf${batch ? " in the batch" : ""}`,
         ),
     );
+    const itemField = h("input", {
+      type: "number",
+      class: "number",
+      min: 0,
+      max: count - 1,
+      value: item,
+      oninput: ({ target }) => change({ item: target.value }),
+    });
+    render(
+      this.element,
+      h(
+        "div",
+        { class: "field" },
+        batch && h("label", { class: "field" }, h("span", {}, "Item"), itemField),
+        counts,
+      ),
+      this.bars.element,
+      stats && h("div", { class: "over-steps" }, h("h2", {}, "Over steps"), this.history.element),
+    );
+    this.history.redraw();
+    this.bars.update(bars, equal ? "count" : "density");
     const download = fileName(summary, ".csv", batch && String(item));
     const url = urlOf("content", { ...refer(summary), item, download });
     return {
@@ -94,7 +97,10 @@ async function loadBuckets(summary, item) {
   }));
 }
 
-/** @param {Bucket[]} buckets */
+/**
+ * Joins each bucket that is too narrow to see with its neighbour.
+ * @param {Bucket[]} buckets
+ */
 function joinSlivers(buckets) {
   const narrowest = (buckets[buckets.length - 1].right - buckets[0].left) / MAX_BARS;
   const isSliver = (/** @type {Bucket} */ { left, right }) => right - left < narrowest;

@@ -1,4 +1,4 @@
-/** Hyperparameters as a table, beside those of the other runs. */
+/** Shows a run's settings as a table, beside those of the other runs. */
 
 import { get, refer, urlOf } from "../lib/api.js";
 import { h, make, render } from "../lib/dom.js";
@@ -8,7 +8,7 @@ import { summaryTakeaway } from "../lib/selection.js";
 /** @implements {View} */
 export default class HparamsView {
   constructor() {
-    this.element = make("div", { class: "sheet" });
+    this.element = make("div", { class: "sheet", tabindex: 0 });
   }
 
   /** @param {Scene} scene */
@@ -30,7 +30,7 @@ export default class HparamsView {
       const cells = columns.map(({ values }) =>
         h("td", { class: values.get(name) === own ? "mono" : "mono differs" }, values.get(name)),
       );
-      return h("tr", {}, h("th", { scope: "row" }, name), ...cells);
+      return h("tr", { key: name }, h("th", { scope: "row" }, name), ...cells);
     });
     const titles = h(
       "tr",

@@ -1,4 +1,4 @@
-/** Precision against recall, with a point for each threshold. */
+/** Draws precision against recall, with a point for each threshold. */
 
 import { linearAxis } from "../charts/axes.js";
 import { Chart } from "../charts/chart.js";
