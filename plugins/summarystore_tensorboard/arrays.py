@@ -72,7 +72,7 @@ def serve_peak(library: Library, query: Query) -> Json:
 
 
 def serve_find(library: Library, query: Query) -> Json:
-    """Give the index of the next NaN or Inf after `after`. From the end, it goes on at the start."""
+    """Give the index of the next NaN or Inf after `after`. At the end, it starts again."""
     shown = ShownArray.requested(library, query)
     test = np.isnan if query.choice("value", ("NaN", "Inf")) == "NaN" else np.isinf
 
