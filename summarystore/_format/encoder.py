@@ -63,10 +63,10 @@ class Encoder:
     def scalars(self, batch: Sequence[Scalars]) -> list[Buffer]:
         """Encode the scalars of many calls. They are so small that they share one buffer."""
         frames = scalars.encode(self.writer, self._seq, batch)
-        for record, frame in zip(batch, frames, strict=True):
-            self._tables.add(record, offset=self.size_bytes, size=len(frame), seq=self._seq)
-            self._advance(len(frame))
-        return [b"".join(frames)]
+        self._tables.add_scalars(batch, map(len, frames), self.size_bytes, self._seq)
+        joined = b"".join(frames)
+        self._advance(len(joined), len(batch))
+        return [joined]
 
     def record(self, record: Record) -> list[Buffer]:
         """Encode a record of any type."""
@@ -115,9 +115,9 @@ class Encoder:
             self._rollup.finish(self.size_bytes)
         return buffers
 
-    def _advance(self, record_bytes: int) -> None:
-        self._seq += 1
-        self.size_bytes += record_bytes
+    def _advance(self, size_bytes: int, record_count: int = 1) -> None:
+        self._seq += record_count
+        self.size_bytes += size_bytes
 
 
 def _size(buffers: list[Buffer]) -> int:

@@ -34,6 +34,7 @@ def unmask(masked: int) -> int:
     return (rotated << 15 | rotated >> 17) & 0xFFFFFFFF
 
 
+@functools.lru_cache(maxsize=4096)
 def frame_header(payload_bytes: int) -> bytes:
     length = _LENGTH.pack(payload_bytes)
     return length + _CRC.pack(mask(crc32c(length)))

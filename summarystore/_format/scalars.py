@@ -43,26 +43,11 @@ class _ScalarLayout(Frozen, frozen=True, kw_only=True):
     header_start: bytes
     """What lies between that float32 and the header's varying fields."""
     dtype_names: bytes
-    value_starts: tuple[bytes, ...]
-    """What precedes the float32 of each value after the first."""
+    value_starts: tuple[tuple[int, bytes], ...]
+    """The position of each value after the first, and what precedes its float32."""
     packer: struct.Struct
     """Packs the whole payload from these parts and the varying ones, as `encode` lists them."""
     frame_header: bytes
-
-
-def _layout_of(writer: str, record: Scalars) -> _ScalarLayout:
-    call = record.call
-    return _layout(
-        writer,
-        call.job,
-        call.count,
-        call.host,
-        call.ignores_inf,
-        len(wire.step_field(call.step)),
-        len(call.order),
-        len(call.at),
-        tuple([(value.tag, value.dtype) for value in record.values]),
-    )
 
 
 @functools.lru_cache(maxsize=4096)
@@ -116,7 +101,7 @@ def _layout(
         opening=opening,
         header_start=header_start,
         dtype_names=dtype_names,
-        value_starts=value_starts,
+        value_starts=tuple(enumerate(value_starts, 1)),
         packer=packer,
         frame_header=framing.frame_header(packer.size),
     )
@@ -126,18 +111,30 @@ def encode(writer: str, first_seq: int, batch: Sequence[Scalars]) -> list[bytes]
     """Return a framed record for each of the batch, numbered from `first_seq`."""
     frames = []
     for seq, record in enumerate(batch, first_seq):
-        call, layout = record.call, _layout_of(writer, record)
-        bits = record.values[0].bits
+        call, values = record.call, record.values
+        step = wire.step_field(call.step)
+        layout = _layout(
+            writer,
+            call.job,
+            call.count,
+            call.host,
+            call.ignores_inf,
+            len(step),
+            len(call.order),
+            len(call.at),
+            tuple([(value.tag, value.dtype) for value in values]),
+        )
+        bits = values[0].bits
         other_values: list[bytes | float] = []
-        for number, start in enumerate(layout.value_starts, 1):
-            bits += record.values[number].bits
-            other_values += start, _within_float32(record.values[number].number)
+        for number, start in layout.value_starts:
+            bits += values[number].bits
+            other_values += start, _within_float32(values[number].number)
         payload = layout.packer.pack(
             wire.WALL_TIME_KEY,
             call.wall_time,
-            wire.step_field(call.step),
+            step,
             layout.opening,
-            _within_float32(record.values[0].number),
+            _within_float32(values[0].number),
             layout.header_start,
             seq,
             call.id,

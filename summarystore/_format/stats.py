@@ -52,6 +52,7 @@ _Reduced = tuple[float, float, float, float, int]
 
 _EMPTY = Measures(stats=Stats(min=None, max=None, mean=None), zero_count=0)
 _ROW = 512
+_FEW = 16 * _ROW
 _CACHED_ELEMENTS = 1 << 17
 _LARGEST = float(np.finfo(np.float64).max)
 # Where the largest magnitude lies between these, float32 holds all squares that matter.
@@ -62,6 +63,7 @@ def measure(array: np.ndarray) -> Stats:
     return measures(array).stats
 
 
+@np.errstate(all="ignore")
 def measures(array: np.ndarray, *, ignores_inf: bool = False) -> Measures:
     """Measure `array`, with temporaries of a few times its size at worst.
 
@@ -70,17 +72,17 @@ def measures(array: np.ndarray, *, ignores_inf: bool = False) -> Measures:
     if not array.size:
         return _EMPTY
     flat, kind = array.reshape(-1), dtypes.widened(array.dtype).kind
-    with np.errstate(all="ignore"):
-        if kind in "biu":
-            return _measure_integers(dtypes.widen(flat))
-        if kind == "f":
-            low, high, total, squares, zeros = (_reduce if flat.itemsize > 2 else _widening)(flat)
-            largest = max(-low, high)
-            fits = _SQUARES_FIT[0] < largest < _SQUARES_FIT[1] or not largest
-            if fits and math.isfinite(total + squares):  # Any NaN or Inf is in the sum.
-                found = Stats(min=low, max=high, mean=total / flat.size)
-                return Measures(stats=found, rms=math.sqrt(squares / flat.size), zero_count=zeros)
-        return _measure_with_care(dtypes.widen(flat), array.shape, ignores_inf)
+    if kind in "biu":
+        return _measure_integers(dtypes.widen(flat))
+    if kind == "f" and flat.itemsize <= 8:
+        reduce = _reduce_few if flat.size <= _FEW else _reduce if flat.itemsize > 2 else _widening
+        low, high, total, squares, zeros = reduce(flat)
+        largest = max(-low, high)
+        fits = _SQUARES_FIT[0] < largest < _SQUARES_FIT[1] or not largest
+        if fits and math.isfinite(total + squares):  # Any NaN or Inf is in the sum.
+            found = Stats(min=low, max=high, mean=total / flat.size)
+            return Measures(stats=found, rms=math.sqrt(squares / flat.size), zero_count=zeros)
+    return _measure_with_care(dtypes.widen(flat), array.shape, ignores_inf)
 
 
 def row(array: np.ndarray) -> np.ndarray:
@@ -96,6 +98,13 @@ def row(array: np.ndarray) -> np.ndarray:
     found = whole.stats
     counts = whole.zero_count, found.nan_count, found.inf_count
     return np.array([found.min, found.max, found.mean, whole.rms, *counts], np.float64)
+
+
+def _reduce_few(flat: np.ndarray) -> _Reduced:
+    """With few elements the cost lies in the calls, and `argmin` is a cheaper one than `min`."""
+    wide = flat.astype(np.float64)
+    low, high = wide.item(wide.argmin()), wide.item(wide.argmax())
+    return low, high, *_sums(wide), wide.size - int(np.count_nonzero(wide.astype(bool)))
 
 
 def _widening(flat: np.ndarray) -> _Reduced:
@@ -123,7 +132,7 @@ def _reduce(values: np.ndarray) -> _Reduced:
 
 def _sums(values: np.ndarray) -> tuple[float, float]:
     """Return the sum of the values, and of their squares."""
-    if values.size <= 16 * _ROW:
+    if values.size <= _FEW:
         wide = values.astype(np.float64, copy=False)
         return float(np.add.reduce(wide)), float(wide.dot(wide))
     # Short rows are summed in their own dtype: five times quicker, and as good to 7 digits.

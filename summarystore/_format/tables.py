@@ -9,9 +9,10 @@ import base64
 import dataclasses
 import functools
 import hashlib
+import itertools
 import math
 import struct
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import TypeVar
 
 import numpy as np
@@ -413,6 +414,7 @@ class TableBuilder:
         self._line_count = 1
         self._shared: dict[bytes, int] = {}
         self._series: dict[Series, int] = {}
+        self._scalar_series: dict[tuple[str, str], int] = {}
         self._contexts: dict[Context, int] = {}
 
     @property
@@ -452,23 +454,24 @@ class TableBuilder:
         return number
 
     def scalar_series(self, tag: str, dtype: str) -> int:
-        return self.series(Series(tag=tag, kind="scalar", dtype=dtype))
+        number = self.series(Series(tag=tag, kind="scalar", dtype=dtype))
+        self._scalar_series[tag, dtype] = number
+        return number
 
     def has_tag(self, tag: str) -> bool:
         return any(tag == series.tag for series in self._series)
 
     def context_of(self, call: Call) -> int:
         """Return the number of the line of the call's `Context`."""
-        return self.context(
-            Context(
-                job=call.job,
-                host=call.host,
-                count=call.count,
-                at=call.at,
-                suborder=call.order[1:] if call.order else None,
-                ignores_inf=bool(call.ignores_inf),
-            )
+        context = Context(
+            job=call.job,
+            host=call.host,
+            count=call.count,
+            at=call.at,
+            suborder=call.order[1:] if call.order else None,
+            ignores_inf=bool(call.ignores_inf),
         )
+        return self._contexts.get(context) or self.context(context)
 
     def context(self, context: Context) -> int:
         """Return the number of the line of `context`."""
@@ -496,7 +499,7 @@ class TableBuilder:
             lines: A chunk's JSON, if the caller has made it already.
         """
         if isinstance(record, Scalars):
-            self._add_scalars(record, offset, size, seq)
+            self.add_scalars([record], [size], offset, seq)
         elif isinstance(record, Chunk):
             lines = lines or ChunkLines.of(record.array, record.box)
             self._add_chunk(record, lines, offset, size, seq)
@@ -508,24 +511,32 @@ class TableBuilder:
     def add_note(self, note: Note) -> None:
         self._notes.append(note)
 
-    def _add_scalars(self, record: Scalars, offset: int, size: int, seq: int) -> None:
-        call, context = record.call, self.context_of(record.call)
-        for slot, value in enumerate(record.values):
-            self._scalars.new += self._scalars.pack(  # The columns of `SCALAR_ROW`.
-                offset,
-                size,
-                seq,
-                context,
-                slot,
-                call.step,
-                call.wall_time,
-                call.clock,
-                call.id,
-                call.order[0] if call.order else 0,
-                self.scalar_series(value.tag, value.dtype),
-                math.isnan(value.number) if call.ignores_inf else not math.isfinite(value.number),
-                value.bits,
-            )
+    def add_scalars(
+        self, batch: Iterable[Scalars], sizes: Iterable[int], offset: int, first_seq: int
+    ) -> None:
+        """Add the rows of records that follow each other from `offset`, given their sizes."""
+        rows, pack, known = self._scalars.new, self._scalars.pack, self._scalar_series
+        for seq, record, size in zip(itertools.count(first_seq), batch, sizes):
+            call, context = record.call, self.context_of(record.call)
+            for slot, value in enumerate(record.values):
+                number = value.number
+                rows += pack(  # The columns of `SCALAR_ROW`.
+                    offset,
+                    size,
+                    seq,
+                    context,
+                    slot,
+                    call.step,
+                    call.wall_time,
+                    call.clock,
+                    call.id,
+                    call.order[0] if call.order else 0,
+                    known.get((value.tag, value.dtype))
+                    or self.scalar_series(value.tag, value.dtype),
+                    math.isnan(number) if call.ignores_inf else not math.isfinite(number),
+                    value.bits,
+                )
+            offset += size
 
     def _add_chunk(self, chunk: Chunk, lines: ChunkLines, offset: int, size: int, seq: int) -> None:
         array, box, call = chunk.array, chunk.box, chunk.array.call

@@ -15,18 +15,18 @@ from summarystore._format import framing, records
 from summarystore._format.framing import Buffer
 
 _VARINT, _LENGTH_DELIMITED = 0, 2
+_BYTES = [bytes([number]) for number in range(256)]
 _BYTES_OF_FIXED_TYPES = {1: 8, 5: 4}
 
 
 def varint(value: int) -> bytes:
     """Encode an int64 or a uint64."""
     value &= 0xFFFFFFFFFFFFFFFF
-    out = bytearray()
+    out = b""
     while value > 0x7F:
-        out.append(value & 0x7F | 0x80)
+        out += _BYTES[value & 0x7F | 0x80]
         value >>= 7
-    out.append(value)
-    return bytes(out)
+    return out + _BYTES[value]
 
 
 def field(number: int, content: bytes, following_bytes: int = 0) -> bytes:
@@ -93,7 +93,6 @@ def time_field(wall_time: float) -> bytes:
     return struct.pack("<Bd", WALL_TIME_KEY, wall_time)
 
 
-@functools.lru_cache(maxsize=16)  # A step's records follow each other.
 def step_field(step: int) -> bytes:
     return b"\x10" + varint(step)
 

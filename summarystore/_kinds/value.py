@@ -15,7 +15,7 @@ import numpy as np
 
 from summarystore import _arrays
 from summarystore._format import codecs, dtypes
-from summarystore._format.records import Source
+from summarystore._format.records import Frozen, Source
 from summarystore._kinds import registry
 from summarystore._kinds.arrays import as_array, is_integer, is_real
 from summarystore._kinds.protocol import IDS, ArrayLike, Content, Kind, Names, Preview
@@ -25,8 +25,7 @@ from summarystore._kinds.text import Text
 _PLAIN = Content(None)
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True, slots=True)
-class StoredAs:
+class StoredAs(Frozen, frozen=True, kw_only=True):
     """How a value's main array is described in the log.
 
     Attributes:

@@ -20,9 +20,11 @@ import dataclasses
 import functools
 import itertools
 import math
+import operator
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
+import msgspec
 import numpy as np
 
 from summarystore import _kinds
@@ -34,6 +36,7 @@ from summarystore._format.records import (
     Box,
     Call,
     Chunk,
+    Frozen,
     Note,
     Scalars,
     ScalarValue,
@@ -54,6 +57,9 @@ _Records = list[Chunk | StockCopy]
 
 _MAIN = ""  # The name of a value's main array.
 _SCALAR_BATCH = 2048
+# So many values go through each step together. That keeps the step's code in the processor's
+# caches, which makes a small array a third cheaper.
+_VALUE_BATCH = 24
 _MAX_THREADS = 32
 _POOL_BYTES = 64 << 10  # A smaller task costs less than handing it to another thread.
 _WINDOW_BYTES = 64 << 20  # This bounds the data of the tasks that are under way.
@@ -63,8 +69,7 @@ _GIL_TURN_SECS = 0.0007
 _CHECKED_ITEMS = 3
 
 
-@dataclasses.dataclass(kw_only=True, slots=True)
-class _EncodeTask:
+class _EncodeTask(msgspec.Struct, kw_only=True):
     """Work that makes a few records, and can run beside other such work.
 
     Attributes:
@@ -72,6 +77,7 @@ class _EncodeTask:
         array: The array that they are of.
         size_bytes: How much of it they cover.
         future: The result of `run`, if the task was handed to another thread.
+        records: The result of `run`, if the task was small enough to run at once.
         afterwards: What to call once they are in the log.
     """
 
@@ -79,7 +85,8 @@ class _EncodeTask:
     array: Array
     size_bytes: int = 0
     future: concurrent.futures.Future[_Records] | None = None
-    afterwards: list[Callable[[], None]] = dataclasses.field(default_factory=list)
+    records: Sequence[Chunk | StockCopy] = ()
+    afterwards: list[Callable[[], None]] = msgspec.field(default_factory=list)
 
 
 class _TagKinds:
@@ -129,15 +136,16 @@ class WriteAppender:
     def open(self) -> None:
         self.log.open()
 
-    def add(self, storable: Storable) -> None:
+    def add(self, storables: Iterable[Storable]) -> None:
         """Start storing what the queue has handed over. Its tasks may still be under way after."""
-        if isinstance(storable, Scalars):
-            self._add_scalars(storable)
-        elif isinstance(storable, Write):
-            self._add_write(storable)
-        else:
-            self._catch_up()
-            self.log.add(storable)
+        for storable in storables:
+            if isinstance(storable, Scalars):
+                self._add_scalars(storable)
+            elif isinstance(storable, Write):
+                self._add_write(storable)
+            else:
+                self._catch_up()
+                self.log.add(storable)
 
     @property
     def is_busy(self) -> bool:
@@ -189,14 +197,8 @@ class WriteAppender:
                 self._add_scalars(Scalars(call=call, values=[_number(v.value) for v in values]))
                 continue
             self._write_scalars()
-            for each in values:
-                try:
-                    tasks = list(self._tasks(call, each))
-                except (Exception, SystemExit) as error:  # An outside kind's code has run.
-                    self._failures.fail([each.value.tag], call.step, error)
-                    continue
-                for task in tasks:
-                    self._submit(task)
+            while batch := list(itertools.islice(values, _VALUE_BATCH)):
+                self._submit([task for each in batch for task in self._tasks(call, each)])
                 self._share_the_gil()
 
     def _add_scalars(self, scalars: Scalars) -> None:
@@ -229,27 +231,40 @@ class WriteAppender:
                     for record in task.run():
                         self.log.add(record)
 
-    def _tasks(self, call: Call, held: HostValue) -> Iterator[_EncodeTask]:
-        return _tasks(call, held, self._failures, self._tag_kinds, self.log.compresses)
+    def _tasks(self, call: Call, held: HostValue) -> list[_EncodeTask]:
+        try:
+            return list(_tasks(call, held, self._failures, self._tag_kinds, self.log.compresses))
+        except (Exception, SystemExit) as error:  # An outside kind's code has run.
+            self._failures.fail([held.value.tag], call.step, error)
+            return []
 
-    def _submit(self, task: _EncodeTask) -> None:
-        if task.size_bytes >= _POOL_BYTES:
-            task.future = self._pool.submit(task.run)
-        self._window.append(task)
-        self._window_bytes += task.size_bytes
+    def _submit(self, tasks: Iterable[_EncodeTask]) -> None:
+        for task in tasks:
+            self._window.append(task)
+            self._window_bytes += task.size_bytes
+            if task.size_bytes < _POOL_BYTES:
+                task.records = self._records(task, task.run)
+            else:
+                task.future = self._pool.submit(task.run)
+                self._trim_window()
+        self._trim_window()
+
+    def _records(self, task: _EncodeTask, result: Callable[[], _Records]) -> _Records:
+        try:
+            return result()
+        except Exception as error:
+            self._failures.fail([task.array.tag], task.array.call.step, error)
+            return []
+
+    def _trim_window(self) -> None:
         while len(self._window) > 4 * self._pool.size or self._window_bytes > _WINDOW_BYTES:
             self._write_oldest()
 
     def _write_oldest(self) -> None:
         # The task stays in the window, where `abandon` finds it, until it is done.
         task = self._window[0]
-        try:
-            records = task.future.result() if task.future else task.run()
-        except Exception as error:
-            self._failures.fail([task.array.tag], task.array.call.step, error)
-        else:
-            for record in records:
-                self.log.add(record)
+        for record in self._records(task, task.future.result) if task.future else task.records:
+            self.log.add(record)
         self._window_bytes -= self._window.popleft().size_bytes
         for action in task.afterwards:
             action()
@@ -287,19 +302,18 @@ def _joined(batch: Sequence[Scalars]) -> list[Scalars]:
     A record's header is several times the size of a scalar. `SummaryWriter` makes a call for each
     number, and gives those of one step the same `wall_time` so that they can share a header here.
     """
-    groups: list[list[Scalars]] = []
+    calls: list[Scalars] = []
     tags: set[str] = set()
-    for scalars in batch:
-        if groups and _continues(groups[-1][-1], scalars):
-            if len(groups[-1]) == 1:
-                tags = {value.tag for value in groups[-1][0].values}
-            own = [value.tag for value in scalars.values]
-            if tags.isdisjoint(own):  # A call has one value for a tag.
-                tags.update(own)
-                groups[-1].append(scalars)
+    first = 0
+    for end, (earlier, later) in enumerate(itertools.pairwise(batch), 1):
+        if _continues(earlier, later):
+            tags.update(value.tag for value in earlier.values)
+            if tags.isdisjoint(value.tag for value in later.values):  # A call has a tag only once.
                 continue
-        groups.append([scalars])
-    return [group[0] if len(group) == 1 else _as_one_call(group) for group in groups]
+        calls.append(_as_one_call(batch[first:end]))
+        first = end
+        tags.clear()
+    return [*calls, _as_one_call(batch[first:])]
 
 
 def _continues(earlier: Scalars, later: Scalars) -> bool:
@@ -315,6 +329,8 @@ def _continues(earlier: Scalars, later: Scalars) -> bool:
 
 
 def _as_one_call(group: Sequence[Scalars]) -> Scalars:
+    if len(group) == 1:
+        return group[0]  # It may be a part of a call, and must keep that call's count.
     values = [value for scalars in group for value in scalars.values]
     return Scalars(call=group[0].call.replace(count=len(values)), values=values)
 
@@ -322,8 +338,7 @@ def _as_one_call(group: Sequence[Scalars]) -> Scalars:
 # Step 1: one batch axis, with a name for each item.
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class _ItemSpan:
+class _ItemSpan(Frozen, frozen=True, kw_only=True):
     """Items that are adjacent in their summary, or its only item.
 
     Attributes:
@@ -358,8 +373,8 @@ def _fold(held: HostValue) -> Iterator[_ItemSpan]:
     value, shape = held.value, held.shape
     data, item_ndim = value.data, value.content.item_ndim
     batch_ndim = 0 if item_ndim is None else data.ndim - item_ndim
-    cut_axes = [i for i in range(batch_ndim) if shape and data.shape[i] != shape[i]]
-    if max(cut_axes, default=0) == 0 or not math.prod(data.shape[:batch_ndim]):
+    cut_axes = shape and [i for i in range(1, batch_ndim) if data.shape[i] != shape[i]]
+    if not cut_axes or not math.prod(data.shape[:batch_ndim]):
         yield _item_span(value, batch_ndim, shape, held.start)
         return
     for index in np.ndindex(*data.shape[: max(cut_axes)]):
@@ -513,8 +528,7 @@ def _member_cutter(main: Array, name: str, held: HostValue, items: _ItemSpan) ->
 # Step 3: chunks.
 
 
-@dataclasses.dataclass(kw_only=True)
-class _Cutter:
+class _Cutter(msgspec.Struct, kw_only=True):
     """Cuts this process's part of one array into chunks.
 
     Attributes:
@@ -553,26 +567,27 @@ class _Cutter:
         # This is how many items the preview takes, or 0 once a task has made it.
         shown = (self.previewer.preview_items or self._count or 1) if self.previewer else 0
 
-        def task(size_bytes: int, method: Callable[..., _Records], *args: object) -> _EncodeTask:
-            run = functools.partial(method, *args)
-            return _EncodeTask(run=run, array=self.array, size_bytes=size_bytes)
-
         for is_padding, items in self._stretches():
             if is_padding:
-                yield task(0, self._padding, items)
+                yield self._task(0, self._padding, items)
             elif are_images and items:
                 while items:
                     # The preview reuses the encoded files, so its items go in one task.
                     count = max(1, _IMAGE_TASK_BYTES // item_bytes, shown)
                     these, items = items[:count], items[count:]
-                    yield task(len(these) * item_bytes, self._images, these, shown)
+                    yield self._task(len(these) * item_bytes, self._images, these, shown)
                     shown = 0
             else:
                 for start, size in self._boxes(items):
-                    yield task(math.prod(size) * self.data.itemsize, self._raw, start, size)
+                    yield self._task(math.prod(size) * self.data.itemsize, self._raw, start, size)
                 if shown:
-                    yield task(len(items[:shown]) * item_bytes, self._previews, items[:shown], [])
+                    first = items[:shown]
+                    yield self._task(len(first) * item_bytes, self._previews, first, [])
                 shown = 0
+
+    def _task(self, size_bytes: int, method: Callable[..., _Records], *args: object) -> _EncodeTask:
+        run = functools.partial(method, *args)
+        return _EncodeTask(run=run, array=self.array, size_bytes=size_bytes)
 
     @property
     def _batch_ndim(self) -> int:
@@ -689,7 +704,7 @@ class _Cutter:
         return (items.start, *[0] * (self.data.ndim - 1)), (len(items), *self.data.shape[1:])
 
     def _in_array(self, start: Shape) -> Shape:
-        return tuple([a + b for a, b in zip(self.origin, start, strict=True)])
+        return tuple(map(operator.add, self.origin, start))
 
     def _box(
         self, start: Shape, size: Shape, codec: str, stored: Shape, measured: stats.Measures | None

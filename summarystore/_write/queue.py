@@ -324,7 +324,7 @@ class WriteQueue:
         while True:
             self._take_new_entries(fetcher)
             if self._ready:
-                self._store(self._ready.popleft())
+                self._store(self._take_ready())
             elif self._appender or self._aside:
                 self._wait_for_work()
             else:
@@ -351,6 +351,18 @@ class WriteQueue:
             self._aside_bytes -= self._aside[0].size_bytes
             self._ready.append(self._aside.popleft())
 
+    def _take_ready(self) -> _QueueEntry:
+        """Return the next entry, joined with those after it while they are small, to save work."""
+        items: list[Storable] = []
+        size_bytes = 0
+        while True:
+            entry = self._ready.popleft()
+            items += entry.items
+            size_bytes += entry.size_bytes
+            if entry.request or size_bytes >= self._hurry_bytes or not self._ready:
+                entry.items, entry.size_bytes = items, size_bytes
+                return entry
+
     def _fetch(self, entry: _QueueEntry) -> None:
         try:
             entry.items = entry.fetch() if entry.fetch else ()
@@ -364,8 +376,7 @@ class WriteQueue:
             log = Log(self.folder, self.job, self._outage, self.options.compress)
             self._appender = WriteAppender(log, self.failures, self._is_awaited)
             self._guarded(WriteAppender.open)
-        for item in entry.items:
-            self._guarded(WriteAppender.add, item)
+        self._guarded(WriteAppender.add, entry.items)
         if entry.request == "flush":
             self._guarded(WriteAppender.sync)
         elif entry.request == "close":

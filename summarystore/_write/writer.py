@@ -477,7 +477,9 @@ def _queue_floats(
         clock=now,
         order=(number,),
     )
-    return target.put(lambda: Scalars(call=call, values=floats), ENTRY_BYTES * len(floats))
+    # Unlike a list, a tuple does not make the garbage collector go through all objects more often.
+    scalars = Scalars(call=call, values=tuple(floats))
+    return target.put(lambda: scalars, ENTRY_BYTES * len(floats))
 
 
 def _write_eagerly(target: WriteQueue, spec: WriteSpec, controls: dict[str, Any]) -> None:
