@@ -22,6 +22,28 @@ def usable_cores() -> int:
     return os.cpu_count() or 1
 
 
+class Bell:
+    """Wakes a thread. Unlike `threading.Event`, it is safe where a signal handler may run.
+
+    An event has a lock. A signal can interrupt the thread that holds it, and a handler that then
+    waits for the background thread would find that thread stuck in `set`.
+    """
+
+    def __init__(self) -> None:
+        self._rings: queue.SimpleQueue[bool] = queue.SimpleQueue()
+
+    def ring(self) -> None:
+        if self._rings.empty():
+            self._rings.put(True)
+
+    def wait(self, timeout_secs: float | None) -> bool:
+        """Return whether it has rung since the last wait, or does so in time."""
+        try:
+            return self._rings.get(timeout=timeout_secs)
+        except queue.Empty:
+            return False
+
+
 class Pool(Executor):
     """Up to `size` daemon threads, which take work in order, start on demand and end when idle.
 

@@ -25,7 +25,6 @@ import dataclasses
 import functools
 import logging
 import math
-import queue
 import threading
 import time
 import weakref
@@ -37,7 +36,7 @@ import msgspec
 
 from summarystore._errors import SummaryStoreError
 from summarystore._storage import DeletedError, Location, Outage
-from summarystore._threads import Pool
+from summarystore._threads import Bell, Pool
 from summarystore._write import shutdown
 from summarystore._write.encode import Storable, WriteAppender
 from summarystore._write.failures import Failures, describe
@@ -79,7 +78,7 @@ class _QueueEntry(msgspec.Struct, kw_only=True, gc=False):
         overtakes: Whether it goes ahead of the entries that are set aside.
         ignores_limit: Whether it gets in although there is no room.
         request: What to do when the entry's turn comes.
-        done: Is set once the request has been met.
+        done: Rings once the request has been met.
     """
 
     items: Sequence[Storable] = ()
@@ -88,25 +87,7 @@ class _QueueEntry(msgspec.Struct, kw_only=True, gc=False):
     overtakes: bool = False
     ignores_limit: bool = False
     request: Request | None = None
-    done: threading.Event | None = None
-
-
-class _Bell:
-    """Wakes a thread. Unlike `threading.Event`, it is safe to ring in a signal handler."""
-
-    def __init__(self) -> None:
-        self._rings: queue.SimpleQueue[bool] = queue.SimpleQueue()
-
-    def ring(self) -> None:
-        if self._rings.empty():
-            self._rings.put(True)
-
-    def wait(self, timeout_secs: float | None) -> bool:
-        """Return whether it has rung since the last wait, or does so in time."""
-        try:
-            return self._rings.get(timeout=timeout_secs)
-        except queue.Empty:
-            return False
+    done: Bell | None = None
 
 
 class WriteQueue:
@@ -141,7 +122,7 @@ class WriteQueue:
         self._inbox: collections.deque[_QueueEntry] = collections.deque()
         self._admitting = threading.RLock()  # Callers hold this while they claim room.
         self._running = threading.Lock()  # This is held while there is a background thread.
-        self._work, self._hurry, self._room = _Bell(), _Bell(), _Bell()
+        self._work, self._hurry, self._room = Bell(), Bell(), Bell()
         self._added_bytes = 0
         self._is_overfull = False
         # Only the background thread changes the rest.
@@ -241,15 +222,15 @@ class WriteQueue:
             self._added_bytes = added + size_bytes
             return True
 
-    def request(self, request: Request, *, overtakes: bool = False) -> threading.Event:
-        """Queue a request behind the entries so far, and return what is set once it is met."""
-        done = threading.Event()
+    def request(self, request: Request, *, overtakes: bool = False) -> Bell:
+        """Queue a request behind the entries so far, and return what rings once it is met."""
+        done = Bell()
         if self._inbox or self._running.locked():
             self._inbox.append(_QueueEntry(request=request, done=done, overtakes=overtakes))
             self._wake(hurry=True)
             self._start()
         else:
-            done.set()
+            done.ring()
         return done
 
     def finish(self, *, close: bool) -> None:
@@ -267,7 +248,7 @@ class WriteQueue:
                 shutdown.closed(self)
         self.failures.report()
 
-    def wait(self, done: threading.Event) -> None:
+    def wait(self, done: Bell) -> None:
         """Wait until a request is met, or raise once an outage is older than the deadline."""
         since = time.monotonic()
         while not done.wait(_RECHECK_SECS):
@@ -387,7 +368,7 @@ class WriteQueue:
         else:
             self._release(entry.size_bytes)
         if entry.done:
-            entry.done.set()
+            entry.done.ring()
 
     def _release(self, size_bytes: int) -> None:
         self._released_bytes += size_bytes

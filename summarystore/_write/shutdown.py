@@ -30,6 +30,7 @@ from types import FrameType
 from typing import TYPE_CHECKING, Any
 
 from summarystore._errors import SummaryStoreError
+from summarystore._threads import Bell
 from summarystore._write.failures import Failures
 
 if TYPE_CHECKING:
@@ -216,23 +217,23 @@ def _drain_for_signal(timeout_secs: float, *, close: bool) -> bool:
     return have_arrived and are_stored
 
 
-def _callbacks_ending() -> list[threading.Event]:
-    """Return what is set once the dispatched callbacks have run. JAX's own wait has no time-out."""
+def _callbacks_ending() -> list[Bell]:
+    """Return what rings once the dispatched callbacks have run. JAX's own wait has no time-out."""
     if not (wait := wait_for_callbacks):
         return []
-    ended = threading.Event()
+    ended = Bell()
 
     def watch() -> None:
         wait()
-        ended.set()
+        ended.ring()
 
     with contextlib.suppress(RuntimeError):  # Python 3.12 starts no threads during shutdown.
         threading.Thread(target=watch, name="summarystore-steps", daemon=True).start()
     return [ended]
 
 
-def _wait_until(deadline: float, events: list[threading.Event]) -> bool:
-    return all(event.wait(max(deadline - time.monotonic(), 0)) for event in events)
+def _wait_until(deadline: float, bells: list[Bell]) -> bool:
+    return all(bell.wait(max(deadline - time.monotonic(), 0)) for bell in bells)
 
 
 def _drain_and_terminate(*, dies: bool) -> None:

@@ -129,6 +129,26 @@ def test_sigterm_drains_wherever_it_interrupts_a_write(tmp_path, round):
     assert ss.Reader(tmp_path).steps()[: int(output)].tolist() == list(range(int(output)))
 
 
+def test_sigterm_drains_wherever_it_interrupts_a_flush(tmp_path):
+    script = """
+    signal.signal(signal.SIGTERM, lambda *_: None)
+    def signal_after(returns):
+        def trace(frame, event, _):
+            nonlocal returns
+            if event == "return" and (returns := returns - 1) == 0:
+                signal.raise_signal(signal.SIGTERM)
+            return trace
+        sys.settrace(trace)
+    with ss.Writer(logdir) as writer:
+        for step in range(1, 40):
+            writer.write(step, {"loss": 1.0})
+            signal_after(step)
+            writer.flush()
+            sys.settrace(None)
+    """
+    assert scripts.run(script, tmp_path) == ("", "")
+
+
 @pytest.mark.slow
 def test_sigterm_drains_and_ends_a_process_whose_main_thread_is_stuck_in_c(s3):
     script = """
