@@ -278,7 +278,8 @@ def serve_counterpart(library: Library, query: Query) -> Json:
         step = _other_step(
             run.stored_steps(tag, current=current), mine, query, f"{title} has nothing"
         )
-        theirs, item = _same_place(mine, item, run, tag, step, current=current)
+        layer = query.layer("vs_layer")
+        theirs, item = _same_place(mine, item, run, tag, step, layer, current=current)
     if theirs.id == mine.id:
         raise RequestError(404, "That is the one on screen. Choose another step, tag or run.")
     numeric = arrays.is_numeric(mine.summary) and arrays.is_numeric(theirs.summary)
@@ -307,7 +308,14 @@ def _other_step(steps: np.ndarray, mine: Located, query: Query, complaint: str) 
 
 
 def _same_place(
-    mine: Located, item: int | None, run: RunSnapshot, tag: TagState, step: int, *, current: bool
+    mine: Located,
+    item: int | None,
+    run: RunSnapshot,
+    tag: TagState,
+    step: int,
+    layer: tuple[int, ...] | None,
+    *,
+    current: bool,
 ) -> tuple[Located, int | None]:
     """Pair the repeats of a step in order of writing, and items by their place among all those."""
     summary = mine.summary
@@ -316,6 +324,7 @@ def _same_place(
         mine.run.name, summary.tag, summary.step, at=at, job=summary.job
     )
     earlier = ours[: ours.index(summary)]
+    at = layer or at  # A renamed tag may have its layer in its name on one side.
     theirs = run.reader.summaries(run.name, tag.name, step, at=at, current=current)
     jobs = [other.job for other in theirs]
     job = summary.job if summary.job in jobs or not jobs else jobs[-1]
@@ -326,7 +335,7 @@ def _same_place(
             return run.locate(other), None if item is None else place
         place -= size
     what = "such item" if item is not None else f"write {len(earlier) + 1}"
-    layer = f" of layer {layer_text(at)}" if at else ""
+    of_layer = f" of layer {layer_text(at)}" if at else ""
     raise RequestError(
-        404, f"{tag.name!r} of run {run.label!r} has no {what}{layer} at step {step}."
+        404, f"{tag.name!r} of run {run.label!r} has no {what}{of_layer} at step {step}."
     )

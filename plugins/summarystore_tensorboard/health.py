@@ -5,7 +5,7 @@ Everything here comes from stored statistics and scalars, and no array is read.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -41,15 +41,22 @@ _MEASURES = ("magnitude", "rms", "mean", "min", "max", "zero_fraction")
 
 
 def serve_health(library: Library, query: Query) -> Json:
-    """Give a row of cells for each of `tags`, with a cell for each column of steps."""
+    """Give a row of cells for each of `tags`, with a cell for each column of steps.
+
+    With `rise`, the cells of a tag that has layers also say which layer stands out most.
+    """
     run = library.run(query.text("run"))
     tags = [run.tag(name) for name in query.strings("tags", _MAX_TAGS)]
     columns, layer = StepColumns.requested(run, query), query.layer("layer")
-    cells = [
-        _cells(run, tag, _at_layer(rows, layer), columns, peak="peak" in query)
-        for tag, rows in zip(tags, _statistics(run, tags, query), strict=True)
-    ]
-    return {**columns.describe(), "rows": cells}
+    grid = []
+    for tag, rows in zip(tags, _statistics(run, tags, query), strict=True):
+        chosen = _at_layer(rows, layer)
+        cells = _cells(run, tag, chosen, columns, peak="peak" in query)
+        if "rise" in query and tag.is_layered:
+            for place, rise in _highest_rises(chosen, columns):
+                cells[place] = {**(cells[place] or {}), "rise": rise}
+        grid.append(cells)
+    return {**columns.describe(), "rows": grid}
 
 
 def serve_latest(library: Library, query: Query) -> Json:
@@ -60,18 +67,23 @@ def serve_latest(library: Library, query: Query) -> Json:
     for tag, rows in zip(tags, _statistics(run, tags, query), strict=True):
         last = rows["step"][: np.searchsorted(rows["step"], step, "right")][-1:]
         cells = _cells(run, tag, rows, StepColumns(first=last, last=last))
-        described = _shape_and_dtype(run, tag, int(last[0]) if len(last) else tag.first_step)
+        if len(last):
+            described = _shape_and_dtype(run, tag, int(last[0]), current=run.wants_current(query))
+        else:
+            described = _shape_and_dtype(run, tag, tag.first_step, current=False)
         answer.append({**described, "cell": cells[0] if cells else None})
     return answer
 
 
-def _shape_and_dtype(run: RunSnapshot, tag: TagState, step: int) -> dict[str, object]:
+def _shape_and_dtype(
+    run: RunSnapshot, tag: TagState, step: int, *, current: bool
+) -> dict[str, object]:
     def read() -> dict[str, object]:
-        writes, _ = run.writes(tag, step)
+        writes, _ = run.writes(tag, step, current=current)
         return {"shape": writes[-1].shape, "dtype": arrays.dtype_name(writes[-1])}
 
     # Cached, because a single row of statistics costs the reading of its whole block.
-    return run.remember(("shape", tag.name), read, (tag, step))
+    return run.remember(("shape", tag.name), read, (tag, step, current))
 
 
 def _statistics(run: RunSnapshot, tags: Sequence[TagState], query: Query) -> list[Rows]:
@@ -148,6 +160,30 @@ def _cells(
             cell = cells[place] = cells[place] or {"step": step, "flags": 0}
             cell["flags"] |= DAMAGED
     return cells
+
+
+def _highest_rises(rows: Rows, columns: StepColumns) -> Iterator[tuple[int, Json]]:
+    """Yield, for each column, the write whose magnitude is furthest above its own layer's median.
+
+    Layers can differ a thousandfold, so the largest value of a step says nothing of the others.
+    """
+    layers, numbers = _distinct_layers(rows["at"])
+    magnitudes = _magnitudes(rows)
+    positive = np.flatnonzero(magnitudes > 0)
+    medians = np.full(len(layers), np.nan)
+    by_layer = positive[np.argsort(numbers[positive], kind="stable")]
+    for own in np.split(by_layer, stretch_starts(numbers[by_layer]))[1:]:
+        medians[numbers[own[0]]] = np.median(magnitudes[own])
+    with np.errstate(over="ignore"):
+        factors = np.where(rows["is_latest"], magnitudes / medians[numbers], np.nan)
+    scores = np.where(rows["flags"] & (NAN | INF), np.inf, factors)
+    places = columns.of(rows["step"])
+    inside = np.flatnonzero(places >= 0)
+    best = inside[first_best(scores[inside], stretch_starts(places[inside]))] if inside.size else ()
+    for row in best:
+        factor = float(np.nan_to_num(factors[row]))
+        place = {"step": str(rows["step"][row]), "layer": layers[numbers[row]]}
+        yield int(places[row]), {**place, "factor": factor}
 
 
 def _join_layers(rows: Rows) -> Rows:

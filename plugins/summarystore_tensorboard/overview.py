@@ -1,4 +1,4 @@
-"""The routes that say what there is: the runs with what went wrong in them, and their tags.
+"""The routes that say what there is: the runs, with their damage and first NaN, and their tags.
 
 They read only the reader's index, and no array. types.d.ts gives the shape of each answer.
 """
@@ -9,10 +9,8 @@ import summarystore as ss
 from summarystore_tensorboard.library import (
     STATISTICS,
     Library,
-    Located,
     RunSnapshot,
     TagState,
-    layer_text,
 )
 from summarystore_tensorboard.summaries import describe_summary, text_or_none, view_of
 from summarystore_tensorboard.web import Json, Query
@@ -33,14 +31,12 @@ def serve_runs(library: Library, query: Query) -> Json:
 
 
 def _describe_run(run: RunSnapshot) -> Json:
-    first = _first_nonfinite(run)
     return {
         "label": run.label,
         "name": run.name,
         "logdir": run.logdir,
         "version": run.version,
-        "nonfinite": [describe_summary(found) for found in first[:_MAX_TIES]],
-        "nonfiniteCount": len(first),
+        **describe_nonfinite(run, _first_nonfinite(run)),
         "losses": [_describe_damage(loss) for loss in run.losses[:_MAX_DAMAGE_LISTED]],
         "lossCount": len(run.losses),
         "end": run.status.end,
@@ -60,26 +56,20 @@ def _describe_damage(loss: ss.Loss) -> Json:
     }
 
 
-def _first_nonfinite(run: RunSnapshot) -> list[Located]:
-    return run.remember(
-        "first nonfinite", lambda: list(map(run.locate, run.reader.first_nonfinite(run.name)))
-    )
+def describe_nonfinite(run: RunSnapshot, tied: list[ss.Summary]) -> dict[str, object]:
+    """Describe the summaries that `Reader.first_nonfinite` gave, and count them."""
+    listed = [describe_summary(run.locate(each), current=True) for each in tied[:_MAX_TIES]]
+    return {"nonfinite": listed, "nonfiniteCount": len(tied)}
 
 
-def serve_growth(library: Library, query: Query) -> Json:
-    """Say where magnitudes began to grow before the run's first NaN or Inf, if they did."""
-    run = library.run(query.text("run"))
-    # What is written after the first NaN cannot change the answer.
-    stamp = tuple(found.id for found in _first_nonfinite(run))
-    growth = run.remember("growth", lambda: run.reader.growth(run.name), stamp)
-    if growth is None:
-        return None
-    return {"tag": growth.tag, "step": str(growth.step), "layer": layer_text(growth.at) or None}
+def _first_nonfinite(run: RunSnapshot) -> list[ss.Summary]:
+    return run.remember("first nonfinite", lambda: run.reader.first_nonfinite(run.name))
 
 
 def serve_tags(library: Library, query: Query) -> Json:
     """List a run's tags, in the order in which they were computed."""
     run = library.run(query.text("run"))
+    nonfinite = run.remember("nonfinite by tag", lambda: _count_nonfinite(run))
     return [
         {
             "name": tag.name,
@@ -90,11 +80,20 @@ def serve_tags(library: Library, query: Query) -> Json:
             "hasView": view_of(tag.kind) is not None,
             "count": tag.count,
             "repeated": tag.repeated,
-            "nonfinite": tag.nonfinite,
+            "nonfinite": nonfinite[tag.name],
             "stamp": f"{tag.count}-{tag.size_bytes}-{tag.last_step}-{run.status.abandoned}",
         }
         for tag in run.remember("order", lambda: _in_execution_order(run))
     ]
+
+
+def _count_nonfinite(run: RunSnapshot) -> collections.Counter[str]:
+    """Count each tag's writes that hold a NaN or Inf, without those that a restart abandoned."""
+    counts: collections.Counter[str] = collections.Counter()
+    if _first_nonfinite(run):
+        for info in run.reader.describe(run.name, current=bool(run.status.abandoned)):
+            counts[info.tag] += info.nonfinite
+    return counts
 
 
 def _in_execution_order(run: RunSnapshot) -> list[TagState]:
@@ -112,7 +111,7 @@ def _in_execution_order(run: RunSnapshot) -> list[TagState]:
         if not unplaced:
             break
         starts = collections.Counter(tag.first_step for tag in unplaced.values())
-        step = failed[0].summary.step if failed and not turn else starts.most_common(1)[0][0]
+        step = failed[0].step if failed and not turn else starts.most_common(1)[0][0]
         written = run.reader.summaries(run.name, steps=step, kind=kinds, latest=True)
         in_order = sorted(written, key=lambda summary: summary.order)
         names = dict.fromkeys(summary.tag for summary in in_order if summary.tag in tags)

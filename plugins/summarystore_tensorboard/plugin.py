@@ -29,7 +29,7 @@ _MAX_FOLDERS_GLANCED_AT = 200
 _FIRST_ROWS = 32
 _STATIC_TYPES = {".js": web.JAVASCRIPT, ".css": "text/css; charset=utf-8"}
 # In the order of the cascade. They travel as one, as each request delays the first screen.
-_STYLES = "theme controls shell views health tensor gallery contents results"
+_STYLES = "theme controls shell views health findings difference tensor gallery contents results"
 
 
 class Plugin(base_plugin.TBPlugin):

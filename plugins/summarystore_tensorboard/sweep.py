@@ -39,7 +39,7 @@ def serve_sweep(library: Library, query: Query) -> Json:
         "runs": [
             {
                 "label": run.label,
-                "settings": _settings(run),
+                "settings": settings_of(run),
                 "results": [
                     _result(run, name, current=current) if name in curves[run.label] else None
                     for name in metrics
@@ -58,14 +58,14 @@ def serve_similar(library: Library, query: Query) -> Json:
     """
     found = library.find(query)
     own, summary = found.run, found.summary
-    settings = _settings(own).items()
+    settings = settings_of(own).items()
 
     def distance(run: RunSnapshot) -> tuple[bool, bool, int, float]:
         has_tag = summary.tag in run.tags()
         has_place = has_tag and run.reader.summaries(
             run.name, summary.tag, summary.step, at=summary.at, current=True
         )
-        differing = {name for name, _ in settings ^ _settings(run).items()}
+        differing = {name for name, _ in settings ^ settings_of(run).items()}
         likeness = difflib.SequenceMatcher(None, own.label, run.label).quick_ratio()
         return not has_place, not has_tag, len(differing), -likeness
 
@@ -73,7 +73,9 @@ def serve_similar(library: Library, query: Query) -> Json:
     return {"run": min(others, key=distance).label if others else None}
 
 
-def _settings(run: RunSnapshot) -> dict[str, str]:
+def settings_of(run: RunSnapshot) -> dict[str, str]:
+    """Return a run's hyperparameters as JSON text, with nested names joined by dots."""
+
     def read() -> dict[str, str]:
         try:
             return _flattened(run.reader.hparams(run.name))

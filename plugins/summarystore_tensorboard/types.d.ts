@@ -69,7 +69,13 @@ type State = Partial<
     | "part"
     | "vs_run"
     | "vs_tag"
+    | "vs_layer"
     | "vs_step"
+    | "diff_step"
+    | "rename"
+    | "exclude"
+    | "rtol"
+    | "atol"
     | "search"
     | "scope"
     | "size"
@@ -197,6 +203,8 @@ interface Cell {
   min?: number;
   max?: number;
   mean?: number;
+  /** This is the column's write that is furthest above its own layer's median magnitude. */
+  rise?: { step: string; layer: string; factor: number };
 }
 
 type HealthRow = (Cell | null)[];
@@ -304,13 +312,96 @@ interface SweepRow {
   results: (Record<string, string> | null)[];
 }
 
-interface Difference {
+/** This sums up a check of a run. `version` is the run's, as it was when it was checked. */
+interface Verdict {
+  version: string;
+  count: number;
+  /** These are the counts by rule. */
+  rules: Record<string, number>;
+  tooShort: boolean;
+}
+
+/** This stands for an answer that the server could not give. */
+interface Refusal {
+  refusal: string;
+  version?: undefined;
+}
+
+interface Findings extends Verdict {
+  lastStep: string;
+  findings: Finding[];
+  /** These are where the jobs that a restart abandoned had a NaN or Inf. */
+  abandoned: FindingPlace[];
+}
+
+interface FindingPlace {
   tag: string;
-  step: string;
   layer: string | null;
-  index: number[] | null;
-  detail: string;
-  stored: boolean;
+  step: string;
+  /** Of a NaN or Inf, these are the write that holds it and those tied with it. */
+  nonfinite?: Summary[];
+  nonfiniteCount?: number;
+}
+
+/** This is an `ss.Finding`. Only the rule "nonfinite" has `growth`. */
+interface Finding extends FindingPlace {
+  rule: string;
+  end: string | null;
+  message: string;
+  also: [tag: string, layer: string | null][];
+  /** These are the kept trees that look like the step's inputs, with their top-level keys. */
+  inputs: { tag: string; parts: string[] }[];
+  growth?: FindingPlace | null;
+}
+
+/** This is a stretch of steps at one place, where a finding began, was prepared or also showed. */
+interface Mark extends FindingPlace {
+  run: string;
+  number: number;
+  rule: string;
+  role: "origin" | "before" | "also";
+  end: string | null;
+  title: string;
+}
+
+/** This is an `ss.ComparedWrite`, or if `count` is not 0, an `ss.Difference`. */
+interface ComparedWrite extends FindingPlace {
+  tagA: string;
+  layerA: string | null;
+  relative: string | null;
+  count: number;
+  maxAbs?: string;
+  index?: number[] | null;
+  detail?: string;
+  /** These count the step's earlier writes of its place in A, its place in B, and its tag in B. */
+  repeats?: number[];
+}
+
+interface JumpSearch {
+  jump: ComparedWrite | null;
+  first: ComparedWrite | null;
+  /** This is the step of the jump, or else of the first difference, or else the first. */
+  step: string;
+  /** This is set if the search gave up before the runs ended. */
+  stoppedAt: string | null;
+  compared: number;
+  lossCount: number;
+  settings: DifferingSetting[];
+}
+
+interface DifferingSetting {
+  name: string;
+  a: string | null;
+  b: string | null;
+}
+
+interface StepErrors {
+  step: string;
+  writes: ComparedWrite[];
+  byStatistics: number;
+  lossCount: number;
+  onlyA: { tags: string[]; count: number };
+  onlyB: { tags: string[]; count: number };
 }
 
 interface Preview {

@@ -86,6 +86,11 @@ def describe_run(index: RunIndex) -> list[TagInfo]:
     return describe(Selection().rows(index))
 
 
+def describe_current(index: RunIndex) -> list[TagInfo]:
+    """Return `describe_run`, without what a restart abandoned."""
+    return describe(Selection(current=True).rows(index))
+
+
 def describe_statistics(rows: SelectedRows) -> list[TagInfo]:
     """Return a `TagInfo` for each tag that has selected rows of statistics."""
     tags, totals = rows.statistics_tags, _no_totals(len(rows.statistics_tags))

@@ -121,13 +121,15 @@ class Reader:
         """
         return sorted(lookup.tags_of(self._runs(run)))
 
-    def describe(self, run: Patterns = None) -> list[TagInfo]:
+    def describe(self, run: Patterns = None, *, current: bool = False) -> list[TagInfo]:
         """Return a `TagInfo`, with a count and a range of steps, for each run, tag and kind.
 
         Args:
             run: A run, a glob or several. By default, all runs.
+            current: Leave out what a restart abandoned.
         """
-        return [info for index in self._runs(run) for info in index.cached(contents.describe_run)]
+        describe = contents.describe_current if current else contents.describe_run
+        return [info for index in self._runs(run) for info in index.cached(describe)]
 
     def status(self, run: str | None = None) -> RunStatus:
         """Return a run's jobs, how much they abandoned, and how the run ends.

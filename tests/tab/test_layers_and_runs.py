@@ -25,8 +25,8 @@ def test_the_banner_names_the_layer_and_the_growth_and_ignores_a_masks_infinitie
     write_diverging_scan(runs)
     tab = runs.open()
     banner = tab.frame.get_by_role("alert")
-    expect(banner).to_contain_text("act at layer 3, at step 50")
-    expect(banner).to_contain_text("began to grow in act at layer 3, at step 40")
+    expect(banner).to_contain_text("step 50act at layer 3 held 8 NaN")
+    expect(banner).to_contain_text("growth began at step 40 in act at layer 3")
     expect(tab.frame.get_by_role("rowheader")).to_have_text(["act", "mask"])
     assert len(where(tab.pixels(".health-row:has-text('act') canvas"), NAN))
     assert not len(where(tab.pixels(".health-row:has-text('mask') canvas"), INF))
@@ -34,6 +34,8 @@ def test_the_banner_names_the_layer_and_the_growth_and_ignores_a_masks_infinitie
     banner.get_by_role("button").first.click()
     expect(tab.labelled("Statistics")).to_have_text("8 NaN")
     expect(tab.labelled("Layer")).to_have_value("3")
+    expect(banner).to_contain_text("act at layer 3, at step 50")
+    expect(banner).to_contain_text("began to grow in act at layer 3, at step 40")
 
 
 def test_a_scanned_tag_is_a_map_whose_layer_is_a_slider_and_part_of_the_link(runs):
@@ -79,10 +81,10 @@ def test_the_table_of_runs_sorts_by_result_and_setting_and_draws_the_ticked(runs
     write_sweep(runs)
     tab = runs.open("a/0").click("button", "Compare runs").click("button", "loss")
     rows = tab.frame.locator("tbody tr")
-    assert rows.first.inner_text().split() == ["b/11", "0.2", "0.001", "11"]
+    assert rows.first.inner_text().split() == ["b/11", "too", "short", "0.2", "0.001", "11"]
     expect(tab.frame.locator(".shared")).to_contain_text('optimiser = "adam"')
     tab.choose("Which value of loss", "min")
-    assert rows.first.inner_text().split()[:2] == ["b/11", "0.1"]
+    assert rows.first.inner_text().split()[:4] == ["b/11", "too", "short", "0.1"]
     assert "b/11" in tab.run_command(tmp_path)
     tab.click("button", "seed").click("button", "seed")
     assert [row.split()[-1] for row in rows.all_inner_texts()] == list(map(str, range(13, -1, -1)))
@@ -97,7 +99,7 @@ def test_the_table_of_runs_sorts_by_result_and_setting_and_draws_the_ticked(runs
     expect(tab.frame.locator(".tick").first).to_have_text("0 s")
 
 
-def test_one_click_leads_from_two_runs_to_the_cell_where_they_first_differ(runs):
+def test_two_ticked_runs_lead_to_the_cell_where_they_first_differ(runs):
     for run in "ab":
         with runs.writer(run) as writer:
             for step, layer in np.ndindex(4, 3):
@@ -105,6 +107,6 @@ def test_one_click_leads_from_two_runs_to_the_cell_where_they_first_differ(runs)
                 x[2, 3] += 0.5 * (run == "a" and (step, layer) >= (2, 1))
                 writer.write(step, {"act": x}, at=layer)
     tab = runs.open("a", view="runs").click("button", "First difference")
-    tab.click("button", "act at layer 1, step 2")
+    tab.click("button", "Show A − B")
     expect(tab.labelled("Marked cell")).to_have_text("[2, 3] = 0.5")
     expect(tab.frame.locator(".facts")).to_contain_text("step 2layer 1")

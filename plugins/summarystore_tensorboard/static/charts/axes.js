@@ -59,13 +59,14 @@ export function logAxis(low, high) {
 /**
  * Returns an axis of distances from the first step, since a JavaScript number would round the steps.
  * @param {string[]} steps The first and last are among them.
- * @returns {Axis & {valueOf: (step: string) => number}}
+ * @returns {Axis & {span: number, valueOf: (step: string) => number}}
  */
 export function stepAxis(steps) {
   const sorted = steps.map(BigInt).sort((a, b) => Number(a - b));
   const first = sorted[0] ?? 0n;
   const span = Number((sorted.at(-1) ?? 0n) - first);
   return {
+    span,
     valueOf: (step) => Number(BigInt(step) - first),
     fraction: (value) => (span ? value / span : 0.5),
     ticks(room) {

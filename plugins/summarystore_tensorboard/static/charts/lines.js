@@ -4,6 +4,7 @@ import { get } from "../lib/api.js";
 import { markOf } from "../lib/colours.js";
 import { select, toggle } from "../lib/controls.js";
 import { h, make, render } from "../lib/dom.js";
+import { curveMarks } from "../lib/findings.js";
 import { numberOf, short } from "../lib/format.js";
 import { showTooltip } from "../lib/popups.js";
 import { change } from "../lib/state.js";
@@ -43,8 +44,9 @@ export class LineChart {
    * @param {Line[]} lines
    * @param {State} state
    * @param {string} [step] Where to draw the cursor.
+   * @param {Mark[]} [marks] These are the findings that touch the curves.
    */
-  update(lines, state, step) {
+  update(lines, state, step, marks = []) {
     const timed = lines.every((line) => line.seconds);
     const [byTime, log] = [timed && state.x === "time", state.log === "1"];
     const ends = lines.flatMap(({ steps }) => [...steps.slice(0, 1), ...steps.slice(-1)]);
@@ -85,6 +87,7 @@ export class LineChart {
       byTime ? timeAxis(Math.max(0, extent(points.map((point) => point.across))[1])) : steps,
       (log ? logAxis : linearAxis)(...extent(shown.map((point) => point.value))),
       ({ x, y, top, bottom }) => [
+        !byTime && curveMarks(marks, steps, { x, y, top, bottom }),
         ...series.map((points, n) => {
           const d = points.map(({ shown, across, value }, k) => {
             const move = points[k - 1]?.shown && !lines[n].gaps?.includes(k) ? "L" : "M";

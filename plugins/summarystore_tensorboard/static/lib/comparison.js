@@ -17,11 +17,11 @@ const MOST_SIMILAR = "";
  * @returns {Promise<Counterpart | null>}
  */
 export async function counterpartOf({ state, runs }, summary, item) {
-  const { vs_run, vs_tag, vs_step } = state;
+  const { vs_run, vs_tag, vs_layer, vs_step } = state;
   if (vs_step === undefined) return null;
   const stamp = runs.find((run) => run.label === (vs_run ?? summary.run))?.version;
   const isKnown = isStep(vs_step) || ["previous", "first"].includes(vs_step);
-  const other = { vs_run, vs_tag, vs_step: isKnown ? vs_step : "same" };
+  const other = { vs_run, vs_tag, vs_layer, vs_step: isKnown ? vs_step : "same" };
   // The current job's values are never set against abandoned ones.
   const current = summary.abandoned ? undefined : "";
   return get("counterpart", { ...refer(summary), ...other, current, item }, stamp);
@@ -55,13 +55,13 @@ export function comparisonControls({ state, runs, tags }, summary, label) {
   );
   /** @param {string} mode */
   const choose = (mode) =>
-    change({ vs_run: undefined, vs_tag: undefined, vs_step: undefined, ...(modes[mode] || [])[1] });
+    change({ vs_run: undefined, vs_tag: undefined, vs_layer: undefined, vs_step: undefined, ...(modes[mode] || [])[1] });
   return [
     select(label, options, modeOf(state), choose),
     state.vs_run !== undefined &&
       select("Other run", otherRuns, state.vs_run, (vs_run) => change({ vs_run })),
     state.vs_tag !== undefined &&
-      select("Other tag", otherTags, state.vs_tag, (vs_tag) => change({ vs_tag })),
+      select("Other tag", otherTags, state.vs_tag, (vs_tag) => change({ vs_tag, vs_layer: undefined })),
     isStep(state.vs_step) &&
       h("input", {
         class: "number",

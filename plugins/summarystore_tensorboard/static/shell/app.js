@@ -9,12 +9,20 @@
 import { explain, get, readArray, request, serially, sleep, urlOf } from "../lib/api.js";
 import { withOtherRun } from "../lib/comparison.js";
 import { h, make, render } from "../lib/dom.js";
+import { findingsFetcher, forgetWanted } from "../lib/findings.js";
 import { hideToast, hideTooltip } from "../lib/popups.js";
 import { literal, summaryTakeaway } from "../lib/selection.js";
 import { change, current, isShowing, onChange, remember } from "../lib/state.js";
 import { Heading } from "./heading.js";
 import { Notices } from "./notices.js";
-import { loadScene, loadSummary, loadView, moduleFor, preloadViews } from "./scene.js";
+import {
+  loadScene,
+  loadSummary,
+  loadView,
+  moduleFor,
+  preloadViews,
+  showsOverview,
+} from "./scene.js";
 import { Sidebar } from "./sidebar.js";
 import { followHostTheme } from "./theme.js";
 import { Timeline } from "./timeline.js";
@@ -40,7 +48,9 @@ export async function start(root, styled) {
   app.drawing.then(() => setTimeout(preloadViews, PRELOAD_AFTER_MS));
   for (;;) {
     await sleep(POLL_MS);
-    if (isShowing() && !document.hidden && (await app.poll())) app.refresh();
+    if (!isShowing() || document.hidden) continue;
+    if (await app.poll()) app.refresh();
+    else app.drawing.then(app.fetchFindings);
   }
 }
 
@@ -77,6 +87,7 @@ class App {
     );
     this.drawing = Promise.resolve();
     this.drawSerially = serially(() => this.drawOrExplain());
+    this.fetchFindings = findingsFetcher(() => this.refresh());
   }
 
   /** Asks for the runs, and says whether anything changed. */
@@ -98,6 +109,7 @@ class App {
     this.destination = destination;
     this.main.ariaBusy = "true";
     this.drawing = this.drawSerially().then(() => void (this.main.ariaBusy = "false"));
+    this.drawing.then(this.fetchFindings);
   }
 
   async drawOrExplain() {
@@ -127,7 +139,8 @@ class App {
     const state = current();
     const run = log.runs.find(({ label }) => label === (state.run ?? label));
     this.element.dataset.phase = run ? "ready" : state.run === undefined ? "empty" : "gone";
-    this.notices.update(log, run);
+    forgetWanted();
+    this.notices.update(log, run, showsOverview(state));
     if (!run) {
       [this.view, this.viewKey] = [undefined, ""];
       this.sidebar.update(state, log.runs, run, []);

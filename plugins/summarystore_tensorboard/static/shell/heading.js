@@ -9,7 +9,7 @@ import { copy } from "../lib/popups.js";
 import { change, current, go, linkTo, parseIndex } from "../lib/state.js";
 import { shownSteps } from "../lib/step_range.js";
 import { axisNames } from "../tensor/arrangement.js";
-import { hasTwoViews, opensAsLayers } from "./scene.js";
+import { hasTwoViews, isWithin, opensAsLayers } from "./scene.js";
 
 /** @type {Record<string, [text: string, title: string] | undefined>} */
 const ENDS = {
@@ -143,7 +143,11 @@ function summaryFacts(scene, summary) {
   const written = wallTime === null ? "" : `Written ${new Date(wallTime * 1000).toLocaleString()}`;
   const showsOneItem = onlyItem !== null || (tag?.hasView && state.view !== "array");
   const lacksStep = (state.step ?? step) !== step && abandonedStep === undefined;
-  const lacksLayer = layer !== null && (state.layer ?? layer) !== layer;
+  const lacksLayer =
+    layer !== null &&
+    (state.layer ?? layer) !== layer &&
+    !isWithin(state.layer, layer) &&
+    !isWithin(layer, state.layer ?? layer);
   return [
     item && chip(item.name === null ? `item ${item.item}` : summary.tag),
     chip(kind),

@@ -1,10 +1,13 @@
-/** What has gone wrong in the log: the first NaN or Inf, and damage. */
+/** Draws what stands above every view: the banner of a NaN or Inf, and notices of damage. */
 
-import { get } from "../lib/api.js";
-import { icon } from "../lib/controls.js";
+import { icon, linkButton } from "../lib/controls.js";
 import { h, make, render } from "../lib/dom.js";
-import { atLayer, bracketed, counted } from "../lib/format.js";
-import { go } from "../lib/state.js";
+import { findings, openFinding, openPlace } from "../lib/findings.js";
+import { bracketed, counted } from "../lib/format.js";
+import { beforeRestart, placeText, ties } from "../views/findings.js";
+
+// Every run of a sweep may hold a loss scaler's overflows, and checking one reads all of it.
+const MAX_OTHER_RUNS = 3;
 
 const BROKEN = "This log ended badly: its end is cut off or missing. The rest is shown.";
 const UNFINISHED =
@@ -13,128 +16,108 @@ const UNFINISHED =
 
 export class Notices {
   constructor() {
-    this.nonfinite = make("div");
-    this.growth = make("div", { class: "growth" });
-    this.problems = make("div");
-    this.element = make("div", { class: "notices" }, this.nonfinite, this.problems);
+    this.element = make("div", { class: "notices" });
   }
 
   /**
    * @param {Log} log
    * @param {Run | undefined} run
+   * @param {boolean} isOverview The overview lists its own run's NaN, which then needs no banner.
    */
-  update(log, run) {
-    const failed = run?.nonfiniteCount ? run : run && log.runs.find((each) => each.nonfiniteCount);
-    const nameRun = log.runs.length > 1;
-    render(this.nonfinite, failed && banner(failed, nameRun, this.growth));
-    const heldBack = run?.heldBack ?? [];
-    const broken = run?.end === "broken";
+  update(log, run, isOverview) {
+    const { failed, isPending } = run ? firstFailed(log.runs, run) : {};
+    this.element.ariaBusy = String(Boolean(isPending));
     render(
-      this.problems,
-      ...log.problems.map((problem) =>
+      this.element,
+      failed && !(isOverview && failed.run === run) && banner(failed, log.runs.length > 1),
+      log.problems.map((problem) =>
         h("div", { class: "notice", role: "status" }, icon("warning"), problem),
       ),
-      run &&
-        run.lossCount > 0 &&
-        listed(
-          `Data is damaged or missing in ${counted(run.lossCount, "place")} in this run. The rest is shown.`,
-          run.losses,
-          run.lossCount,
-        ),
-      heldBack.length > 0 && listed(broken ? BROKEN : UNFINISHED, heldBack, heldBack.length),
+      run && damageNotices(run),
     );
   }
 }
 
+/** @typedef {{run: Run, finding: Finding, abandoned: FindingPlace[]}} Failed */
+
 /**
- * @param {Run} run
- * @param {boolean} nameRun
- * @param {HTMLElement} growth
+ * Finds a run whose NaN or Inf is a finding, beginning with the one on screen.
+ * @param {Run[]} runs
+ * @param {Run} shown
+ * @returns {{failed?: Failed, isPending?: boolean}}
  */
-function banner(run, nameRun, growth) {
-  const [first, ...tied] = run.nonfinite;
-  const { nanCount = 0, infCount = 0, firstNonfinite = null } = first.stats ?? {};
+function firstFailed(runs, shown) {
+  const others = runs.filter((run) => run !== shown && run.nonfiniteCount).slice(0, MAX_OTHER_RUNS);
+  for (const run of shown.nonfiniteCount ? [shown, ...others] : others) {
+    const answer = findings.of(run);
+    if (!answer) return { isPending: true };
+    if ("refusal" in answer) continue;
+    const finding = answer.findings.find(({ rule }) => rule === "nonfinite");
+    if (finding) return { failed: { run, finding, abandoned: answer.abandoned } };
+  }
+  return {};
+}
+
+/**
+ * @param {Failed} failed
+ * @param {boolean} namesRun
+ */
+function banner({ run, finding, abandoned }, namesRun) {
+  const { tag, layer, step, growth } = finding;
+  const { nanCount, infCount, firstNonfinite } = finding.nonfinite?.[0]?.stats ?? {};
   const counts = [
     nanCount && `${nanCount.toLocaleString("en")} NaN`,
     infCount && `${infCount.toLocaleString("en")} Inf`,
   ];
-  const link = h(
-    "button",
-    { class: "banner-link", key: "first non-finite", onclick: () => goToCell(first) },
-    icon("warning"),
+  const sentence = [
+    ["NaN or Inf began in ", h("b", {}, tag)],
+    layer !== null && [" at layer ", h("b", {}, layer), ","],
+    [" at step ", h("b", {}, step)],
+    firstNonfinite?.length ? [", index ", h("b", {}, bracketed(firstNonfinite))] : null,
+    namesRun && `, in run ${run.label}`,
+    h("span", { class: "quiet" }, ` (${counts.filter(Boolean).join(", ")})`),
+  ];
+  const lastAbandoned = abandoned.at(-1);
+  return h(
+    "div",
+    { class: "banner", role: "alert" },
     h(
-      "span",
-      {},
-      "First non-finite value: ",
-      h("b", {}, first.tag),
-      ...(first.layer === null ? [] : [" at layer ", h("b", {}, first.layer), ","]),
-      " at step ",
-      h("b", {}, first.step),
-      ...(firstNonfinite?.length ? [", index ", h("b", {}, bracketed(firstNonfinite))] : []),
-      nameRun && `, in run ${run.label}`,
-      first.abandoned && ", which a restart abandoned",
-      h("span", { class: "counts" }, ` (${counts.filter(Boolean).join(", ")})`),
+      "button",
+      { class: "banner-link", onclick: () => openFinding(run, finding) },
+      icon("warning"),
+      h("span", {}, sentence),
+      h("span", { class: "go" }, "Show", icon("right")),
     ),
-    h("span", { class: "go" }, "Show", icon("right")),
+    growth &&
+      h(
+        "p",
+        {},
+        "Magnitudes began to grow in ",
+        linkButton(placeText(growth), () => openPlace({ run: run.label, ...growth })),
+      ),
+    lastAbandoned && h("p", {}, beforeRestart(run, lastAbandoned)),
+    ties(finding),
   );
-  const others = tied.map((each) =>
-    h("button", { class: "link", onclick: () => goToCell(each) }, atLayer(each.tag, each.layer)),
-  );
-  const ties = h(
-    "details",
-    {},
-    h(
-      "summary",
-      {},
-      `Tied with ${counted(run.nonfiniteCount - 1, "other")}, written by the same call`,
-    ),
-    ...others,
-  );
-  growth.ariaBusy = "true";
-  // It reads many steps, so the rest of the screen does not wait for it.
-  get("growth", { run: run.label }, first.id)
-    .then((found) => render(growth, found && describeGrowth(run, found)))
-    .catch(() => {})
-    .finally(() => (growth.ariaBusy = "false"));
-  return h("div", { class: "banner", role: "alert" }, link, growth, tied.length > 0 && ties);
 }
 
-/**
- * @param {Run} run
- * @param {{tag: string, step: string, layer: string | null}} growth
- */
-function describeGrowth(run, { tag, step, layer }) {
-  const onclick = () => go({ run: run.label, tag, step, layer: layer ?? undefined });
-  const place = `${atLayer(tag, layer)}, at step ${step}`;
-  return ["Magnitudes began to grow in ", h("button", { class: "link", onclick }, place)];
-}
-
-/** @param {Summary} summary */
-function goToCell({ run, tag, step, layer, attempt, attempts, kind, stats, shape, arrays }) {
-  const place = {
-    run,
-    tag,
-    step,
-    layer: layer ?? undefined,
-    attempt: attempts > 1 ? String(attempt) : undefined,
-  };
-  const cell = stats?.firstNonfinite;
-  // Only buckets, or only statistics, are stored of these.
-  if (!cell?.length || cell.length !== shape.length || ["histogram", "statistics"].includes(kind))
-    return go(place);
-  // An item of its own size is an array by itself.
-  const item = arrays.includes("sizes") && cell.length > 3 ? String(cell[0]) : undefined;
-  const index = cell.slice(item === undefined ? 0 : 1).join();
-  go({ ...place, view: "array", item, at: index, cell: index, zoom: "cell" });
+/** @param {Run} run */
+function damageNotices({ losses, lossCount, heldBack, end }) {
+  const places = counted(lossCount, "place");
+  const damaged = `Data is damaged or missing in ${places} in this run. The rest is shown.`;
+  return [
+    lossCount > 0 && damageList(damaged, losses, lossCount),
+    heldBack.length > 0 &&
+      damageList(end === "broken" ? BROKEN : UNFINISHED, heldBack, heldBack.length),
+  ];
 }
 
 /**
  * @param {string} title
- * @param {Loss[]} losses
- * @param {number} lossCount
+ * @param {Loss[]} listed
+ * @param {number} count This includes those that are not listed.
  */
-function listed(title, losses, lossCount) {
-  const items = losses.map(({ file, start, end, reason, tag, step }) => {
+function damageList(title, listed, count) {
+  const items = listed.map(({ file, start, end, reason, tag, step }) => {
     const where = [
       tag,
       step !== null && `step ${step}`,
@@ -143,20 +126,12 @@ function listed(title, losses, lossCount) {
     ];
     return h("li", {}, reason, h("div", { class: "quiet" }, where.filter(Boolean).join(" · ")));
   });
+  const reason = count === 1 && h("span", { class: "quiet" }, ` (${listed[0].reason})`);
+  const rest = count > listed.length && h("li", {}, "Run `summarystore verify` for the rest.");
   return h(
     "details",
     { class: "notice losses" },
-    h(
-      "summary",
-      {},
-      title,
-      lossCount === 1 && h("span", { class: "quiet" }, ` (${losses[0].reason})`),
-    ),
-    h(
-      "ul",
-      {},
-      ...items,
-      lossCount > losses.length && h("li", {}, "Run `summarystore verify` for the rest."),
-    ),
+    h("summary", {}, title, reason),
+    h("ul", {}, items, rest),
   );
 }

@@ -20,7 +20,7 @@ const ours = (path) => new URL(`../${path}.js`, import.meta.url).href;
  */
 const PLACES = {
   runs: { title: "Compare runs", module: ours("views/runs"), ofOneRun: false },
-  difference: { title: "First difference", module: ours("views/difference"), ofOneRun: false },
+  difference: { title: "Side by side", module: ours("difference/view"), ofOneRun: false },
   gallery: { title: "Gallery", module: ours("items/gallery"), ofOneRun: true },
 };
 /** @type {Place} */
@@ -47,6 +47,16 @@ const KINDS = new Map([
   ["graph", CONTENTS],
   ["raw", CONTENTS],
 ]);
+
+/** @param {State} state */
+function placeOf({ view = "" }) {
+  return Object.hasOwn(PLACES, view) ? PLACES[view] : OVERVIEW;
+}
+
+/** @param {State} state */
+export function showsOverview(state) {
+  return (state.open ?? state.tag) === undefined && placeOf(state) === OVERVIEW;
+}
 
 /**
  * Returns the scene without its summary, which `loadSummary` adds and which may fail to load.
@@ -89,11 +99,7 @@ export async function loadScene(state, runs, run, tags) {
     run,
     tags,
     tag,
-    place: subject
-      ? undefined
-      : Object.hasOwn(PLACES, state.view ?? "")
-        ? PLACES[state.view ?? ""]
-        : OVERVIEW,
+    place: subject ? undefined : placeOf(state),
     selection: new LogSelection({ runs: [run], tags: tag && [tag.name], current }),
     steps,
     step,
@@ -128,11 +134,41 @@ export async function loadSummary(scene) {
     });
   if (state.open === undefined) {
     const only_item = state.view === "array" ? (state.item ?? 0) : undefined;
-    return { ...scene, summary: await load("summary", { only_item }) };
+    /** @type {Summary} */
+    const found = await load("summary", { only_item });
+    const layers = layersOfView(found.layers, opensAsLayers(subject) && state.view !== "array");
+    const own = found.layer ?? "";
+    const layer = layers.findLast((each) => isWithin(each, own) || isWithin(own, each)) ?? own;
+    const other = { ...params, only_item, layer, attempt: undefined };
+    const summary =
+      layers.includes(own) || layer === own ? found : await get("summary", other, subject.stamp);
+    return { ...scene, summary: { ...summary, layers } };
   }
   /** @type {Item} */
   const item = await load("item", { item: state.item, name: state.name, write: state.write });
   return { ...scene, item, summary: item.summary };
+}
+
+/**
+ * Leaves the layers that a view can show. With `stats_axis`, a step has both whole arrays, such as
+ * "3", and their rows of statistics, such as "3,0" and "3,1". The map shows the rows.
+ * @param {string[]} layers They are sorted, so an array comes just before its rows.
+ * @param {boolean} isMap
+ */
+function layersOfView(layers, isMap) {
+  const wholes = new Set(layers.filter((layer, n) => isWithin(layers[n + 1], layer)));
+  /** @param {string} layer */
+  const isRow = (layer) => layer !== "" && wholes.has(layer.replace(/,?\d+$/, ""));
+  return layers.filter((layer) => (isMap ? !wholes.has(layer) : !isRow(layer)));
+}
+
+/**
+ * Says whether a layer is a part of another, as "3,1" is of "3".
+ * @param {string | undefined} part
+ * @param {string} whole
+ */
+export function isWithin(part, whole) {
+  return Boolean(part) && (whole === "" || `${part}`.startsWith(`${whole},`));
 }
 
 /**

@@ -62,7 +62,9 @@ export class Sidebar {
       h(
         "div",
         { class: "places" },
-        run && [place("runs", "runs", "Compare runs"), place("overview", undefined, "Overview")],
+        run && place("runs", "runs", "Compare runs"),
+        run && runs.length > 1 && place("difference", "difference", "Side by side"),
+        run && place("overview", undefined, "Overview"),
         tags.some(({ kind }) => hasPictures(kind)) && place("gallery", "gallery", "Gallery"),
       ),
       searchField("Filter tags", "filter", "Filter tags (regex)"),

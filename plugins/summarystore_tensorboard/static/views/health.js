@@ -1,10 +1,16 @@
-/** The first screen: every tag's magnitude over steps, in execution order. */
+/**
+ * Draws the overview: the run's findings, over a grid of every tag's magnitude by step.
+ *
+ * Only the rows in sight are fetched and exist. Each has a canvas of bars, with the marks of its
+ * findings laid over it.
+ */
 
 import { explain, get, serially } from "../lib/api.js";
 import { onZoomKey, zoomButtons } from "../lib/camera.js";
 import { MARKS, Scale, themed } from "../lib/colours.js";
-import { icon, rampKey, swatchKey } from "../lib/controls.js";
+import { icon, rampKey, spacer, swatchKey } from "../lib/controls.js";
 import { h, make, prepareCanvas, render } from "../lib/dom.js";
+import { gridMark, marksByTag, overLayers } from "../lib/findings.js";
 import {
   DAMAGED,
   INF,
@@ -20,43 +26,51 @@ import { Scroller } from "../lib/scroller.js";
 import { current, go } from "../lib/state.js";
 import { Ruler, shownSteps, zoomSteps } from "../lib/step_range.js";
 import { columnOf } from "../lib/steps.js";
+import { findingsList } from "./findings.js";
 
 const ROW_HEIGHT = 26;
-// The same number as in plugin.py, which has the first request ready.
+// plugin.py has the same number, so that it can have the first request ready.
 const ROWS_A_REQUEST = 32;
 const DECADES = 4;
+const MAGNITUDES = new Scale(-DECADES, DECADES, false);
 
 /** @implements {View} */
 export default class HealthView {
   constructor() {
     /** @type {Scene | undefined} */
     this.scene = undefined;
-    /** @type {Tag[]} */
+    /** @type {Tag[]} These are the tags that pass the filter. */
     this.tags = [];
-    this.magnitudes = new Scale(-DECADES, DECADES, false);
-    /** @type {Map<HealthRow, HTMLElement>} Those in sight. A change of step redraws none. */
-    this.rows = new Map();
-    this.rowStyle = "";
+    /** @type {Map<string, Mark[]>} */
+    this.marks = new Map();
+    /** @type {Map<string, Strip>} These are the strips of the rows in sight, by tag. */
+    this.strips = new Map();
+    this.findings = make("div", { class: "findings-slot" });
     this.ruler = new Ruler();
+    this.rulerMarks = make("div", { class: "ruler-marks" });
     this.fill = serially(() => this.fillRows());
     this.scroller = new Scroller({ role: "table", "aria-label": "Health of each tag" }, () =>
       this.fill().catch((error) =>
         render(this.scroller.rows, h("p", { class: "quiet" }, explain(error))),
       ),
     );
-    const titles = ["Tag, in execution order", "Type and shape", "Magnitude"].map((title) =>
-      h("span", {}, title),
-    );
+    const titles = ["Tag, in execution order", "Type and shape", "Magnitude"];
     this.element = make(
       "div",
       { class: "health" },
-      h("div", { class: "health-row health-titles" }, ...titles, this.ruler.element),
+      this.findings,
+      h(
+        "div",
+        { class: "health-row column-titles" },
+        titles.map((title) => h("span", {}, title)),
+        h("div", { class: "strip" }, this.ruler.element, this.rulerMarks),
+      ),
       this.scroller.element,
       h(
         "div",
         { class: "toolbar legend" },
-        ...this.legend(),
-        h("span", { class: "spacer" }),
+        legend(),
+        spacer(),
         zoomButtons((factor) => this.zoomBy(factor)),
       ),
     );
@@ -64,19 +78,18 @@ export default class HealthView {
 
   /** @param {Scene} scene */
   async update(scene) {
+    const { state, run } = scene;
+    const matches = matcher(state.filter);
     this.scene = scene;
-    const matches = matcher(scene.state.filter ?? "");
     this.tags = scene.tags.filter((tag) => matches(tag.name));
+    this.marks = marksByTag(run);
+    render(this.findings, findingsList(run));
     this.scroller.resize(this.tags.length, ROW_HEIGHT);
     await this.fill();
     if (!this.tags.length) return {};
-    const names = scene.state.filter === undefined ? undefined : this.tags.map(({ name }) => name);
-    const selection = scene.selection.with({ tags: names, steps: shownSteps(scene) });
-    const watched = this.tags.some((tag) => tag.watched);
-    return {
-      python: selection.python(watched ? "statistics" : "summaries"),
-      command: selection.extract(),
-    };
+    const tags = state.filter === undefined ? undefined : this.tags.map(({ name }) => name);
+    const selection = selectionOf(scene).with({ tags });
+    return { python: selection.python("statistics"), command: selection.extract() };
   }
 
   /** @param {KeyboardEvent} event */
@@ -97,66 +110,120 @@ export default class HealthView {
     const { scene, tags } = this;
     if (!scene) return;
     const [first, last] = this.scroller.range();
-    const firstPage = first - (first % ROWS_A_REQUEST);
-    /** @type {Promise<[Health, Latest[]]>[]} */
+    const firstFetched = first - (first % ROWS_A_REQUEST);
     const requests = [];
-    for (let start = firstPage; start < last; start += ROWS_A_REQUEST) {
-      const names = tags.slice(start, start + ROWS_A_REQUEST).map((tag) => tag.name);
-      const params = { ...scene.selection.params(), tags: JSON.stringify(names) };
-      const [from, to] = shownSteps(scene) ?? [];
-      requests.push(
-        Promise.all([
-          get(
-            "health",
-            { ...params, from, to, ...this.ruler.params(), peak: "" },
-            scene.run.version,
-          ),
-          get("latest", { ...params, step: scene.step }, scene.run.version),
-        ]),
-      );
-    }
+    for (let start = firstFetched; start < last; start += ROWS_A_REQUEST)
+      requests.push(this.fetchPage(scene, tags.slice(start, start + ROWS_A_REQUEST)));
     const pages = await Promise.all(requests);
     if (!pages.length) return render(this.scroller.rows);
-    const [[health]] = pages;
-    const [width, here] = [this.ruler.columnWidth(health), columnOf(health, scene.step)];
+    const [[columns]] = pages;
+    const cells = pages.flatMap(([health]) => health.rows);
+    const latest = pages.flatMap(([, latest]) => latest);
+    const width = this.ruler.columnWidth(columns);
     const palette = ["faint", "text", "warning"].map(themed);
-    const style = [width, palette].join();
-    if (style !== this.rowStyle) [this.rows, this.rowStyle] = [new Map(), style];
-    const rows = tags.slice(first, last).map((tag, n) => {
-      const [page, latest] = pages[Math.floor((first + n - firstPage) / ROWS_A_REQUEST)];
-      const cells = page.rows[(first + n) % ROWS_A_REQUEST];
-      const row =
-        this.rows.get(cells) ??
-        rowOf(tag, pointAt(this.strip(cells, width, palette), tag, page, cells, width));
-      showLatest(row, tag, latest[(first + n) % ROWS_A_REQUEST]);
-      return /** @type {const} */ ([cells, row]);
+    const shown = tags.slice(first, last);
+    this.strips = new Map(shown.map(({ name }) => [name, this.strips.get(name) ?? new Strip()]));
+    /** @param {Mark[]} marks */
+    const placed = (marks) => marks.map((mark) => gridMark(mark, columns, width));
+    const rows = shown.map((tag, n) => {
+      const strip = /** @type {Strip} */ (this.strips.get(tag.name));
+      strip.update(tag, columns, cells[first + n - firstFetched], width, palette);
+      const marks = placed(overLayers(this.marks.get(tag.name) ?? []));
+      return row(tag, latest[first + n - firstFetched], [strip.canvas, marks]);
     });
-    this.rows = new Map(rows);
-    this.scroller.rows.style.setProperty(
-      "--cursor",
-      `${here * width - 1}px 0 / ${here < 0 ? 0 : width + 1}px`,
-    );
-    this.ruler.draw(scene, health);
-    render(this.scroller.rows, [...this.rows.values()]);
+    const here = columnOf(columns, scene.step);
+    const cursor = `${here * width - 1}px 0 / ${here < 0 ? 0 : width + 1}px`;
+    this.scroller.rows.style.setProperty("--cursor", cursor);
+    this.ruler.draw(scene, columns);
+    // The ruler has every finding, since the row of one may be out of sight.
+    const origins = [...this.marks.values()].flat().filter(({ role }) => role === "origin");
+    render(this.rulerMarks, placed(origins));
+    render(this.scroller.rows, rows);
   }
 
   /**
-   * Height shows a magnitude against the rest of its row, and colour against every other row.
+   * @private
+   * @param {Scene} scene
+   * @param {Tag[]} tags
+   * @returns {Promise<[Health, Latest[]]>}
+   */
+  fetchPage(scene, tags) {
+    const { run, step, selection } = scene;
+    const names = { tags: JSON.stringify(tags.map(({ name }) => name)) };
+    const grid = { ...selectionOf(scene).params(), ...this.ruler.params(), peak: "", rise: "" };
+    return Promise.all([
+      get("health", { ...grid, ...names }, run.version),
+      get("latest", { ...selection.params(), ...names, step }, run.version),
+    ]);
+  }
+}
+
+/** @param {Scene} scene */
+function selectionOf(scene) {
+  return scene.selection.with({ steps: shownSteps(scene) });
+}
+
+/** A strip is one tag's bars. Their colour compares it with other tags, and their height with itself. */
+class Strip {
+  constructor() {
+    this.canvas = make("canvas", { onpointerleave: hideTooltip });
+    /** @type {HealthRow | undefined} */
+    this.cells = undefined;
+    this.style = "";
+  }
+
+  /**
+   * @param {Tag} tag
+   * @param {Columns} columns
+   * @param {HealthRow} cells
+   * @param {number} width
+   * @param {string[]} palette
+   */
+  update(tag, columns, cells, width, palette) {
+    const style = [width, palette].join();
+    // Most updates only move the step, which changes no bar.
+    if (cells === this.cells && style === this.style) return;
+    [this.cells, this.style] = [cells, style];
+    this.paint(cells, width, palette);
+    this.canvas.onpointermove = (event) => {
+      const n = Math.floor(event.offsetX / width);
+      const [cell, first, last] = [cells[n], columns.first[n], columns.last[n]];
+      if (!cell) return hideTooltip();
+      const { step, rise } = cell;
+      showTooltip(
+        event,
+        tag.name,
+        first === last ? `step ${first}` : `step ${step}, for ${first} to ${last}`,
+        tag.layered && "over all layers",
+        ...describeCell(cell),
+        rise?.factor !== undefined &&
+          `layer ${rise.layer}, step ${rise.step}: ${short(rise.factor)} × its median`,
+      );
+    };
+    this.canvas.onclick = (event) => {
+      const cell = cells[Math.floor(event.offsetX / width)];
+      const step = cell?.rise?.step ?? cell?.step ?? current().step;
+      go({ tag: tag.name, step, layer: cell?.rise?.layer || undefined });
+    };
+  }
+
+  /**
    * @private
    * @param {HealthRow} cells
    * @param {number} width
    * @param {string[]} palette
    */
-  strip(cells, width, [faint, ink, warning]) {
-    const canvas = make("canvas", {
-      style: `width: ${width * cells.length}px; height: ${ROW_HEIGHT}px`,
-    });
-    const context = prepareCanvas(canvas, width * cells.length, ROW_HEIGHT);
+  paint(cells, width, [faint, ink, warning]) {
+    this.canvas.style.cssText = `width: ${width * cells.length}px; height: ${ROW_HEIGHT}px`;
+    const context = prepareCanvas(this.canvas, width * cells.length, ROW_HEIGHT);
     const [top, full] = [3, ROW_HEIGHT - 6];
-    const decades = cells.flatMap((cell) => (cell && magnitudeOf(cell)) || []).map(Math.log10);
-    // At least one decade, so that mere noise stays level.
-    const highest = Math.max(...decades);
-    const lowest = Math.min(...decades, highest - 1);
+    // Where there are layers, a small layer's spike would hide behind the largest layer's magnitude.
+    const decades = cells.map((cell) =>
+      Math.log10((cell?.rise ? cell.rise.factor : cell && magnitudeOf(cell)) ?? 0),
+    );
+    const highest = Math.max(...decades.filter(Number.isFinite));
+    // The scale spans at least one decade, so that mere noise stays level.
+    const lowest = Math.min(...decades.filter(Number.isFinite), highest - 1);
     for (const [n, cell] of cells.entries()) {
       if (!cell) continue;
       const left = Math.round(n * width);
@@ -168,9 +235,9 @@ export default class HealthView {
       else if (cell.flags & DAMAGED) context.fillStyle = warning;
       else if (magnitude === undefined) [context.fillStyle, height] = [faint, 6];
       else {
-        context.fillStyle = magnitude ? this.magnitudes.css(Math.log10(magnitude)) : faint;
-        const rise = Math.max(0, (Math.log10(magnitude) - lowest) / (highest - lowest)) || 0;
-        height = 3 + Math.round((full - 7) * rise);
+        context.fillStyle = magnitude ? MAGNITUDES.css(Math.log10(magnitude)) : faint;
+        const share = Math.max(0, (decades[n] - lowest) / (highest - lowest)) || 0;
+        height = 3 + Math.round((full - 7) * share);
       }
       context.fillRect(left, top + full - height, across, height);
       // Stripes and caps repeat what colour says, for eyes that cannot tell the colours apart.
@@ -181,19 +248,6 @@ export default class HealthView {
       context.fillStyle = ink;
       if (cell.flags & REPEATED) for (const y of [0, 3]) context.fillRect(left, y + 1, across, 1.5);
     }
-    return canvas;
-  }
-
-  /** @private */
-  legend() {
-    const title = "The largest absolute value among a column's steps and layers";
-    return [
-      rampKey(this.magnitudes, `1e-${DECADES}`, `1e${DECADES}`, title),
-      swatchKey("nan barred", "NaN"),
-      swatchKey("positive barred", "Inf"),
-      swatchKey("repeated", "repeated"),
-      swatchKey("damaged", "damaged"),
-    ];
   }
 }
 
@@ -203,63 +257,42 @@ function magnitudeOf({ min, max }) {
 }
 
 /**
- * Makes a strip answer the pointer.
- * @param {HTMLCanvasElement} strip
- * @param {Tag} tag
- * @param {Health} health
- * @param {HealthRow} cells
- * @param {number} width
- */
-function pointAt(strip, tag, health, cells, width) {
-  strip.onpointerleave = hideTooltip;
-  strip.onpointermove = (event) => {
-    const n = Math.floor(event.offsetX / width);
-    const [cell, first, last] = [cells[n], health.first[n], health.last[n]];
-    if (!cell) return hideTooltip();
-    const steps = first === last ? `step ${first}` : `step ${cell.step}, for ${first} to ${last}`;
-    showTooltip(event, tag.name, steps, tag.layered && "over all layers", ...describeCell(cell));
-  };
-  strip.onclick = (event) =>
-    go({
-      tag: tag.name,
-      step: cells[Math.floor(event.offsetX / width)]?.step ?? current().step,
-    });
-  return strip;
-}
-
-/**
- * @param {Tag} tag
- * @param {HTMLCanvasElement} strip
- */
-function rowOf(tag, strip) {
-  const open = h(
-    "button",
-    { class: "name", key: tag.name, title: tag.name, onclick: () => go({ tag: tag.name }) },
-    icon(tag.layered ? "statistics" : tag.kind),
-    h("span", {}, h("bdi", {}, tag.name)),
-  );
-  return make(
-    "div",
-    { class: "health-row", role: "row" },
-    h("span", { role: "rowheader" }, open),
-    h("span", { role: "cell", class: "mono quiet" }),
-    h("span", { role: "cell", class: "mono" }),
-    strip,
-  );
-}
-
-/**
- * @param {HTMLElement} row
  * @param {Tag} tag
  * @param {Latest} latest
+ * @param {Child} strip
  */
-function showLatest(row, tag, { shape, dtype, cell }) {
-  const [, typeCell, magnitudeCell] = row.children;
+function row(tag, { shape, dtype, cell }, strip) {
   const type = dtype === "text" ? tag.kind : `${dtype}${shape.length ? bracketed(shape) : ""}`;
-  const bad = cell && (cell.flags & NAN ? "NaN" : cell.flags & INF ? "Inf" : "");
+  const nonfinite = cell && (cell.flags & NAN ? "NaN" : cell.flags & INF ? "Inf" : "");
   const magnitude = cell ? magnitudeOf(cell) : undefined;
-  typeCell.setAttribute("title", type);
-  render(typeCell, type);
-  render(magnitudeCell, bad || (magnitude !== undefined && short(magnitude)));
-  magnitudeCell.classList.toggle("bad", Boolean(bad));
+  const name = h(
+    "button",
+    { class: "name", title: tag.name, onclick: () => go({ tag: tag.name }) },
+    icon(tag.layered ? "statistics" : tag.kind),
+    h("span", { class: "tail" }, h("bdi", {}, tag.name)),
+  );
+  return h(
+    "div",
+    { class: "health-row", role: "row", key: tag.name },
+    h("span", { role: "rowheader" }, name),
+    h("span", { role: "cell", class: "mono quiet", title: type }, type),
+    h(
+      "span",
+      { role: "cell", class: nonfinite ? "mono bad" : "mono" },
+      nonfinite || (magnitude !== undefined && short(magnitude)),
+    ),
+    h("div", { class: "strip" }, strip),
+  );
+}
+
+function legend() {
+  const title = "The largest absolute value among a column's steps and layers";
+  return [
+    rampKey(MAGNITUDES, `1e-${DECADES}`, `1e${DECADES}`, title),
+    swatchKey("nan barred", "NaN"),
+    swatchKey("positive barred", "Inf"),
+    swatchKey("found", "finding"),
+    swatchKey("repeated", "repeated"),
+    swatchKey("damaged", "damaged"),
+  ];
 }

@@ -17,6 +17,7 @@ import {
   spacer,
 } from "../lib/controls.js";
 import { h, make, render } from "../lib/dom.js";
+import { findingCount } from "../lib/findings.js";
 import { compareNames, counted, fitted, matcher, numberOf } from "../lib/format.js";
 import { LogSelection, literal } from "../lib/selection.js";
 import { change, go, parseStrings } from "../lib/state.js";
@@ -65,7 +66,7 @@ export default class RunsView {
       h(
         "div",
         { class: "sheet flush", tabindex: 0, "aria-label": "Table of runs" },
-        table.describe(),
+        table.describe(listed),
       ),
     );
 
@@ -196,7 +197,9 @@ class RunTable {
     });
   }
 
-  describe() {
+  /** @param {Run[]} runs */
+  describe(runs) {
+    const counts = new Map(runs.map((run) => [run.label, findingCount(run)]));
     const { rows, metrics, picks, state, differing, shared } = this;
     const labels = rows.map(({ label }) => label);
     const all = tickBox("All runs", picks.length > 0 ? [] : labels, {
@@ -208,6 +211,7 @@ class RunTable {
       {},
       h("th", {}, all),
       sortingTitle("run", "Run", state),
+      h("th", { scope: "col" }, "Findings"),
       metrics.map((_, column) => this.describeMetricTitle(column)),
       differing.map((name) => sortingTitle(`setting ${name}`, name, state)),
     );
@@ -219,7 +223,7 @@ class RunTable {
         h(
           "tbody",
           {},
-          rows.map((row) => this.describeRow(row)),
+          rows.map((row) => this.describeRow(row, counts.get(row.label))),
         ),
       ),
       shared.length > 0 &&
@@ -311,8 +315,9 @@ class RunTable {
   /**
    * @private
    * @param {SweepRow} row
+   * @param {Child} count This is its number of findings.
    */
-  describeRow(row) {
+  describeRow(row, count) {
     const { picks } = this;
     const { label } = row;
     const number = picks.indexOf(label);
@@ -333,6 +338,7 @@ class RunTable {
         { scope: "row" },
         linkButton(label, () => go({ run: label, step: undefined, range: undefined })),
       ),
+      h("td", {}, count),
       this.metrics.map((_, column) => this.describeResult(row, column)),
       this.differing.map((name) =>
         h("td", { class: "mono", title: settingOf(row, name) }, settingOf(row, name)),

@@ -5,6 +5,7 @@ import { get, refer } from "../lib/api.js";
 import { lineColour } from "../lib/colours.js";
 import { linkButton, spacer } from "../lib/controls.js";
 import { h, make, render } from "../lib/dom.js";
+import { marksByTag } from "../lib/findings.js";
 import { go, setStep } from "../lib/state.js";
 
 /** @implements {View} */
@@ -15,7 +16,7 @@ export default class ScalarView {
   }
 
   /** @param {Scene} scene */
-  async update({ runs, tag, state, selection, summary: shown }) {
+  async update({ runs, run, tag, state, selection, summary: shown }) {
     const summary = /** @type {Summary} */ (shown);
     const [values, curves] = await Promise.all([
       get("values", refer(summary)),
@@ -37,7 +38,7 @@ export default class ScalarView {
       this.chart.element,
     );
     const lines = curves.map((curve, n) => ({ ...curve, colour: lineColour(n), onPick: setStep }));
-    this.chart.update(lines, state, summary.step);
+    this.chart.update(lines, state, summary.step, marksByTag(run).get(summary.tag));
     return {
       python: selection.with({ tags: names }).python("scalars"),
       command: selection.extract(),
