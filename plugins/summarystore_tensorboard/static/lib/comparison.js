@@ -55,13 +55,21 @@ export function comparisonControls({ state, runs, tags }, summary, label) {
   );
   /** @param {string} mode */
   const choose = (mode) =>
-    change({ vs_run: undefined, vs_tag: undefined, vs_layer: undefined, vs_step: undefined, ...(modes[mode] || [])[1] });
+    change({
+      vs_run: undefined,
+      vs_tag: undefined,
+      vs_layer: undefined,
+      vs_step: undefined,
+      ...(modes[mode] || [])[1],
+    });
   return [
     select(label, options, modeOf(state), choose),
     state.vs_run !== undefined &&
       select("Other run", otherRuns, state.vs_run, (vs_run) => change({ vs_run })),
     state.vs_tag !== undefined &&
-      select("Other tag", otherTags, state.vs_tag, (vs_tag) => change({ vs_tag, vs_layer: undefined })),
+      select("Other tag", otherTags, state.vs_tag, (vs_tag) =>
+        change({ vs_tag, vs_layer: undefined }),
+      ),
     isStep(state.vs_step) &&
       h("input", {
         class: "number",
