@@ -98,6 +98,8 @@ def log(tmp_path_factory):
                 writer.write(step, {"m/first": np.full(3, 2.0)})
                 writer.write(step, {"z/hidden": log.hidden if step == 703 else np.ones((64, 200))})
                 writer.write(step, {"a/last": np.full(3, np.inf if step >= 703 else 1.0)})
+            elif step > 703:  # It never recovers, which is what makes step 703 a finding.
+                writer.write(step, {"a/last": np.full(3, np.inf)})
             writer.write(step, {"loss": np.nan if step == 851 else 1.0})
         writer.write(999, {"large": log.large})
     with ss.Writer(log.path / "markup") as writer:
