@@ -9,7 +9,7 @@ import dataclasses
 import re
 import threading
 import time
-from collections.abc import Hashable, Iterable
+from collections.abc import Iterable
 
 import summarystore as ss
 from summarystore_tensorboard import overview
@@ -43,7 +43,9 @@ def serve_verdicts(library: Library, query: Query) -> Json:
 
 def serve_growth(library: Library, query: Query) -> Json:
     """Say where magnitudes began to grow before the run's NaN or Inf, if they did."""
-    return _growth(library.run(query.text("run")))
+    run = library.run(query.text("run"))
+    growth = run.remember("growth", lambda: run.reader.growth(run.name))
+    return growth and _place(growth)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -133,12 +135,8 @@ def _describe(run: RunSnapshot, finding: ss.Finding) -> Json:
     }
     if finding.rule != "nonfinite":
         return described
-    return {
-        **described,
-        **_first_nonfinite(run, finding, current=True),
-        # What is written after the NaN cannot change what led up to it.
-        "growth": _growth(run, stamp=(finding.step, finding.tag, run.status.jobs)),
-    }
+    growth = finding.growth and _place(finding.growth)
+    return {**described, **_first_nonfinite(run, finding, current=True), "growth": growth}
 
 
 def _first_nonfinite(run: RunSnapshot, finding: ss.Finding, *, current: bool) -> dict[str, object]:
@@ -151,11 +149,6 @@ def _first_nonfinite(run: RunSnapshot, finding: ss.Finding, *, current: bool) ->
         )
     first.sort(key=lambda summary: (summary.tag, summary.at) != (finding.tag, finding.at))
     return overview.describe_nonfinite(run, first)
-
-
-def _growth(run: RunSnapshot, stamp: Hashable = None) -> Json:
-    growth = run.remember(("growth", stamp is None), lambda: run.reader.growth(run.name), stamp)
-    return growth and _place(growth)
 
 
 def _inputs(run: RunSnapshot, finding: ss.Finding) -> Json:

@@ -47,6 +47,7 @@ interface Place {
   title: string;
   module: string;
   ofOneRun: boolean;
+  listsFindings?: boolean;
 }
 
 type Params = Record<string, string | number | null | undefined>;

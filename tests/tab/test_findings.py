@@ -89,7 +89,7 @@ def test_a_spike_in_one_layer_is_listed_and_marked_and_one_click_opens_it(runs):
     expect(tab.frame.locator(".facts")).to_contain_text("step 60layer 1")
     tab.settle()
     assert step_under(".layer-map .finding-mark", ".layer-map canvas") == 60
-    expect(tab.frame.locator(".chart .finding-mark")).to_have_text("1 spike")
+    expect(tab.frame.locator(".chart .finding-mark")).to_have_text("#1 spike")
     expect(tab.change(run="run", tag="loss").frame.locator(".chart .finding-mark")).to_have_count(1)
 
 

@@ -11,15 +11,15 @@ pytestmark = pytest.mark.slow
 
 def test_the_grid_lists_tags_in_execution_order_with_type_shape_and_magnitude(tab, server):
     tab.open(server, alone=True, run="diverged", step=702)
-    rows = tab.frame.get_by_role("row").all_inner_texts()
-    assert [row.split("\n") for row in rows[:4]] == [
+    rows = tab.frame.get_by_role("row").all()[:4]
+    assert [row.locator("> [role]").all_inner_texts() for row in rows] == [
         ["m/first", "float64[3]", "2"],
         ["z/hidden", "float64[64, 200]", "1"],
         ["a/last", "float64[3]", "1"],
         ["loss", "float64", "1"],
     ]
-    rows = tab.press("ArrowRight").frame.get_by_role("row").all_inner_texts()
-    assert [row.split()[-1] for row in rows[:4]] == ["2", "NaN", "Inf", "1"]
+    tab.press("ArrowRight")
+    assert [row.get_by_role("cell").last.inner_text() for row in rows] == ["2", "NaN", "Inf", "1"]
 
 
 def test_one_bad_step_shows_in_a_column_of_many_and_a_click_goes_to_it(tab, server):

@@ -22,7 +22,8 @@ from summarystore_tensorboard.library import Library
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[2] / "tests"))
 from support import servers
-from support.browser import SETTLED, link_to
+from support.browser import RUNS, SETTLED, link_to
+from support.tensorboard import API
 
 STARTS = 5
 POLLS = 5
@@ -70,32 +71,40 @@ def write_items(logdir: Path, items: int, batch: int = 1000) -> None:
 
 
 def first_screen(logdir: str, **view: object) -> str:
-    """The tab's own share of the first screen, and the time that `view` then takes to open."""
-    shares, openings = [], []
+    """The tab's own share of the first screen, then the opening of `view`, then its findings.
+
+    The first run is being checked while `view` opens, as it is for a person who does not wait.
+    """
+    shares, openings, findings = [], [], []
     for _ in range(STARTS):
         with started(logdir) as (server, page, (_, tab_secs)):
             began = time.perf_counter()
             page.load(link_to(server, alone=True, **view))
-            page.wait_for(f"document.querySelector({SETTLED!r})", every_secs=0.02)
+            page.wait_for("document.querySelector('main[aria-busy=false]')", every_secs=0.02)
             openings.append(time.perf_counter() - began)
+            page.wait_for(f"document.querySelector({SETTLED!r})", every_secs=0.02)
+            run = server.json(RUNS)["runs"][0]["label"]
+            server.json(API + "findings", run=run)
+            findings.append(time.perf_counter() - began)
             shares.append(tab_secs)
     return (
         f"{np.median(shares):.2f} s ({min(shares):.2f} to {max(shares):.2f}); "
-        f"{np.median(openings):.2f} s"
+        f"{np.median(openings):.2f} s; {np.median(findings):.2f} s"
     )
 
 
 def statistics(scratch: str, scale: float) -> Figures:
     tags, steps = 1000, int(10_000 * scale)
     write_statistics(Path(scratch), tags, steps)
-    work = f"{tags:,} tags × {steps:,} steps of statistics: first screen; one tag's map"
+    work = f"{tags:,} tags × {steps:,} steps of statistics: first screen; one tag's map; findings"
     return [(work, first_screen(scratch, tag="act/50/500"))]
 
 
 def sweep(scratch: str, scale: float) -> Figures:
     runs = int(200 * scale)
     write_sweep(Path(scratch), runs)
-    return [(f"{runs} runs: first screen; their table", first_screen(scratch, view="runs"))]
+    work = f"{runs} runs: first screen; their table; all their findings"
+    return [(work, first_screen(scratch, view="runs"))]
 
 
 def gallery(scratch: str, scale: float) -> Figures:

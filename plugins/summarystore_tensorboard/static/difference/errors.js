@@ -15,7 +15,6 @@ const INFINITE_SHARE = 0.14;
 
 /**
  * @typedef {object} Shown
- * @property {string} step
  * @property {ComparedWrite[]} writes
  * @property {number} jump The index of the jump, or -1 if it is not in this step.
  * @property {number} chosen The index of the write that the side panel describes.
@@ -30,7 +29,7 @@ export class Errors {
     this.choose = choose;
     this.open = open;
     /** @type {Shown} */
-    this.shown = { step: "", writes: [], jump: -1, chosen: -1 };
+    this.shown = { writes: [], jump: -1, chosen: -1 };
     this.scale = errorAxis([]);
     this.chart = new Chart("Relative error of each write");
     this.chart.element.classList.add("clickable");
@@ -39,6 +38,7 @@ export class Errors {
     this.element = make(
       "div",
       { class: "errors" },
+      h("h2", {}, "Relative error of each write, ‖A − B‖ / ‖B‖"),
       this.chart.element,
       h(
         "div",
@@ -57,7 +57,7 @@ export class Errors {
     this.list.resize(shown.writes.length, ROW_HEIGHT);
     // The writes before the chosen one show what it has jumped from.
     if (shown.writes !== before.writes)
-      this.list.top = shown.chosen + 0.5 - this.list.element.clientHeight / ROW_HEIGHT / 2;
+      this.list.top = shown.chosen - Math.floor(this.list.element.clientHeight / ROW_HEIGHT / 2);
     else if (shown.chosen !== before.chosen) this.list.reveal(shown.chosen);
     this.drawRows();
     this.drawChart();
@@ -69,7 +69,7 @@ export class Errors {
     const [first, last] = this.list.range();
     const rows = writes.slice(first, last).map((write, n) => {
       const index = first + n;
-      const length = `width: ${88 * this.scale.fraction(errorOf(write))}%`;
+      const length = `width: ${82 * this.scale.fraction(errorOf(write))}%`;
       const props = {
         class: "error-row",
         key: index,
@@ -97,7 +97,7 @@ export class Errors {
   /** @private */
   drawChart() {
     const { chart, shown } = this;
-    const { step, writes, jump, chosen } = shown;
+    const { writes, jump, chosen } = shown;
     const indices = [...writes.keys()];
     /** @param {MouseEvent} event */
     const indexAt = (event) => chart.nearest(event, indices, (index, { x }) => [x(index)]) ?? -1;
@@ -125,8 +125,7 @@ export class Errors {
         jump >= 0 && h("text", { class: "tick jump-label", x: x(jump), y: top - 5 }, "jump"),
       ];
     }
-    const title = `Relative error, ‖A − B‖ / ‖B‖, of each write of step ${step}`;
-    chart.draw(inOrder, this.scale, marks, ["", title]);
+    chart.draw(inOrder, this.scale, marks);
   }
 }
 

@@ -195,7 +195,7 @@ function unpaired(side, { tags, count }) {
     h(
       "details",
       {},
-      h("summary", {}, `Only ${side} has writes of ${counted(count, "tag")} at this step`),
+      h("summary", {}, `Only in ${side} at this step: ${counted(count, "tag")}`),
       h("pre", {}, [...tags, ...(count > tags.length ? ["…"] : [])].join("\n")),
     )
   );

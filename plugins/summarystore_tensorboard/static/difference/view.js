@@ -115,7 +115,7 @@ export default class DifferenceView {
     this.shown = { question, errors, chosen };
     this.body.hidden = false;
     render(this.verdict, describe(search, errors, jump, question), this.navigation(errors.step));
-    this.errors.update({ step: errors.step, writes, jump, chosen });
+    this.errors.update({ writes, jump, chosen });
     await this.panel.update(question, errors, writes[chosen], search.settings, state, (tag) =>
       changeList("exclude", [...(parseStrings(state.exclude) ?? []), tag]),
     );
@@ -284,7 +284,7 @@ function describe({ jump, first, stoppedAt, compared, lossCount }, errors, jumpI
       `Relative error ${errorText(jump.relative)}, after at most ${errorText(before)} earlier in the step. `,
     first && !isSame(first, jump) && ["The runs first differ at ", link(first, "first"), ". "],
     errors.byStatistics > 0 &&
-      `Of ${counted(errors.byStatistics, "write")} here only statistics were kept, which can hide a difference. `,
+      `This step has only statistics of ${counted(errors.byStatistics, "write")}, which can hide a difference. `,
     lossCount + errors.lossCount > 0 && "Some data is damaged, and could not be compared.",
   ];
   return [

@@ -10,6 +10,7 @@ import { h } from "./dom.js";
 import { atLayer } from "./format.js";
 import { current, go } from "./state.js";
 
+const BADGE_PIXELS = 20;
 const BAND_MARGIN = 3;
 const CHARACTER_PIXELS = 6;
 
@@ -164,9 +165,16 @@ export function gridMark(mark, { first, last }, width, style = "") {
   const stop = first.findLastIndex((step) => mark.end === null || BigInt(step) < BigInt(mark.end));
   if (start < 0 || stop < 0 || (stop < start && start === 0)) return false;
   const across = `left: ${start * width}px; width: ${(Math.max(start, stop) - start + 1) * width}px`;
+  // The badge stands before the mark, so as not to cover it, unless there is no room.
+  const side = start * width < BADGE_PIXELS ? "inside" : "outside";
   const button = h(
     "button",
-    { title: mark.title, "aria-label": `Finding ${mark.number}`, onclick: () => openPlace(mark) },
+    {
+      class: side,
+      title: mark.title,
+      "aria-label": `Finding ${mark.number}`,
+      onclick: () => openPlace(mark),
+    },
     badge(mark),
   );
   return h(
@@ -191,7 +199,8 @@ export function curveMarks(marks, axis, { x: pixelOf, top, bottom }) {
     const [from, to] = [across(step), end === null ? right : across(end)];
     if (from > right || to < left) return false;
     const [x, stop] = [Math.max(from, left) - BAND_MARGIN, Math.min(to, right) + BAND_MARGIN];
-    const text = role === "before" ? `growth before ${number}` : `${number} ${ruleName(rule)}`;
+    const text =
+      role === "before" ? `growth that led to #${number}` : `#${number} ${ruleName(rule)}`;
     const width = CHARACTER_PIXELS * text.length;
     const start = Math.min(x, right + BAND_MARGIN - width);
     const hasRoom = start >= labelledUpTo;

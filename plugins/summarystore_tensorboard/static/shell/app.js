@@ -15,14 +15,7 @@ import { literal, summaryTakeaway } from "../lib/selection.js";
 import { change, current, isShowing, onChange, remember } from "../lib/state.js";
 import { Heading } from "./heading.js";
 import { Notices } from "./notices.js";
-import {
-  loadScene,
-  loadSummary,
-  loadView,
-  moduleFor,
-  preloadViews,
-  showsOverview,
-} from "./scene.js";
+import { loadScene, loadSummary, loadView, moduleFor, placeOf, preloadViews } from "./scene.js";
 import { Sidebar } from "./sidebar.js";
 import { followHostTheme } from "./theme.js";
 import { Timeline } from "./timeline.js";
@@ -140,7 +133,7 @@ class App {
     const run = log.runs.find(({ label }) => label === (state.run ?? label));
     this.element.dataset.phase = run ? "ready" : state.run === undefined ? "empty" : "gone";
     forgetWanted();
-    this.notices.update(log, run, showsOverview(state));
+    this.notices.update(log, run, placeOf(state));
     if (!run) {
       [this.view, this.viewKey] = [undefined, ""];
       this.sidebar.update(state, log.runs, run, []);

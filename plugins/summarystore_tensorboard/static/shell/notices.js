@@ -22,14 +22,19 @@ export class Notices {
   /**
    * @param {Log} log
    * @param {Run | undefined} run
-   * @param {boolean} isOverview The overview lists its own run's NaN, which then needs no banner.
+   * @param {Place | undefined} place
    */
-  update(log, run, isOverview) {
-    const { failed, isPending } = run ? firstFailed(log.runs, run) : {};
+  update(log, run, place) {
+    // The overview lists its own run's NaN, so that run is checked first and needs no banner.
+    const isListed = run && place?.listsFindings;
+    if (isListed) findings.of(run);
+    const { failed, isPending } =
+      run && place?.ofOneRun !== false ? firstFailed(log.runs, run) : {};
+    const isOwn = failed?.run === run;
     this.element.ariaBusy = String(Boolean(isPending));
     render(
       this.element,
-      failed && !(isOverview && failed.run === run) && banner(failed, log.runs.length > 1),
+      failed && !(isOwn && isListed) && banner(failed, isOwn),
       log.problems.map((problem) =>
         h("div", { class: "notice", role: "status" }, icon("warning"), problem),
       ),
@@ -60,9 +65,9 @@ function firstFailed(runs, shown) {
 
 /**
  * @param {Failed} failed
- * @param {boolean} namesRun
+ * @param {boolean} isOwn Another run's banner has a single line.
  */
-function banner({ run, finding, abandoned }, namesRun) {
+function banner({ run, finding, abandoned }, isOwn) {
   const { tag, layer, step, growth } = finding;
   const { nanCount, infCount, firstNonfinite } = finding.nonfinite?.[0]?.stats ?? {};
   const counts = [
@@ -74,7 +79,7 @@ function banner({ run, finding, abandoned }, namesRun) {
     layer !== null && [" at layer ", h("b", {}, layer), ","],
     [" at step ", h("b", {}, step)],
     firstNonfinite?.length ? [", index ", h("b", {}, bracketed(firstNonfinite))] : null,
-    namesRun && `, in run ${run.label}`,
+    !isOwn && [", in run ", h("b", {}, run.label)],
     h("span", { class: "quiet" }, ` (${counts.filter(Boolean).join(", ")})`),
   ];
   const lastAbandoned = abandoned.at(-1);
@@ -88,15 +93,17 @@ function banner({ run, finding, abandoned }, namesRun) {
       h("span", {}, sentence),
       h("span", { class: "go" }, "Show", icon("right")),
     ),
-    growth &&
-      h(
-        "p",
-        {},
-        "Magnitudes began to grow in ",
-        linkButton(placeText(growth), () => openPlace({ run: run.label, ...growth })),
-      ),
-    lastAbandoned && h("p", {}, beforeRestart(run, lastAbandoned)),
-    ties(finding),
+    isOwn && [
+      growth &&
+        h(
+          "p",
+          {},
+          "Magnitudes began to grow in ",
+          linkButton(placeText(growth), () => openPlace({ run: run.label, ...growth })),
+        ),
+      lastAbandoned && h("p", {}, beforeRestart(run, lastAbandoned)),
+      ties(finding),
+    ],
   );
 }
 

@@ -24,7 +24,12 @@ const PLACES = {
   gallery: { title: "Gallery", module: ours("items/gallery"), ofOneRun: true },
 };
 /** @type {Place} */
-const OVERVIEW = { title: "Overview", module: ours("views/health"), ofOneRun: true };
+const OVERVIEW = {
+  title: "Overview",
+  module: ours("views/health"),
+  ofOneRun: true,
+  listsFindings: true,
+};
 
 const TENSOR = ours("tensor/view");
 const LAYERS = ours("views/layers");
@@ -48,14 +53,13 @@ const KINDS = new Map([
   ["raw", CONTENTS],
 ]);
 
-/** @param {State} state */
-function placeOf({ view = "" }) {
+/**
+ * Returns the view of a whole run, or of several, that a state names; none if it opens a tag.
+ * @param {State} state
+ */
+export function placeOf({ open, tag, view = "" }) {
+  if ((open ?? tag) !== undefined) return undefined;
   return Object.hasOwn(PLACES, view) ? PLACES[view] : OVERVIEW;
-}
-
-/** @param {State} state */
-export function showsOverview(state) {
-  return (state.open ?? state.tag) === undefined && placeOf(state) === OVERVIEW;
 }
 
 /**
@@ -99,7 +103,7 @@ export async function loadScene(state, runs, run, tags) {
     run,
     tags,
     tag,
-    place: subject ? undefined : placeOf(state),
+    place: placeOf(state),
     selection: new LogSelection({ runs: [run], tags: tag && [tag.name], current }),
     steps,
     step,

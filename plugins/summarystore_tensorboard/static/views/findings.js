@@ -45,7 +45,7 @@ export function findingsList(run) {
       look,
       headline,
       detail && `${detail} `,
-      tooShort && "With so few steps, only NaN, Inf and overflow could be looked for. ",
+      tooShort && "Spikes, growth and dead layers show only over more steps. ",
       version !== run.version && `Checked up to step ${lastStep}. `,
       !hasFailed && firstNonfinite(run, "It has NaN or Inf that healthy runs have too. The first"),
     ),

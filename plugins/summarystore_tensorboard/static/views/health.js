@@ -5,6 +5,7 @@
  * findings laid over it.
  */
 
+import { extent } from "../charts/axes.js";
 import { explain, get, serially } from "../lib/api.js";
 import { onZoomKey, zoomButtons } from "../lib/camera.js";
 import { MARKS, Scale, themed } from "../lib/colours.js";
@@ -221,9 +222,10 @@ class Strip {
     const decades = cells.map((cell) =>
       Math.log10((cell?.rise ? cell.rise.factor : cell && magnitudeOf(cell)) ?? 0),
     );
-    const highest = Math.max(...decades.filter(Number.isFinite));
-    // The scale spans at least one decade, so that mere noise stays level.
-    const lowest = Math.min(...decades.filter(Number.isFinite), highest - 1);
+    const [least, greatest] = extent(decades.filter(Number.isFinite));
+    // The scale spans at least one decade, so that mere noise stays level, and low.
+    const spare = Math.max(0, 1 - (greatest - least));
+    const [lowest, highest] = [least - 0.4 * spare, greatest + 0.6 * spare];
     for (const [n, cell] of cells.entries()) {
       if (!cell) continue;
       const left = Math.round(n * width);
