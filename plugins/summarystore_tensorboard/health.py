@@ -33,6 +33,8 @@ from summarystore_tensorboard.web import Json, Query
 
 _MAX_TAGS = 64
 _MAX_BANDS = 128
+# A layer's median is taken from about this many of its writes.
+_MEDIAN_SAMPLE = 500
 _FIGURES = ("min", "max", "mean")
 _MEASURES = ("magnitude", "rms", "mean", "min", "max", "zero_fraction")
 
@@ -170,6 +172,9 @@ def _highest_rises(rows: Rows, columns: StepColumns) -> Iterator[tuple[int, Json
     layers, numbers = _distinct_layers(rows["at"])
     magnitudes = _magnitudes(rows)
     positive = np.flatnonzero(magnitudes > 0)
+    if len(positive) > _MEDIAN_SAMPLE * len(layers):
+        # At random, since every n-th row could always be the same layer.
+        positive = np.random.default_rng(0).choice(positive, _MEDIAN_SAMPLE * len(layers))
     medians = np.full(len(layers), np.nan)
     by_layer = positive[np.argsort(numbers[positive], kind="stable")]
     for own in np.split(by_layer, stretch_starts(numbers[by_layer]))[1:]:
@@ -251,12 +256,16 @@ def serve_layers(library: Library, query: Query) -> Json:
 
 def _distinct_layers(at: np.ndarray) -> tuple[list[str], np.ndarray]:
     """Return the distinct rows of `at` in order, as text, and which of them each row is."""
-    # An axis at a time, because `np.unique(at, axis=0)` is many times slower.
+    # An axis at a time, and without an argsort, because `np.unique(at, axis=0)` is far slower.
     numbers = np.zeros(len(at), np.int64)
+    layers: list[tuple[int, ...]] = [()] if len(at) else []
     for positions in at.T:
-        distinct, ranks = np.unique(positions, return_inverse=True)
-        numbers = np.unique(numbers * len(distinct) + ranks, return_inverse=True)[1]
-    layers = at[np.unique(numbers, return_index=True)[1]].tolist()
+        values = np.unique(positions)
+        codes = numbers * len(values) + values.searchsorted(positions)
+        used = np.unique(codes)
+        pairs = (divmod(code, len(values)) for code in used.tolist())
+        layers = [(*layers[outer], values.item(inner)) for outer, inner in pairs]
+        numbers = used.searchsorted(codes)
     return [layer_text(n for n in padded if n >= 0) for padded in layers], numbers
 
 
