@@ -1,7 +1,7 @@
 """Tests the frames of one event file, and searches damaged bytes for their headers.
 
 `Frames` is what `scan` reads the file through. The functions after it do the arithmetic on
-checksums that makes searching and testing fast, and that recovers a length from its checksum.
+checksums that makes searching fast, and that recovers a length from its checksum.
 """
 
 import bisect
@@ -22,10 +22,6 @@ _BLOCK_BYTES = 4 << 20
 _CACHED_BLOCKS = 3
 _SEARCH_BYTES = 256 << 10
 _TRUSTED_BYTES = 64 << 20
-# After so many records that are this short on average, the rest are tested in bulk.
-_LOOP_RECORDS = 512
-_SHORT_BYTES = 128
-_ONES = 0xFFFFFFFF
 _HEADER = struct.Struct("<QI")
 _U32 = struct.Struct("<I")
 
@@ -151,24 +147,20 @@ class Frames:
         base, data = self._block(offset, length + FRAME_BYTES)
         if len(self._lengths) > 1 << 16:
             self._lengths.clear()
-        bounds = [offset - base]
-        while self._check_one_by_one(data, bounds):
-            are_short = bounds[-1] - bounds[-_LOOP_RECORDS] < _LOOP_RECORDS * _SHORT_BYTES
-            while are_short:
-                are_short = _check_short_frames(data, bounds)
+        bounds = self._bounds_of_intact(data, offset - base)
         return Batch(offset=base, data=data, bounds=bounds) if len(bounds) > 1 else None
 
-    def _check_one_by_one(self, data: bytes, bounds: list[int]) -> bool:
-        """Extend `bounds` over some intact frames, and return whether more may follow."""
-        position, view, lengths = bounds[-1], memoryview(data), self._lengths
-        for _ in range(_LOOP_RECORDS):
+    def _bounds_of_intact(self, data: bytes, position: int) -> list[int]:
+        """Return `position`, and the end of each of the intact frames that follow it in `data`."""
+        bounds, view, lengths = [position], memoryview(data), self._lengths
+        while True:
             start = position + HEADER_BYTES
             header = data[position:start]
             length = lengths.get(header)
             if length is None:
                 length = header_length(header)
                 if length is None:
-                    return False
+                    return bounds
                 lengths[header] = length
             end = start + length
             position = end + FOOTER_BYTES
@@ -176,9 +168,8 @@ class Frames:
                 position > len(data)
                 or mask(crc32c(view[start:end])) != _U32.unpack_from(data, end)[0]
             ):
-                return False
+                return bounds
             bounds.append(position)
-        return True
 
     def payloads_from(self, offset: int) -> Iterator[bytes]:
         """Yield the payloads of the intact frames from `offset` on.
@@ -294,40 +285,3 @@ def _without_overlaps(starts: np.ndarray, lengths: np.ndarray) -> tuple[np.ndarr
     keep = np.ones(len(starts), bool)
     keep[order[:-1][overlaps]] = False
     return starts[keep], lengths[keep]
-
-
-def _check_short_frames(data: bytes, bounds: list[int]) -> bool:
-    """Extend `bounds` over many frames at once, and return whether that is worth repeating."""
-    # The window is at most what has passed, so damage soon after wastes no more work than that.
-    size = min(bounds[-1] - bounds[0], _SEARCH_BYTES)
-    window = data[bounds[-1] : bounds[-1] + size]
-    starts, lengths = _find_headers(window)
-    ends = starts + lengths + FRAME_BYTES
-    follows = (starts == np.append(0, ends[:-1])) & (ends <= len(window))
-    count = len(follows) if follows.all() else int(follows.argmin())
-    if not count:
-        return False
-    sound = _count_sound(window, starts[:count], ends[:count])
-    bounds += (ends[:sound] + bounds[-1]).tolist()
-    return sound * _SHORT_BYTES > size and int(ends[sound - 1]) > size // 2
-
-
-def _count_sound(window: bytes, starts: np.ndarray, ends: np.ndarray) -> int:
-    """Count the frames before the first bad payload. They follow each other from the start.
-
-    One call of the CRC for each scalar would take most of the time of a scan. But a CRC that is fed
-    its own value returns to zero, and zeros keep it there. So once the headers are blanked and the
-    CRC's masks and inversions undone, one pass over the window tests all its frames.
-    """
-    copy = bytearray(window)
-    words = np.ndarray(len(copy) - 3, "<u4", copy, strides=(1,))
-    footers = ends - FOOTER_BYTES
-    rotated = words[footers] - np.uint32(mask(0))
-    words[footers] = ~(rotated << 15 | rotated >> 17)
-    words[starts] = words[starts + 8] = 0  # A valid length's upper half is zero already.
-    words[starts + HEADER_BYTES] ^= np.uint32(_ONES)
-
-    def fails(end: int) -> bool:
-        return crc32c(memoryview(copy)[:end], _ONES) != _ONES
-
-    return bisect.bisect_left(ends, True, key=fails) if fails(ends[-1]) else len(ends)
