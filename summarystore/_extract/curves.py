@@ -4,7 +4,6 @@ If DEST already has one, the new file keeps the rows that other filters selected
 log has lost since. Both tables are sorted by step, so files are joined one step at a time.
 """
 
-import collections
 import dataclasses
 import functools
 import hashlib
@@ -12,6 +11,7 @@ import heapq
 import itertools
 import operator
 import re
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 
 from summarystore._extract import csv_text
@@ -58,7 +58,8 @@ class CurveFormat:
         An earlier row goes only if the filters select it and `latest` or `current` leaves it out.
         """
         scope = dataclasses.replace(rows.selection, latest=False, current=False).rows(rows.index)
-        if not any(itertools.starmap(self._outside, _by_step(earlier(), self.write(scope)))):
+        steps = _by_step(earlier(), self.write(scope))
+        if all(old == new or Counter(old) <= Counter(new) for old, new in steps):
             return None
 
         # The content is kept in memory, as the earlier file cannot be read while it is replaced.
@@ -66,7 +67,7 @@ class CurveFormat:
         content, count, is_whole = bytearray(next(iter(self.write(rows)))), 0, True
         files = earlier(), *map(self.write, (scope, rows, whole))
         for old, in_scope, selected, everything in _by_step(*files):
-            wanted = _in_order_of(everything, selected + self._outside(old, in_scope))
+            wanted = _in_order_of(everything, selected + self._outside(old, in_scope, everything))
             content += b"".join(wanted)
             count += len(wanted)
             is_whole &= wanted == everything
@@ -77,16 +78,21 @@ class CurveFormat:
             content=lambda: [memoryview(content)], fingerprint=fingerprint, count=count
         )
 
-    def _outside(self, old: list[bytes], in_scope: list[bytes]) -> list[bytes]:
+    def _outside(
+        self, old: list[bytes], in_scope: list[bytes], everything: list[bytes]
+    ) -> list[bytes]:
         """Return the old rows of other writes than those in scope.
 
-        Values are not compared: a live log may give an array's own statistics at first, and later
-        the row that was measured on the device.
+        Two jobs or layers can have rows that differ only in their values, so a row that the log
+        still gives is judged whole. Any other is judged without its values: a live log may give an
+        array's own statistics at first, and later the row that was measured on the device.
         """
-        if old == in_scope:
-            return []
-        writes = {row.rsplit(b",", self.value_cells)[0] for row in in_scope}
-        return [row for row in old if row.rsplit(b",", self.value_cells)[0] not in writes]
+        left = Counter(old) - Counter(in_scope)
+        writes, known = {self._write_of(row) for row in in_scope}, set(everything)
+        return [r for r in left.elements() if r in known or self._write_of(r) not in writes]
+
+    def _write_of(self, row: bytes) -> bytes:
+        return row.rsplit(b",", self.value_cells)[0]
 
 
 def _by_step(*files: Iterable[bytes]) -> Iterator[list[list[bytes]]]:
@@ -110,7 +116,7 @@ def _step_of(row: bytes) -> int:
 
 def _in_order_of(everything: list[bytes], rows: list[bytes]) -> list[bytes]:
     """Put one step's rows in the order of writing. Those that the log has lost come last."""
-    waiting, found = collections.Counter(rows), []
+    waiting, found = Counter(rows), []
     for row in everything:
         if waiting[row]:
             waiting[row] -= 1

@@ -118,3 +118,17 @@ def test_shards_are_not_replaced_by_those_of_other_filters(log, out):
     assert ss.extract(log, out, format="tfrecord", steps=0).unchanged == 1
     ss.extract(log, out, format="tfrecord")
     assert manifest(out)["x/00000.tfrecord"]["count"] == 3
+
+
+def test_extractions_of_each_layer_or_job_add_up_to_the_whole(tmp_path, log):
+    for job in range(2):
+        with ss.Writer(log) as writer:
+            for layer in range(2):
+                writer.write(0, {"norm": 2.0 * job + layer}, at=layer, wall_time=5.0)
+            writer.write(0, {"act": np.full(2, job)}, every=None, stats_every=1)
+    ss.extract(log, tmp_path / "whole")
+    parts = {"at": [0, 1, ()], "job": ss.Reader(log).status().jobs}
+    for name, values in parts.items():
+        for value in values:
+            ss.extract(log, tmp_path / name, **{name: value})
+        assert tree(tmp_path / name) == tree(tmp_path / "whole")
