@@ -11,8 +11,9 @@ a job is a restart, so it is inferred, first from the clocks and then from the s
   at step 0 do not move the step. A tag whose steps count something else, such as epochs or tokens,
   is replaced only from its own first step.
 - A job that shares only tags which the other seldom wrote is an evaluator. It replaces only those
-  tags, and nothing at all if it wrote a single step. A test or evaluation of one step may also
-  share a frequent tag, as those of Lightning and Hugging Face share `epoch`.
+  tags, and nothing at all if it wrote a single step. An evaluator may also share a frequent tag,
+  as those of Lightning and Hugging Face share `epoch`. It is then known by writing far less often
+  than the trainer and under other tags, and it replaces nothing.
 - A restart marker needs no inference. It abandons every tag of every job that its own follows, and
   also what its own job wrote before it.
 - A named item is replaced only by an item of its own name at its own step.
@@ -207,9 +208,9 @@ class _Coverage:
         # A row begins at step 0 only if it goes on from there without a jump: at its own pace, or
         # to the step that follows 0 in the other jobs too.
         has_zero = np.logical_or.reduceat(spans["has_zero"][order], firsts)
-        pace = (self._last.astype(float) - first) / (self._count - 1).clip(1)
+        self._pace = (self._last.astype(float) - first) / (self._count - 1).clip(1)
         lowest = _reduce_by(np.minimum, self._tag, first, LAST_STEP)
-        goes_on = (self._count == 0) | (first <= pace) | (first == lowest[self._tag])
+        goes_on = (self._count == 0) | (first <= self._pace) | (first == lowest[self._tag])
         self._begin = np.where(has_zero & goes_on, np.minimum(first, 0), first)
 
         most = _reduce_by(np.maximum, self._job, self._count, 0)[self._job]
@@ -281,9 +282,8 @@ class _Coverage:
         begin, last = self._begin[lead], self._last[lead]
         rows = self._rows_of(self._tag[lead])
         rows = rows[is_followed[self._job[rows]]]
+        rows = np.setdiff1d(rows, self._evaluated(lead, own, rows[self._is_frequent[rows]]))
         is_frequent = self._is_frequent[rows]
-        if begin == last:
-            is_frequent &= ~self._evaluates(own, begin, rows)
         is_entered = (self._begin[rows] <= last) & (begin <= self._job_last[rows])
         is_affected = is_frequent | (self._count[lead] > 1)
         # Going back into a stretch of steps also undoes the jobs that went on from it. Going back
@@ -311,17 +311,22 @@ class _Coverage:
         kept = np.repeat(_before(self._begin[stepped]), counts)
         np.minimum.at(self._row_kept, theirs[is_hit], kept[is_hit])
 
-    def _evaluates(self, own: np.ndarray, step: int, rows: np.ndarray) -> np.ndarray:
-        """Whether a job of one step evaluates the job of each of `rows`, and does not resume it.
+    def _evaluated(self, lead: int, own: np.ndarray, rows: np.ndarray) -> np.ndarray:
+        """Those of `rows` whose job this one evaluates, and does not resume.
 
-        It does if it lacks some of that job's usual tags, and either has other results or comes at
-        that job's last step.
+        An evaluator writes one step, or far more seldom than the trainer. It lacks some of the
+        trainer's usual tags, and either has other results or comes at the trainer's last step.
         """
+        step = self._begin[lead]
+        if step != self._last[lead]:
+            is_sparser = self._pace[lead] >= _SELDOM * self._pace[rows]
+            rows = rows[is_sparser & (self._count[rows] > 1)]
         theirs, is_shared = self._find(self._job[rows, None], self._tag[own])
         is_usual = is_shared & self._is_frequent[theirs]
         is_setting = is_shared & (self._count[theirs] == 0)
         lacks_some = is_usual.sum(axis=1) < self._frequent_tags[self._job[rows]]
-        return lacks_some & (~(is_usual | is_setting).all(axis=1) | (step >= self._last[rows]))
+        has_others = ~(is_usual | is_setting).all(axis=1)
+        return rows[lacks_some & (has_others | (step >= self._last[rows]))]
 
     def last_kept(self, job: np.ndarray, tag: np.ndarray) -> np.ndarray:
         """Return the highest step that no inferred restart abandoned, for each job and tag."""
@@ -342,12 +347,14 @@ def _spans(index: RunIndex) -> Columns:
     first = np.append(step, tallies["first_step"])
     has_zero = first == 0
     count = np.append(np.ones_like(step), tallies["steps"]) - has_zero
-    first = np.where(has_zero, np.append(step, tallies["stride"]), first)
+    # A tally does not say which step follows 0, so count back from its last at its stride.
+    last, stride = np.append(step, tallies["last_step"]), np.append(step, tallies["stride"])
+    first = np.where(has_zero, last - (count - 1) * stride, first)
     return {
         "tag": np.append(tag[is_new], tallies["tag"]),
         "job": np.append(job[is_new], tallies["job"]),
         "first": np.where(count > 0, first, LAST_STEP),
-        "last": np.append(step, tallies["last_step"]),
+        "last": last,
         "count": count,
         "has_zero": has_zero,
     }

@@ -277,3 +277,29 @@ def test_a_real_restart_leaves_the_second_files_values_from_its_first_step(write
     before = reader.summaries(".", tags, slice(step), job=first)
     assert step == 3 and len(before) < len(reader.summaries(".", tags, job=first))
     assert reader.summaries(".", tags, current=True) == [*before, *resumed]
+
+
+def test_a_later_evaluation_of_several_checkpoints_may_share_a_frequent_tag(tmp_path):
+    job(tmp_path, 1, range(50), ["loss", "epoch"])
+    job(tmp_path, 2, [20, 30, 40], ["accuracy", "epoch"])
+    assert ss.Reader(tmp_path).status().abandoned == 0
+
+    job(tmp_path, 3, range(45, 48), ["loss", "renamed"])
+    assert kept(tmp_path, "loss") == list(range(48))
+
+
+def test_statistics_at_step_0_do_not_move_the_step_of_a_restart(tmp_path):
+    for value, steps in (1, range(30)), (2, [0, 20, 21, 22]):
+        job(tmp_path, np.full((2, 3), value), steps, every=None, stats_every=1, stats_axis=0)
+    assert kept(tmp_path, "loss") == list(range(23))
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_each_job_of_a_preemption_loop_stays_up_to_its_last_checkpoint(tmp_path, seed):
+    checkpoint, expected = 0, []
+    for number, length in enumerate(np.random.default_rng(seed).choice([1, 2, 7, 12, 25], 6)):
+        steps = range(checkpoint, checkpoint + length)
+        job(tmp_path, number, steps)
+        expected = expected[:checkpoint] + [(step, number) for step in steps]
+        checkpoint += length // 10 * 10
+    assert points(ss.Reader(tmp_path), current=True) == expected
