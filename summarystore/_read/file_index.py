@@ -37,7 +37,7 @@ from summarystore._storage import Location
 _CHECK_WHOLE_BYTES = 8 << 20
 # In a bucket each file costs a request, however small it is.
 _CHECK_WHOLE_SEGMENTS = 50
-# Reading through a chunk of this size is cheaper than skipping it.
+# Reading through less than this is cheaper than skipping it.
 _MIN_SKIPPED_BYTES = 256 << 10
 _FIRST_TAIL_BYTES = 64 << 10
 _MAX_TAIL_BYTES = 4 << 20
@@ -298,17 +298,31 @@ def check_file(indexed: FileIndex, on_progress: Callable[[int], None] | None = N
 
 def check_between_chunks(indexed: FileIndex) -> FileIndex:
     """Test the records that are not chunks, for a caller that will read all the chunks anyway."""
-    if indexed.checked or indexed.error or indexed.is_one_of_many or not indexed.file.is_event_file:
+    if indexed.is_one_of_many:
         return indexed
-    file, chunks = indexed.file, indexed.tables.chunks
+    chunks = indexed.tables.chunks
     starts = np.append(0, chunks["offset"] + chunks["size"])
-    ends = np.append(chunks["offset"], file.size_bytes)
-    gaps: list[tuple[int, int]] = []
+    return _check_spans(indexed, starts, np.append(chunks["offset"], indexed.file.size_bytes))
+
+
+def check_calls(indexed: FileIndex, calls: np.ndarray) -> FileIndex:
+    """Test the records of the calls that have these ids."""
+    tables = indexed.tables.scalars, indexed.tables.chunks
+    rows = np.concatenate([t[["offset", "size"]][np.isin(t["call"], calls)] for t in tables])
+    starts, firsts = np.unique(rows["offset"], return_index=True)
+    return _check_spans(indexed, starts, starts + rows["size"][firsts])
+
+
+def _check_spans(indexed: FileIndex, starts: np.ndarray, ends: np.ndarray) -> FileIndex:
+    """Test the records in these ascending ranges of bytes, and scan the file if one is damaged."""
+    if indexed.checked or indexed.error or not indexed.file.is_event_file:
+        return indexed
+    spans: list[tuple[int, int]] = []
     for start, end in np.stack([starts, ends], axis=1)[ends > starts].tolist():
-        if gaps and start - gaps[-1][1] < _MIN_SKIPPED_BYTES:
-            start = gaps.pop()[0]
-        gaps.append((start, end))
-    if any(_is_damaged(file, start, end) for start, end in gaps):
+        if spans and start - spans[-1][1] < _MIN_SKIPPED_BYTES:
+            start = spans.pop()[0]
+        spans.append((start, end))
+    if any(_is_damaged(indexed.file, start, end) for start, end in spans):
         return _scan(indexed.listed)
     return indexed
 

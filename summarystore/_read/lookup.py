@@ -9,6 +9,7 @@ import sys
 import warnings
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 
+from summarystore import _kinds
 from summarystore._read import contents, measures
 from summarystore._read.restarts import Restarts
 from summarystore._read.run_index import RunIndex
@@ -155,10 +156,16 @@ def why_absent(rows: SelectedRows, tag: str, tags: Collection[str], step: int) -
     of_tags = dataclasses.replace(wanted, steps=None, at=None).rows(rows.index, tags)
     there = measures.list_summaries(of_tags.narrow(steps=step), statistics=True)
     ats = {summary.at for summary in there}
-    if ats and wanted.at is not None and wanted.at not in ats:
-        span = f"`at` runs from {min(ats)} to {max(ats)}"
+    if ats and wanted.at is not None:
         asked = wanted.at[0] if len(wanted.at) == 1 else wanted.at
-        return f"{tag!r} has nothing at {asked} in step {step}, where {span}."
+        if wanted.at not in ats:
+            span = f"`at` runs from {min(ats)} to {max(ats)}"
+            return f"{tag!r} has nothing at {asked} in step {step}, where {span}."
+        if any(each.at == wanted.at[:-1] and each.kind != _kinds.STATISTICS for each in there):
+            return (
+                f"{tag!r} has only statistics at {asked} in step {step}, which stats_axis made. "
+                f"The whole array is at {wanted.at[:-1]}."
+            )
     kept = _some_steps(sorted(set(of_tags.column("step").tolist())), step)
     if there:
         return (

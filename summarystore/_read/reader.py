@@ -550,7 +550,7 @@ class Reader:
         """Return the names of the items whose whole write is intact, for a restarted job to skip.
 
         The set is empty if the tag is yet to be written. Only a record's checksum shows that it is
-        intact, so the first call reads the run's files once, without decoding them.
+        intact, so this reads the records of those writes, without decoding them.
 
         Args:
             tag: The exact tag.
@@ -567,9 +567,9 @@ class Reader:
             if close := lookup.nearest(tag, lookup.tags_of(runs), cutoff=0.8):
                 lookup.warn(f"There is no tag {tag!r}, so nothing is done. Is it {close[0]!r}?")
             return set()
-        name = Lookup(self.log.runs, run, tag, Selection()).only().run
-        self.log.check_run(name)
-        return items.intact_names(Selection().rows(self.log.runs[name], [tag]))
+        rows = Lookup(self.log.runs, run, tag, Selection()).only()
+        self.log.check_writes(rows)  # If that finds damage, the run gets a new index.
+        return items.intact_names(Selection().rows(self.log.runs[rows.run], [tag]))
 
     def hparams(self, run: str | None = None) -> dict[str, Any]:
         """Return a run's settings, with nested names joined by dots. Later values win.

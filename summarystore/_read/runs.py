@@ -12,6 +12,8 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Literal
 
+import numpy as np
+
 from summarystore._errors import SummaryStoreError
 from summarystore._kinds import SCALAR
 from summarystore._read import contents, discovery, file_index, losses
@@ -142,9 +144,10 @@ class OpenLog:
         """Check the files' records. Without `payloads`, skip those that reading summaries will."""
         self._check(file_index.check_file if payloads else file_index.check_between_chunks)
 
-    def check_run(self, run: str) -> None:
-        """Check every record of one run."""
-        self._check(lambda each: file_index.check_file(each) if each.file.run == run else each)
+    def check_writes(self, rows: SelectedRows) -> None:
+        """Check the records of the selected summaries, and of all that was written with them."""
+        calls = np.unique(rows.column("call"))
+        self._check(lambda f: file_index.check_calls(f, calls) if f.file.run == rows.run else f)
 
     def verify(self, progress: Callable[[int, int], None] | None) -> None:
         """Check every record, telling `progress` the bytes done and the bytes to do in all."""

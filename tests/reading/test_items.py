@@ -157,3 +157,22 @@ def test_an_item_with_damaged_pixels_is_not_done_in_a_large_log(tmp_path):
     data[data.index(photos[1].tobytes()[:64])] ^= 1
     file.write_bytes(data)
     assert ss.Reader(tmp_path).done("out") == {"0", "2"}
+
+
+def test_done_reads_only_the_writes_of_its_tag(tmp_path):
+    arrays = np.random.default_rng(0).random((3, 1, 1 << 19))
+    with ss.Writer(tmp_path) as writer:
+        writer.write(0, {"out": ss.Tensor(np.ones((1, 2)), names=["a"]), "beside": arrays[0]})
+        writer.write(1, {"other": arrays[1:]})
+        writer.write(2, {"out": ss.Tensor(np.ones((1, 2)), names=["b"])})
+    (file,) = tmp_path.iterdir()
+
+    def after_damage_to(array):
+        data = bytearray(file.read_bytes())
+        data[data.index(array.tobytes()[:64])] ^= 1
+        file.write_bytes(data)
+        reader = ss.Reader(tmp_path)
+        return reader.done("out"), bool(reader.losses)
+
+    assert after_damage_to(arrays[2]) == ({"a", "b"}, False)
+    assert after_damage_to(arrays[0]) == ({"b"}, True)

@@ -89,3 +89,11 @@ def test_what_matches_nothing_is_told_with_what_there_is(reader):
     with pytest.warns(RuntimeWarning, match=r"no run 'c\*'") as warned:
         assert reader.frame(run="c*").empty
     assert warned[0].filename == __file__
+
+
+def test_asking_for_the_array_of_one_row_of_statistics_says_where_the_array_is(tmp_path):
+    with ss.Writer(tmp_path) as writer:
+        writer.write(0, {"stack": np.ones((3, 2))}, stats_every=1, stats_axis=0)
+    for method in ss.Reader(tmp_path).get, ss.Reader(tmp_path).tree:
+        with pytest.raises(KeyError, match=r"only statistics at 1 .* array is at \(\)"):
+            method("stack", 0, at=1)
