@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import summarystore as ss
-from summarystore._cli import main
+from support.command import run
 from support.extraction import photos, tree, write
 
 
@@ -72,26 +72,28 @@ def test_ls_reads_under_one_percent_and_a_filter_little_more_than_it_takes(s3, p
     write(s3.url, *((step, {"x": noise, "loss": 1.0}) for step in range(64)))
     proxy = proxied(s3)
 
-    assert main(["ls", s3.url]) == 0
+    assert run("ls", s3.url).status == 0
     assert proxy.downloaded_bytes < 64 * noise.nbytes / 100
-    assert main(["extract", s3.url, str(out), "--steps", "9"]) == 0
+    assert run("extract", s3.url, out, "--steps", "9").status == 0
     assert proxy.downloaded_bytes < 2 * noise.nbytes
 
 
 @pytest.mark.slow
-def test_every_command_takes_urls_and_storage_options(s3, monkeypatch, capsys):
+def test_every_command_takes_urls_and_storage_options(s3, monkeypatch):
     write(f"{s3.url}/log", *steps(1))
     options = [f"--storage-option={key}={value}" for key, value in s3.options.items()]
     monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "wrong")
 
     for command, *dest in (["ls"], ["verify"], ["nans"], ["extract", "out"], ["repair", "new"]):
-        assert main([command, f"{s3.url}/log", *(f"{s3.url}/{d}" for d in dest), *options]) == 0
+        result = run(command, f"{s3.url}/log", *(f"{s3.url}/{d}" for d in dest), *options)
+        assert result.status == 0
+        assert s3.options["secret"] not in result.out + result.err
 
     stored = b"".join(
         s3.filesystem().cat(f"{s3.url}/out", recursive=True, on_error="omit").values()
     )
     assert b"sha256" in stored
-    assert s3.options["secret"] not in stored.decode("latin-1") + "".join(capsys.readouterr())
+    assert s3.options["secret"] not in stored.decode("latin-1")
 
 
 @pytest.mark.slow

@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 
 import summarystore as ss
-from summarystore._cli import main
 from support import missing
+from support.command import run
 from support.extraction import manifest, names, photos, tree, write
 from support.servers import free_port
 
@@ -59,18 +59,8 @@ def test_the_number_of_threads_changes_nothing(log, out, expected):
 @pytest.mark.slow
 def test_dask_gives_the_same_files_each_time_it_is_asked(log, tmp_path, expected, client):
     for _ in range(2):
-        assert (
-            main(
-                [
-                    "extract",
-                    str(log),
-                    str(tmp_path / "out"),
-                    "--scheduler",
-                    client.scheduler.address,
-                ]
-            )
-            == 0
-        )
+        result = run("extract", log, tmp_path / "out", "--scheduler", client.scheduler.address)
+        assert result.status == 0
         assert tree(tmp_path / "out") == expected
         (tmp_path / "out").rename(tmp_path / os.urandom(4).hex())
 
@@ -128,21 +118,24 @@ def test_workers_that_write_to_disks_of_their_own_are_noticed(log, out):
 
 
 @pytest.mark.slow
-def test_workers_with_another_version_are_refused(log, out, capsys, monkeypatch, client):
+def test_workers_with_another_version_are_refused(log, out, monkeypatch, client):
     monkeypatch.setattr(ss, "__version__", "0.0.1")
-    assert main(["extract", str(log), str(out), "--scheduler", client.scheduler.address]) == 1
-    assert "lacks summarystore 0.0.1" in capsys.readouterr().err
+    result = run("extract", log, out, "--scheduler", client.scheduler.address)
+    assert result.status == 1
+    assert "lacks summarystore 0.0.1" in result.err
 
 
 @pytest.mark.slow
-def test_a_scheduler_that_is_not_there_is_named(log, out, capsys, monkeypatch, client):
+def test_a_scheduler_that_is_not_there_is_named(log, out, monkeypatch, client):
     monkeypatch.setattr("summarystore._cli.extract._CONNECT_SECS", 0.5)
     address = f"tcp://127.0.0.1:{free_port()}"
-    assert main(["extract", str(log), str(out), "--scheduler", address]) == 1
-    assert f"Cannot reach a Dask scheduler at {address}" in capsys.readouterr().err
+    result = run("extract", log, out, "--scheduler", address)
+    assert result.status == 1
+    assert f"Cannot reach a Dask scheduler at {address}" in result.err
 
 
-def test_without_dask_the_command_says_what_to_install(log, out, capsys, monkeypatch):
+def test_without_dask_the_command_says_what_to_install(log, out, monkeypatch):
     monkeypatch.setitem(sys.modules, "distributed", None)
-    assert main(["extract", str(log), str(out), "--scheduler", "tcp://127.0.0.1:1"]) == 1
-    assert "pip install" in capsys.readouterr().err
+    result = run("extract", log, out, "--scheduler", "tcp://127.0.0.1:1")
+    assert result.status == 1
+    assert "pip install" in result.err

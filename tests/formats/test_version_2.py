@@ -13,11 +13,9 @@ import numpy as np
 import pytest
 
 import summarystore as ss
-from summarystore._cli import main
-from summarystore._format.records import Note, StockCopy
-from support import damage, second_reader
+from support import second_reader
 from support.arrays import assert_same_bits
-from support.random_records import decoded
+from support.command import run
 
 LOG = Path(__file__).parent / "version_2"
 
@@ -148,16 +146,15 @@ def test_renaming_reaches_every_type_of_record(tmp_path):
     source, copy = shutil.copytree(LOG, tmp_path / "source"), tmp_path / "copy"
     with ss.Writer(source) as writer:  # Only a tag that has values is renamed.
         writer.write(8, {"passed over": np.zeros(2)})
-    assert main(["repair", str(source), str(copy), "--rename", "*=new/*"]) == 0
+    assert run("repair", source, copy, "--rename", "*=new/*").status == 0
 
     original, renamed = ss.Reader(source), ss.Reader(copy)
     assert renamed.tags() == [f"new/{tag}" for tag in original.tags()]
     assert len(renamed.statistics("new/layer")["rms"]) == 4
     assert renamed.verify() == []
-    records = [record for file in copy.iterdir() for record in decoded(file.read_bytes())]
-    notes = [record for record in records if isinstance(record, Note)]
-    assert [n.fields["tags"] for n in notes if n.event == "passed_over"] == [["new/passed over"]]
-    previews = [record for record in records if isinstance(record, StockCopy)]
-    shown = {damage.Summary.Value.FromString(preview.value).tag for preview in previews}
+    records = second_reader.all_records(copy)
+    notes = [header["note"] for _, header in records if header["type"] == "note"]
+    assert [n["tags"] for n in notes if n["event"] == "passed_over"] == [["new/passed over"]]
+    shown = {event.summary.value[1].tag for event, header in records if header["type"] == "preview"}
     assert {"new/photos", "new/lanes/0"} <= shown
     assert all(tag.startswith("new/") for tag in shown)

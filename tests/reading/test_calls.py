@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 import summarystore as ss
-from summarystore._cli import main
 from support import damage, logs
+from support.command import run
 
 
 @pytest.fixture
@@ -78,7 +78,7 @@ def test_a_log_beside_its_own_repair_reads_once(tmp_path):
             writer.write(step, {"x": 1.0, "w": np.ones(3)})
             writer.write(step, {"s": np.ones(3)}, every=None, stats_every=1)
     before = ss.Reader(tmp_path / "log")
-    assert main(["repair", str(tmp_path / "log"), str(tmp_path / "repaired")]) == 0
+    assert run("repair", tmp_path / "log", tmp_path / "repaired").status == 0
     for file in (tmp_path / "repaired").iterdir():
         shutil.copy(file, tmp_path / "log" / f"{file.name}.repaired")
     both = ss.Reader(tmp_path / "log")

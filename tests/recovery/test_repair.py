@@ -1,6 +1,7 @@
 """`repair` writes what is intact and selected as files that anyone can open."""
 
 import collections
+import dataclasses
 import gzip
 import random
 
@@ -9,8 +10,12 @@ from tensorboard.backend.event_processing.event_file_loader import RawEventFileL
 from tensorboard.backend.event_processing.plugin_event_accumulator import EventAccumulator
 
 import summarystore as ss
-from summarystore._repair import repair
 from support import corpus, damage, logs
+from support.command import run, run_json
+
+
+def repair(source, dest, *options):
+    return run_json("repair", source, dest, *options)
 
 
 def stock(folder):
@@ -52,12 +57,12 @@ def test_a_damaged_log_becomes_a_clean_one_with_all_that_was_intact(tmp_path, or
         source, dest = logs.saved(tmp_path / "in", damaged), tmp_path / f"out{seed}"
         report = repair(source, dest)
 
-        assert list(report.losses) == ss.Reader(source).losses
+        assert report["losses"] == list(map(dataclasses.asdict, ss.Reader(source).losses))
         assert source.read_bytes() == damaged
         assert logs.contents(dest) == logs.contents(source)
         assert ss.Reader(dest).verify() == []
-        assert report.size_bytes == sum(file.stat().st_size for file in dest.iterdir())
-        assert report.records == sum(len(damage.spans(f.read_bytes())) for f in dest.iterdir())
+        assert report["size_bytes"] == sum(file.stat().st_size for file in dest.iterdir())
+        assert report["records"] == sum(len(damage.spans(f.read_bytes())) for f in dest.iterdir())
         scalars = ss.Reader(source).summaries(kind="scalar")
         assert collections.Counter((s.tag, "scalars") for s in scalars) == {
             key: count for key, count in stock(dest).items() if key[1] == "scalars"
@@ -67,16 +72,16 @@ def test_a_damaged_log_becomes_a_clean_one_with_all_that_was_intact(tmp_path, or
 @pytest.mark.parametrize("origin", ["foreign", "ours"])
 def test_filters_shrink_a_log(tmp_path, origin):
     data = logs.foreign() if origin == "foreign" else logs.ours(tmp_path / "made")
-    for run in ("a", "b"):
-        source = logs.saved(tmp_path / "in" / run, data)
-    selection = ss.Selection(runs="b", tags=["l*", "image"], steps=slice(6, 20))
-    report = repair(tmp_path / "in", tmp_path / "out", selection)
+    for name in ("a", "b"):
+        source = logs.saved(tmp_path / "in" / name, data)
+    filters = "--run=b", "--tag=l*", "--tag=image", "--steps=6:20"
+    report = repair(tmp_path / "in", tmp_path / "out", *filters)
 
     wanted = [key for key in logs.contents(source) if key[0] in ("loss", "image")]
     assert sorted(logs.contents(tmp_path / "out")) == sorted(k for k in wanted if 6 <= k[1] < 20)
     assert ss.Reader(tmp_path / "out").runs() == ["b"]
     assert ss.Reader(tmp_path / "out").verify() == []
-    assert report.size_bytes < len(data) / 2
+    assert report["size_bytes"] < len(data) / 2
     assert ("image", "images") in stock(tmp_path / "out" / "b")
 
 
@@ -86,7 +91,7 @@ def test_latest_keeps_the_last_of_a_repeated_step(tmp_path):
         logs.saved(
             tmp_path / "in", b"".join([damage.version(number), *records]), f"tfevents.{number}"
         )
-    repair(tmp_path / "in", tmp_path / "out", ss.Selection(latest=True))
+    repair(tmp_path / "in", tmp_path / "out", "--latest")
     assert ss.Reader(tmp_path / "out").scalars("loss")["value"].tolist() == [1, 2, 2]
 
 
@@ -97,7 +102,7 @@ def test_a_value_whose_plugin_was_named_on_a_dropped_one_still_shows(tmp_path):
         return damage.record(step, {"tag": "loss", "simple_value": 1}, note)
 
     source = logs.saved(tmp_path / "in", b"".join(map(event, range(4))))
-    repair(source, tmp_path / "out", ss.Selection(kinds="text", steps=slice(2, None)))
+    repair(source, tmp_path / "out", "--kind=text", "--steps=2:")
     assert stock(tmp_path / "out") == {("note", "text"): 2}
 
 
@@ -124,8 +129,9 @@ def test_a_batch_that_lost_an_item_keeps_the_others_in_their_places(tmp_path):
 
 def test_a_folder_that_holds_a_log_is_refused(tmp_path):
     source = logs.saved(tmp_path, logs.foreign())
-    with pytest.raises(ss.SummaryStoreError, match="already holds event files"):
-        repair(tmp_path, tmp_path)
+    result = run("repair", tmp_path, tmp_path)
+    assert result.status == 1
+    assert "already holds event files" in result.err
     assert list(tmp_path.iterdir()) == [source]
 
 

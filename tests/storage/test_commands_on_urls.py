@@ -4,13 +4,13 @@ import functools
 import http.server
 import threading
 
+import fsspec
 import numpy as np
 import pytest
 
 import summarystore as ss
-from summarystore._cli import main
-from summarystore._storage import Location
 from support.buckets import slow
+from support.command import run
 
 IMAGES = np.random.default_rng(0).integers(256, size=(2, 8, 8, 3), dtype=np.uint8)
 
@@ -24,19 +24,20 @@ def write(logdir):
 
 
 def files(folder):
-    return {entry.relative: entry.location.read() for entry in Location(folder).walk()}
+    filesystem, root = fsspec.url_to_fs(str(folder), use_listings_cache=False)
+    return {path[len(root) + 1 :]: filesystem.cat_file(path) for path in filesystem.find(root)}
 
 
 @pytest.mark.parametrize("jobs", ["1", slow("2")])
-def test_every_command_works_from_url_to_url(url, tmp_path, capsys, jobs):
+def test_every_command_works_from_url_to_url(url, tmp_path, jobs):
     write(f"{url}/log/run")
-    for command in ("ls", "verify", "nans"):
-        assert main([command, f"{url}/log"]) == 0
-    assert "loss" in capsys.readouterr().out
+    results = [run(command, f"{url}/log") for command in ("ls", "verify", "nans")]
+    assert [result.status for result in results] == [0, 0, 0]
+    assert "loss" in results[0].out
 
-    assert main(["repair", f"{url}/log", f"{url}/repaired"]) == 0
-    assert main(["extract", f"{url}/repaired", f"{url}/out", "--jobs", jobs]) == 0
-    assert main(["extract", f"{url}/repaired", str(tmp_path), "--jobs", jobs]) == 0
+    assert run("repair", f"{url}/log", f"{url}/repaired").status == 0
+    assert run("extract", f"{url}/repaired", f"{url}/out", "--jobs", jobs).status == 0
+    assert run("extract", f"{url}/repaired", tmp_path, "--jobs", jobs).status == 0
     assert "run/image/[dog] #1.png" in files(tmp_path)
     assert files(f"{url}/out") == files(tmp_path)
 

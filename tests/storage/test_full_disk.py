@@ -16,22 +16,30 @@ class Disk:
     """Takes `free_bytes` more of the event files, and cuts a write short as the kernel does."""
 
     def __init__(self, monkeypatch):
-        self.free_bytes = None
+        self.free_bytes, self._refusals = None, 0
         self._monkeypatch, self._write = monkeypatch, os.write
         monkeypatch.setattr(os, "write", self._limited)
         monkeypatch.setattr(os, "writev", lambda file, parts: self._limited(file, b"".join(parts)))
 
-    def fill(self, but_bytes=0):
-        self._monkeypatch.setenv("SUMMARYSTORE_RETRY_SECS", "0.1")
+    def fill(self, but_bytes=0, deadline_secs=0.1):
+        self._monkeypatch.setenv("SUMMARYSTORE_RETRY_SECS", str(deadline_secs))
         self.free_bytes = but_bytes
 
     def free(self):
+        """Frees the disk once the writer has failed again, and so has taken a long deadline.
+
+        With the short one, the next call would raise unless the writer recovered within it.
+        """
+        self._monkeypatch.delenv("SUMMARYSTORE_RETRY_SECS")
+        enough = self._refusals + 2
+        scripts.eventually(lambda: self._refusals >= enough)
         self.free_bytes = None
 
     def _limited(self, descriptor, data):
         if self.free_bytes is None or not os.fstat(descriptor).st_nlink or descriptor <= 2:
             return self._write(descriptor, data)
         if not self.free_bytes:
+            self._refusals += 1
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
         taken = self._write(descriptor, data[: self.free_bytes])
         self.free_bytes -= taken
@@ -42,7 +50,7 @@ class Disk:
 def disk(monkeypatch):
     disk = Disk(monkeypatch)
     yield disk
-    disk.free()
+    disk.free_bytes = None
 
 
 def tensor(step):
@@ -81,15 +89,16 @@ def test_a_full_queue_refuses_a_write_and_keeps_those_before_it(tmp_path, disk, 
     assert_stored_once(tmp_path, accepted + 1)
 
 
+@pytest.mark.slow
 def test_a_close_that_raised_can_be_waited_for_again(tmp_path, disk):
     writer = ss.Writer(tmp_path)
     writer.write(0, {"x": tensor(0)})
     writer.flush()
-    disk.fill(100)
+    disk.fill(100, deadline_secs=4)
     writer.write(1, {"x": tensor(1)})
     with pytest.raises(ss.SummaryStoreError, match="before 'x' at step 1 is safe"):
         writer.close()
-    disk.free()
+    disk.free_bytes = None  # The deadline has passed, and yet `close` waits for the next attempt.
     writer.close()
     assert_stored_once(tmp_path, 2)
 

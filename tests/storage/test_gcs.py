@@ -10,6 +10,7 @@ import pytest
 import summarystore as ss
 from summarystore._storage import Location, outage
 from summarystore._storage import gcs as gcs_client
+from support import scripts
 
 NO_RIGHT_TO_DELETE = (403, "me@lab does not have storage.objects.delete access to the object.")
 
@@ -111,8 +112,10 @@ def test_a_token_that_fails_to_refresh_is_retried_until_the_deadline(gcs, monkey
     token.failures = 10**9
     with pytest.raises(ss.SummaryStoreError, match=r"credentials are set.*gone on for"):
         writer.close()
-    token.failures = 0
+    # The writer takes its deadline at each failure, and the short one may not last for an upload.
     monkeypatch.delenv("SUMMARYSTORE_RETRY_SECS")
+    token.failures = 50
+    scripts.eventually(lambda: token.failures == 0)
     writer.close()
 
 

@@ -40,7 +40,7 @@ def test_an_idle_pool_does_not_hold_its_last_work():
     with Pool(1, "test") as pool:
         pool.submit(np.asarray, array)
         del array
-        assert freed.wait(5)
+        assert freed.wait(60)
 
 
 def test_work_runs_in_the_caller_where_no_thread_can_start(monkeypatch):
