@@ -42,7 +42,7 @@ def test_a_lost_session_starts_again_and_a_busy_one_goes_on(
 @pytest.mark.parametrize("size", [20_000, 5 << 18])
 def test_a_damaged_upload_is_refused_so_that_its_retry_replaces_nothing(gcs, proxied, size):
     proxy = proxied(gcs)
-    with ss.Writer(gcs.url) as writer:
+    with ss.Writer(gcs.url, compress=False) as writer:  # The size decides how it is uploaded.
         proxy.fail_uploads(*([None, "corrupt"] if size > 1 << 20 else ["corrupt"]))
         writer.write(0, {"x": tensor(size)})
     uploads = [path for path in proxy.paths if path.startswith("/upload")]
