@@ -241,7 +241,7 @@ class SummaryWriter:
         Raises:
             ValueError: A value has more than one element. None of the call's values is stored.
         """
-        numbers = {key: as_number(x, f"{main_tag}/{key}") for key, x in tag_scalar_dict.items()}
+        numbers = {key: _own_number(x, f"{main_tag}/{key}") for key, x in tag_scalar_dict.items()}
         self._runs.write_keys(main_tag, numbers, self._step(global_step), self._time(walltime))
 
     def export_scalars_to_json(self, path: str | os.PathLike[str]) -> None:
@@ -286,7 +286,7 @@ class SummaryWriter:
             name = hparam_domain_discrete
         if isinstance(run_name, int):
             run_name, global_step = None, run_name
-        metrics = {tag: as_number(value, tag) for tag, value in metric_dict.items()}
+        metrics = {tag: _own_number(value, tag) for tag, value in metric_dict.items()}
         run = os.fspath(run_name or name or str(time.time()))
         self._runs.write_trial(run, HParams(hparam_dict), metrics, self._step(global_step))
 
@@ -881,8 +881,9 @@ class SummaryWriter:
     def _write_number(
         self, tag: str, value: ArrayLike, step: _Step, walltime: float | None = None
     ) -> None:
-        number = as_number(_arrays.for_this_host_alone(tag, value), tag)
-        self._runs.write_number(tag, number, self._step(step), self._time(walltime))
+        self._runs.write_number(
+            tag, _own_number(value, tag), self._step(step), self._time(walltime)
+        )
 
     def _time(self, given: float | None) -> float | None:
         return self._default_walltime if given is None else given
@@ -890,9 +891,16 @@ class SummaryWriter:
     def _step(self, given: _Step) -> ArrayLike:
         """Return a step that `Writer` takes. The originals take anything that `int` does."""
         step: Any = self._default_step if given is None else given
-        return step if type(step) is int or _arrays.is_array(step) else int(step)
+        if type(step) is int:
+            return step
+        return _arrays.for_this_host_alone("step", step) if _arrays.is_array(step) else int(step)
 
     def _leave_out(self, what: str, remedy: str) -> None:
         if what not in self._warned:
             self._warned.add(what)
             warn(f"SummaryWriter leaves out {what}. {remedy}")
+
+
+def _own_number(value: ArrayLike, tag: str) -> ArrayLike:
+    """Return a scalar that this host can store without the others."""
+    return as_number(_arrays.for_this_host_alone(tag, value), tag)

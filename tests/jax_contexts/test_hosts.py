@@ -121,7 +121,7 @@ _LEAD_HOST_ONLY = """
                     file.write(str(error))
         assert float(x.max()) == X.max()  # The hosts' collectives still pair up.
 
-    loss = row.mean()
+    loss, last, step = row.mean(), row[-1:], row[3].astype(int)
     if rank == 0:
         with ss.Writer(f"{logdir}/guarded/writer") as writer:
             writer.write(0, {"loss": loss, "row": row})
@@ -130,6 +130,11 @@ _LEAD_HOST_ONLY = """
             writer.add_histogram("row", row, 0, bins=2)
             with pytest.raises(ValueError, match="'weights' is sharded over several hosts"):
                 writer.add_histogram("weights", x, 0)
+        with ss.SummaryWriter(f"{logdir}/own_runs") as writer:
+            writer.add_scalars("curves", {"last": last}, step)
+            writer.add_hparams({"rate": loss}, {"last": last}, run_name="trial", global_step=step)
+            with pytest.raises(ValueError, match="'curves/all' is sharded over several hosts"):
+                writer.add_scalars("curves", {"all": x}, 0)
 """
 
 X = np.arange(512 * 512, dtype=np.float32).reshape(512, 512)
@@ -270,6 +275,11 @@ def test_replicated_values_are_stored_if_only_the_first_host_writes(job):
     for run, row in {"writer": list(range(8)), "torch": [[0, 3.5, 4], [3.5, 7, 4]]}.items():
         summaries = ss.Reader(job / "guarded" / run).summaries()
         assert [(s.tag, s.read().tolist()) for s in summaries] == [("loss", 3.5), ("row", row)]
+
+
+def test_curves_and_trials_are_stored_if_only_the_first_host_writes(job):
+    found = {(s.run, s.tag, s.step): s for s in ss.Reader(job / "own_runs").summaries()}
+    assert found["curves_last", "curves", 3].read() == found["trial", "last", 3].read() == 7
 
 
 def test_a_metric_writer_refuses_on_every_host_what_needs_them_all(job):
