@@ -171,6 +171,7 @@ class _CallbackStager:
             lanes=lanes,
             shared_name=shared_name,
             decoder=reduce.WordDecoder.of(spec, mains) if mains and measured is not False else None,
+            step_may_wrap="step" in traced and traced["step"].dtype.itemsize < 8,
         )
 
         due = self._arrays_due(controls, signals, all_lanes)
@@ -495,12 +496,14 @@ class _CallbackHost:
         lanes: The shape of its lanes on one device.
         shared_name: Names the write and its devices, if several of them each bring a part.
         decoder: Reads its statistics, if it has any.
+        step_may_wrap: Whether its step is traced, and has fewer than 64 bits.
     """
 
     spec: DetachedSpec
     lanes: Shape
     shared_name: str | None
     decoder: reduce.WordDecoder | None
+    step_may_wrap: bool
 
     def guarded(
         self,
@@ -534,9 +537,8 @@ class _CallbackHost:
         spec, granted = self.spec, np.zeros(signals["due"].shape, np.uint32)
         for group in unbatch.lane_groups(spec, self.lanes, signals):
             target = queue.resolve(group.controls["writer"], spec.tags)
-            if target and target.failures.admit_nonfinite(
-                spec.call_site, group.controls["step"], counts=not signals.get("device")
-            ):
+            step, is_lead = group.controls["step"], not signals.get("device")
+            if target and target.budgets.admit(spec.call_site, step, is_lead=is_lead):
                 # If the devices of a shard_map are sure to agree, the signals lack their axis.
                 granted.reshape(-1)[group.members.reshape(-1)[: granted.size]] = 1
         return granted
@@ -619,8 +621,10 @@ class _CallbackHost:
             return [shard.arrays[member] for shard in placed if shard.value.position == position]
 
         if target := queue.resolve(group.controls["writer"], self.spec.tags):
+            if self.step_may_wrap:
+                target.failures.check_step(self.spec.tags[0], group.controls["step"])
             write = group.write(
-                target,
+                target.job,
                 values=unbatch.frozen_values(self.spec, arrays_of),
                 shards=placed,
                 with_host_values=with_host_values,

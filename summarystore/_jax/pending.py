@@ -187,7 +187,7 @@ def with_ready_arrays_on_host(
             known[name] = sharding.whole(control).item()
         else:
             traced[name] = control
-    if "step" in controls and "step" in known:
+    if "step" in controls and "step" in known and controls["step"].dtype.itemsize < 8:
         target.failures.check_step(spec.tags[0], known["step"])
     spec = dataclasses.replace(spec, known=known)
     # With `keep`, the arrays are looked at anyway. A donated one would else show at the bad step.
@@ -340,7 +340,7 @@ def _queue_for(writer: WriteQueue | int | None, spec: DetachedSpec) -> WriteQueu
     for likeliest in queue.open_queues():
         likeliest.holds_for_others = True
         return likeliest
-    return queue.resolve(-1, spec.tags)  # No writer is open, of which this warns.
+    return queue.resolve(-1, spec.tags)  # No writer is open, which this records as an error.
 
 
 # Out of the queue.
@@ -439,7 +439,7 @@ class _Fetch:
                 controls = table | {name: column[row] for name, column in varying.items()}
                 layers = tuple(itertools.compress(at, is_layer))
                 for group in unbatch.lane_groups(pending.spec, pending.lanes, controls):
-                    if target := self._target_of(group):
+                    if target := self._target_of(group.controls["writer"], pending.spec, True):
                         for write in self._writes_of(target, pending, at, layers, group):
                             yield pending.offset_at(at), target, write
 
@@ -481,26 +481,30 @@ class _Fetch:
         """
         kept: dict[str, set[tuple[Any, int]]] = {}
         for pending, table in tables.items():
-            if not _any(table["suspect"]):
+            if not (spec := pending.spec).may_keep:
                 continue
-            spec = pending.spec
-            suspect, *keys = np.broadcast_arrays(table["suspect"], table["writer"], table["step"])
-            pairs = zip(*[key[suspect].tolist() for key in keys], strict=True)
-            for writer, step in dict.fromkeys(pairs):
-                target = queue.resolve(writer, spec.tags)
-                if target and target.failures.admit_nonfinite(
-                    spec.call_site, step, counts=self.is_lead
-                ):
+            is_beyond_schedule = spec.due_if_admitted(table, True)
+            lanes = np.broadcast(
+                table["writer"], table["step"], is_beyond_schedule, table["suspect"]
+            )
+            for writer, step, is_beyond, is_suspect in dict.fromkeys(lanes):
+                writer = int(writer) if isinstance(writer, np.integer) else writer
+                if not (is_beyond and (target := self._target_of(writer, spec, is_suspect))):
+                    continue
+                site, step = spec.call_site, int(step)
+                target.budgets.count(site, step)
+                if is_suspect and target.budgets.admit(site, step, is_lead=self.is_lead):
                     kept.setdefault(spec.name, set()).add((writer, step))
         for pending, table in tables.items() if kept else ():
             for writer, step in kept.get(pending.spec.name, ()):
                 is_kept = (table["step"] == step) & (table["writer"] == writer) & table["when"]
                 table["due"] = table["due"] | (is_kept & (pending.values is not None))
 
-    def _target_of(self, group: LaneGroup) -> WriteQueue | None:
+    def _target_of(self, handle: Any, spec: DetachedSpec, is_due: bool) -> WriteQueue | None:
+        """Return the queue that a `writer` control names. A closed one matters only if `is_due`."""
         if self.knows_writer:
             return self.target
-        return queue.resolve(group.controls["writer"], group.spec.tags)
+        return queue.resolve(handle, spec.tags) if is_due else queue.by_handle(handle)
 
     def _writes_of(
         self, target: WriteQueue, pending: Pending, at: Shape, layers: Shape, group: LaneGroup
@@ -514,6 +518,11 @@ class _Fetch:
         is_due, is_measured = bool(group.due.any()), bool(group.measured.any())
         if isinstance(values, BaseException):
             return target.failures.fail(spec.tags, step, values)
+        if (each := pending.controls.get("step")) and self.arrays[each.number].dtype.itemsize < 8:
+            try:
+                target.failures.check_step(spec.tags[0], step)
+            except OverflowError as error:  # The program's other writes may count otherwise.
+                return target.failures.fail(spec.tags, step, error)
         if self._is_dropped:
             rows = [row for _, decoder in pending.statistics for row in decoder.rows]
             rows += spec.host_statistics.rows if is_measured and spec.host_statistics else ()
@@ -533,7 +542,7 @@ class _Fetch:
                 if self._is_local(each) == is_own and (is_own or self.is_lead)
             ]
             write = group.write(
-                target,
+                target.job,
                 values=values,
                 shards=shards,
                 with_host_values=has_host_values and is_due,

@@ -25,7 +25,6 @@ from summarystore._jax.detached import DetachedSpec, DeviceValue
 from summarystore._kinds import Value
 from summarystore._write import model
 from summarystore._write.model import Controls, HostValue, StatisticsRows, Write
-from summarystore._write.queue import WriteQueue
 
 _GROUP_ID_STRIDE = 1 << 40  # This keeps apart the ids of the calls that one execution makes.
 
@@ -238,7 +237,7 @@ class LaneGroup:
 
     def write(
         self,
-        target: WriteQueue,
+        job: str,
         *,
         values: Sequence[Value],
         shards: Iterable[Shard],
@@ -251,7 +250,7 @@ class LaneGroup:
         """Put the shards that `place` has returned back into their values, and make the `Write`.
 
         Args:
-            target: The queue that it is for.
+            job: The job of the writer that it is for.
             values: The spec's values, as `frozen_values` gives them.
             shards: What has come from the devices.
             with_host_values: Whether the values that never left the host are stored with these.
@@ -261,8 +260,6 @@ class LaneGroup:
             clock: When it was dispatched, if that is not now.
         """
         spec = self.spec
-        if "step" in spec.traced:
-            target.failures.check_step(spec.tags[0], self.controls["step"])
         found = [(s.value.position, _rejoined(values[s.value.position], s)) for s in shards]
         if with_host_values and len(values) > len(spec.device_values):
             on_device = {value.position for value in spec.device_values}
@@ -270,7 +267,7 @@ class LaneGroup:
         found.sort(key=lambda pair: pair[0])
         call_id += self.number * _GROUP_ID_STRIDE
         return Write(
-            call=spec.call(target.job, self.controls, call_id=call_id, order=order, clock=clock),
+            call=spec.call(job, self.controls, call_id=call_id, order=order, clock=clock),
             values=[value for _, value in found],
             statistics=_concatenated([each for each in statistics if each]),
         )

@@ -19,7 +19,6 @@ from typing import ClassVar
 from summarystore._errors import SummaryStoreError, warn
 from summarystore._format import records
 from summarystore._format.records import Note
-from summarystore._write.budget import Budget
 
 _logger = logging.getLogger("summarystore")
 
@@ -67,14 +66,12 @@ class Failures:
     ownerless: ClassVar[SummaryStoreError | None] = None
     _ownerless_logged: ClassVar[set[str]] = set()
 
-    def __init__(self, max_nonfinite: int) -> None:
+    def __init__(self) -> None:
         self.broken: SummaryStoreError | None = None
         self.unraised: SummaryStoreError | None = None
         self.dropped = self._reported_drops = 0
         self.warned: set[Hashable] = set()
-        self._max_nonfinite = max_nonfinite
         self._lock = threading.RLock()
-        self._budgets: dict[CallSite, Budget] = {}
         self._last_steps: dict[str, int] = {}
         self._wrapped_tags: set[str] = set()
         # Both are by a reason, and the tag or call site that it concerns.
@@ -101,19 +98,9 @@ class Failures:
                 "larger units, pass it to summarystore.jit as a numpy int64, or enable x64."
             )
 
-    def admit_nonfinite(self, site: CallSite, step: int, *, counts: bool) -> bool:
-        """Return whether a call site may keep a step that is due only for a NaN or Inf.
-
-        The answer for a step never changes. If the asker `counts`, a refused step is noted in the
-        log, once.
-        """
-        with self._lock:
-            if (budget := self._budgets.get(site)) is None:
-                budget = self._budgets[site] = Budget(self._max_nonfinite)
-            is_kept = budget.admits(step)
-            if counts and not is_kept and budget.is_first_report(step):
-                self._count(records.PASSED_OVER, [site], step)
-            return is_kept
+    def pass_over(self, site: CallSite, step: int) -> None:
+        """Record that a bad step was not kept, being beyond `max_nonfinite`."""
+        self._count(records.PASSED_OVER, [site], step)
 
     def drop(self, tags: Sequence[str], step: int) -> None:
         """Record that a full queue has cost a write."""

@@ -38,6 +38,7 @@ from summarystore._errors import SummaryStoreError
 from summarystore._storage import DeletedError, Location, Outage
 from summarystore._threads import Bell, Pool
 from summarystore._write import shutdown
+from summarystore._write.budget import Budgets
 from summarystore._write.encode import Storable, WriteAppender
 from summarystore._write.failures import Failures, describe
 from summarystore._write.log import Log
@@ -105,6 +106,7 @@ class WriteQueue:
         is_closed: Whether the user has closed the writer.
         holds_for_others: Whether it has taken a write that may turn out to be another writer's.
         failures: What has gone wrong.
+        budgets: Which bad steps are kept.
     """
 
     def __init__(self, folder: Location, options: QueueOptions, *, job: str) -> None:
@@ -118,7 +120,8 @@ class WriteQueue:
 
     def reset(self) -> None:
         """Start empty. A forked child calls this to leave the parent's writes to the parent."""
-        self.failures = Failures(self.options.max_nonfinite)
+        self.failures = Failures()
+        self.budgets = Budgets(self.options.max_nonfinite, self.failures)
         self._inbox: collections.deque[_QueueEntry] = collections.deque()
         self._admitting = threading.RLock()  # Callers hold this while they claim room.
         self._running = threading.Lock()  # This is held while there is a background thread.

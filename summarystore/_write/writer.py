@@ -483,14 +483,17 @@ def _queue_floats(
 
 
 def _write_eagerly(target: WriteQueue, spec: WriteSpec, controls: dict[str, Any]) -> None:
+    may_keep = spec.may_keep
     if controls or not spec.is_on_host:
         from summarystore._jax import detached, pending
 
         spec, controls = pending.with_ready_arrays_on_host(target, spec, controls)
-        if spec.is_never_due:
-            return
-        if controls or not spec.is_on_host:
-            return pending.submit_eagerly(*detached.detach(spec, controls))
+    if may_keep and "step" in spec.known and spec.due_if_admitted(spec.known, True):
+        target.budgets.count(spec.call_site, spec.known["step"])
+    if spec.is_never_due:
+        return
+    if controls or not spec.is_on_host:
+        return pending.submit_eagerly(*detached.detach(spec, controls))
     _write_from_host(target, spec)
 
 
@@ -499,8 +502,7 @@ def _write_from_host(target: WriteQueue, spec: WriteSpec) -> None:
     known, failures, step = spec.known, target.failures, spec.known["step"]
     is_bad = spec.is_bad(known, spec.checks_nonfinite and spec.host_holds_nonfinite)
     stores_arrays = spec.arrays_due(known) or (
-        spec.due_if_admitted(known, is_bad)
-        and failures.admit_nonfinite(spec.call_site, step, counts=True)
+        spec.due_if_admitted(known, is_bad) and target.budgets.admit(spec.call_site, step)
     )
     number = order.now()
     call = spec.call(target.job, known, call_id=order.call_id(number), order=(number,))

@@ -149,3 +149,29 @@ def test_only_the_flag_leaves_the_device_at_a_step_that_is_not_kept(writer, read
 def test_a_keep_that_is_not_one_bool_is_refused(writer, run, keep, message):
     with pytest.raises(TypeError, match=f"`keep` for 'x'.*{message}.*Pass one bool"):
         run(lambda x: writer.write(0, {"x": 1.0}, keep=keep(x)))(np.ones(3, np.float32))
+
+
+TOKENS = np.random.default_rng(0).integers(100, 9000, 120).cumsum().tolist()
+
+
+@everywhere
+def test_a_lasting_failure_is_bounded_when_steps_count_tokens_unevenly(tmp_path, run, where):
+    with ss.Writer(tmp_path) as writer:
+        f = run(lambda step, is_bad: writer.write(step, {"x": step}, every=None, keep=is_bad))
+        for number, step in enumerate(TOKENS):
+            f(step, number >= 10)
+
+    # A callback, and a `keep` that is False on the host, leave the good steps uncounted.
+    is_counted = where == "device" or (where == "jit" and as_outputs())
+    assert ss.Reader(tmp_path).steps("x").tolist() == TOKENS[10 : 13 if is_counted else 25]
+
+
+@ways.listed(["outer"], [("outputs", jit), ("outputs", lambda f: f)])
+def test_overflows_do_not_hide_a_lasting_nan_when_steps_count_tokens(writer, read, outer):
+    f = outer(lambda step, x: writer.write(step, {"x": x}, every=None, on_nonfinite=True))
+    for number, step in enumerate(TOKENS):
+        f(step, np.float32(np.nan if number % 4 == 1 or number >= 113 else 1))
+
+    kept = read().steps("x").tolist()
+    assert len(kept) <= 20
+    assert TOKENS[114] in kept  # From here on it outlasts every overflow.

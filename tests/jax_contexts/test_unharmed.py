@@ -123,6 +123,28 @@ def test_a_step_that_wraps_is_an_error_and_is_not_stored(tmp_path, dtype, good):
     assert ss.Reader(tmp_path).steps().tolist() == [i * 2**30 + 5 for i in range(1, good + 1)]
 
 
+def test_a_step_that_wraps_costs_no_write_that_counts_otherwise(tmp_path):
+    @jit
+    def f(writer, step):
+        writer.write(step + (2**31 - 2), {"tokens": 1.0})
+        writer.write(step, {"x": 1.0})
+
+    with pytest.raises(ss.SummaryStoreError, match="wrapped"), ss.Writer(tmp_path) as writer:
+        for step in range(3):
+            f(writer, step)
+
+    assert ss.Reader(tmp_path).steps("x").tolist() == [0, 1, 2]
+
+
+@ways.once
+def test_a_64_bit_step_that_goes_back_is_not_taken_for_one_that_wrapped(writer, read):
+    f = ss.jit(lambda step: writer.write(step, {"x": 1.0}))
+    for step in (4_000_000_000, 5):
+        f(np.int64(step))
+
+    assert read().steps("x").tolist() == [5, 4_000_000_000]
+
+
 def test_a_write_that_fails_on_the_host_is_noted_in_the_log(tmp_path):
     def names(_):
         raise SystemExit
