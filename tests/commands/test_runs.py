@@ -103,3 +103,18 @@ def test_a_metric_that_is_not_there_is_an_error(sweep):
     assert "Did you mean 'val/loss'?" in run("runs", sweep, "--metric", "val/los:min").err
     assert "min, max or last" in run("runs", sweep, "--metric", "val/loss:best").err
     assert run("runs", sweep, "--csv", "--json").status == 2
+
+
+@pytest.mark.parametrize(
+    ("flags", "expected"),
+    [
+        (["--sort", "val/loss:min"], ["b", "a", "-c"]),
+        (["--sort", "val/loss:min", "--descending"], ["a", "b", "-c"]),
+        (["--sort", "val/loss", "--descending"], ["a", "-c", "b"]),
+        (["--sort", "opt.lr"], ["b", "a", "-c"]),
+    ],
+)
+def test_rows_sort_by_any_column_with_nan_and_missing_values_last(sweep, flags, expected):
+    rows = run_json("runs", sweep, "--metric", "val/loss:min", "--metric", "val/loss", *flags)
+    assert [row["run"] for row in rows["runs"]] == expected
+    assert "no column 'lr'" in run("runs", sweep, "--sort", "lr").err

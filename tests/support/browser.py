@@ -2,10 +2,11 @@
 
 import contextlib
 import io
+import itertools
+import json
 import shlex
 import shutil
-import subprocess
-import sys
+import tempfile
 import urllib.parse
 from pathlib import Path
 
@@ -14,7 +15,7 @@ from PIL import Image
 from playwright.sync_api import expect, sync_playwright
 
 import summarystore as ss
-from support import missing
+from support import command, missing
 from support.tensorboard import API
 
 _FLAGS = [
@@ -182,10 +183,33 @@ class Tab:
 
     def run_command(self, folder):
         """Runs the copied command in `folder`, and gives what it prints."""
-        command = [sys.executable, "-m", *shlex.split(self.copy("command"))]
-        return subprocess.run(
-            command, cwd=folder, check=True, stdout=subprocess.PIPE, text=True
-        ).stdout
+        printed = ""
+        for is_joint, words in itertools.groupby(shlex.split(self.copy("command")), "&&".__eq__):
+            if not is_joint:
+                program, *arguments = words
+                with contextlib.chdir(folder):
+                    result = command.run(*arguments)
+                assert (program, result.status) == ("summarystore", 0), result.err
+                printed += result.out
+        return printed
+
+    def extracted(self, parent):
+        """Runs the copied command in a new folder, and gives the manifest, with full paths."""
+        folder = Path(tempfile.mkdtemp(dir=parent))
+        self.run_command(folder)
+        return [
+            line | {"path": manifest.parent / line["path"]}
+            for manifest in sorted(folder.glob("*/manifest.jsonl"))
+            for line in map(json.loads, manifest.read_text(encoding="utf-8").splitlines())
+        ]
+
+    def downloaded_array(self, what):
+        return np.load(io.BytesIO(self.download(what)[1]))
+
+    def rows(self):
+        """The texts of a table's cells, row by row."""
+        script = "rows => rows.map(row => [...row.cells].map(cell => cell.innerText))"
+        return self.frame.locator("tbody tr").evaluate_all(script)
 
     def statistics(self):
         """The figures beside a tensor, by name."""

@@ -147,3 +147,26 @@ def test_empty_padded_and_repeated_batches_keep_their_places_as_a_run_grows(tmp_
             ("5", 2, "d"),
         ]
         assert listed(routes, search="b") == [("3", 1, "B"), ("5", 2, "B")]
+
+
+@pytest.mark.parametrize("cut_bytes", [0, 300], ids=["with an index", "without"])
+def test_a_curve_has_a_gap_where_steps_are_damaged(tmp_path, cut_bytes):
+    with ss.Writer(tmp_path) as writer:
+        for step in range(100):
+            writer.write(step, {"loss": 1.0})
+            writer.flush()
+    (events,) = tmp_path.iterdir()
+    data = bytearray(events.read_bytes())
+    data[5000:8000] = bytes(3000)
+    events.write_bytes(data[: len(data) - cut_bytes])
+    missing = sorted(set(range(100)) - set(ss.Reader(tmp_path).steps("loss").tolist()))
+    for columns in 256, 4:
+        (line,) = TabRoutes(tmp_path).json("curves", run=".", tag="loss", columns=columns)
+        (gap,) = line["gaps"]
+        assert line["steps"][gap - 1 : gap + 1] == [str(missing[0] - 1), str(missing[-1] + 1)]
+
+
+def test_every_digit_of_the_mean_of_large_integers_is_true(tmp_path):
+    write(tmp_path, [(0, {"x": np.array([0, 2**62 + 1, 2**62 + 2, 2**62 + 2])})])
+    facts = TabRoutes(tmp_path).json("slice", run=".", tag="x", step=0, axes="-1,-1,0")
+    assert facts["finite"]["exact"]["mean"] == f"{3 * 2**60 + 1}.25"

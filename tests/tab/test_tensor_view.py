@@ -150,3 +150,31 @@ def test_the_copied_command_extracts_just_what_is_on_screen(tab, server, tmp_pat
     subprocess.run([sys.executable, "-m", *command], cwd=tmp_path, check=True)
     files = [path.name for path in tmp_path.rglob("*.*") if not path.name.startswith(".")]
     assert sorted(files) == ["00000000.npy", "manifest.jsonl"]
+
+
+def test_masked_scores_keep_their_colours_and_find_reaches_a_nan_in_another_slice(runs):
+    scores = np.random.default_rng(0).standard_normal((70, 8, 8), np.float32)
+    hidden = ~np.tri(8, dtype=bool)
+    infinite = np.where(hidden, -np.inf, scores)
+    infinite[40, 5, 1] = infinite[69, 2, 0] = np.nan
+    runs.write({0: {"infinite": infinite, "large": np.where(hidden, -1e9, scores)}})
+    tab = runs.open(tag="infinite")
+    expect(tab.frame.locator(".legend")).to_contain_text("2 NaN outside this slice")
+    for cell in "[40, 5, 1] = NaN", "[69, 2, 0] = NaN", "[40, 5, 1] = NaN":
+        expect(tab.press("n").labelled("Marked cell")).to_have_text(cell)
+    for cell in "[40, 5, 6] = -Inf", "[40, 5, 7] = -Inf":
+        expect(tab.click("button", "Find Inf").labelled("Marked cell")).to_have_text(cell)
+
+    tab.change(run="run", tag="large")
+    assert 1 < float(tab.labelled("Highest colour").input_value()) < 4
+    tab.fill("Lowest colour", -0.5).fill("Highest colour", 0.25).press("ArrowLeft")
+    expect(tab.labelled("Colours from ≤ -0.5 to ≥ 0.25")).to_be_visible()
+
+
+def test_the_run_that_is_subtracted_at_first_is_the_most_similar(runs):
+    for run, rate, seed, step in ("a", 1, 1, 0), ("b", 2, 2, 1), ("c", 2, 3, 0), ("d", 2, 2, 0):
+        config = ss.HParams({"rate": rate, "seed": seed})
+        runs.write({step: {"config": config, "x": np.full(2, seed)}}, run)
+    tab = runs.open("d", tag="x").choose("Subtract", "another run")
+    expect(tab.labelled("Other run")).to_have_value("c")
+    assert tab.statistics()["max"] == "-1"
