@@ -6,7 +6,7 @@ from playwright.sync_api import expect
 
 import summarystore as ss
 from support.browser import NAN, where
-from support.tensorboard import TabRoutes
+from support.tensorboard import API, TabRoutes
 
 slow = pytest.mark.slow
 
@@ -125,7 +125,8 @@ def test_the_grid_does_not_wait_for_the_findings_and_they_follow_a_live_run(runs
 
 
 @slow
-def test_the_offered_python_loads_the_kept_inputs_and_names_the_operation(runs, capsys):
+@pytest.mark.parametrize("as_tuple", [True, False])
+def test_the_offered_python_loads_the_kept_inputs_and_names_the_operation(runs, capsys, as_tuple):
     import jax.numpy as jnp
 
     def loss_of(params, batch):
@@ -137,7 +138,9 @@ def test_the_offered_python_loads_the_kept_inputs_and_names_the_operation(runs, 
             batch = jnp.full(3, 3.0 - step)
             loss = loss_of(params, batch)
             writer.write(step, {"loss": loss})
-            writer.write(step, {"inputs": (params, batch)}, every=None, keep=~jnp.isfinite(loss))
+            writer.write(step, {"act": batch / batch}, every=None, on_nonfinite=True)
+            kept = {"inputs": (params, batch)} if as_tuple else {"batch": batch, "params": params}
+            writer.write(step, kept, every=None, keep=~jnp.isfinite(loss))
     exec(runs.open().copy("Python that explains it"), {"loss_of": loss_of})
     assert "div made the first NaN" in capsys.readouterr().out
 
@@ -154,6 +157,8 @@ def test_the_banner_names_the_current_jobs_nan_and_mentions_an_abandoned_one(run
     runs.write(job(range(50, 160, 10), "second/w", 140))
     tab = runs.open(tag="first/w")
     banner = tab.frame.get_by_role("alert")
+    tags = runs.server.json(API + "tags", run="run")
+    assert [(tag["name"], tag["nonfinite"]) for tag in tags] == [("first/w", 0), ("second/w", 2)]
     expect(banner).to_contain_text("began in second/w at step 140, index [1]")
     expect(banner).to_contain_text("Before a restart, a job had NaN or Inf in first/w at step 60")
 
@@ -164,6 +169,18 @@ def test_the_banner_names_the_current_jobs_nan_and_mentions_an_abandoned_one(run
     tab.click("button", "first/w at step 60")
     expect(tab.frame.locator(".facts")).to_contain_text("abandoned by a restart")
     assert len(where(tab.pixels(".heatmap"), NAN))
+
+
+@slow
+def test_the_link_of_a_zoomed_live_overview_opens_at_the_same_steps(runs):
+    runs.write({step: {"loss": 1.0} for step in range(40)})
+    tab = runs.open().press("+", "+")
+    ticks = tab.frame.locator(".ruler span").all_inner_texts()
+    link = tab.copy("link")
+    runs.write({step: {"loss": 1.0} for step in range(40, 90)})
+    expect(tab.labelled("Go to step")).to_have_value("89")
+    assert ticks[0] != "0"
+    assert tab.follow(link).frame.locator(".ruler span").all_inner_texts() == ticks
 
 
 @slow

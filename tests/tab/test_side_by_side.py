@@ -141,3 +141,18 @@ def test_differences_can_be_walked_filtered_and_tolerated_and_show_both_runs(run
     expect(tab.frame.locator(".pair-verdict")).to_contain_text(
         "no difference beyond the tolerance in the 30 writes"
     )
+
+
+@slow
+def test_a_restart_is_left_out_and_new_data_is_compared_only_when_asked(runs):
+    runs.write({step: {"loss": 1.0} for step in range(9)}, "a")
+    runs.write({step: {"loss": 1.0 + (step > 3)} for step in range(6)}, "b")
+    runs.write({step: {"loss": 1.0} for step in range(3, 6)}, "b")
+    tab = runs.open("a", view="difference")
+    verdict = tab.frame.locator(".pair-verdict")
+    expect(verdict).to_contain_text("There is no difference in the 6 writes")
+
+    runs.write({6: {"loss": 1.0}, 7: {"loss": 4.0}}, "b")
+    tab.click("button", "There is new data: compare again")
+    expect(verdict).to_contain_text("The error jumps at step 7, in loss")
+    assert [error.relative for error in tab.settle().evaluate_python()] == [0.75]

@@ -283,6 +283,9 @@ function describe({ jump, first, stoppedAt, compared, lossCount }, errors, jumpI
       earlier.length > 0 &&
       `Relative error ${errorText(jump.relative)}, after at most ${errorText(before)} earlier in the step. `,
     first && !isSame(first, jump) && ["The runs first differ at ", link(first, "first"), ". "],
+    errors.onlyA.count > 0 &&
+      errors.onlyB.count > 0 &&
+      `${counted(errors.onlyA.count, "tag")} of A and ${errors.onlyB.count} of B were not compared; a rename may pair them. `,
     errors.byStatistics > 0 &&
       `This step has only statistics of ${counted(errors.byStatistics, "write")}, which can hide a difference. `,
     lossCount + errors.lossCount > 0 && "Some data is damaged, and could not be compared.",
