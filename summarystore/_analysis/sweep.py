@@ -35,7 +35,7 @@ class Sweep:
 
     def sorted_by(self, column: str, *, descending: bool) -> "Sweep":
         """Return the table in the order of a column. NaN and missing values always come last."""
-        columns = {**self.settings, **self.metrics, "run": {run: run for run in self.runs}}
+        columns: _Table = {**self.settings, **self.metrics, "run": {run: run for run in self.runs}}
         values = columns.get(column, columns.get(f"{column}:last"))
         if values is None:
             known = ", ".join(map(repr, columns))

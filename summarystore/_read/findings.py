@@ -216,14 +216,12 @@ def _events(signs: list[Sign]) -> list[list[Sign]]:
     untils: list[int] = []
     # Once values grow or near their limit, the same at another place later is no news.
     lasting: dict[Rule, int] = {}
-    signs = sorted(signs, key=lambda sign: sign.step)
-    grown = min((s.clear_step for s in signs if s.rule == "growth" and s.is_strong), default=None)
+    signs = sorted(signs, key=lambda sign: (sign.step, _PRECEDENCE.index(sign.rule)))
     for sign in (sign for sign in signs if sign.is_strong):
         until = (sign.end if sign.rule == "spike" and sign.end else sign.step) + _margin(sign)
-        follows_growth = "growth" in lasting and grown is not None and sign.step >= grown
         if sign.rule in lasting:
             number = lasting[sign.rule]
-        elif follows_growth and sign.rule != "spike":
+        elif "growth" in lasting and sign.rule != "spike":
             number = lasting["growth"]
         elif (
             events
@@ -237,7 +235,9 @@ def _events(signs: list[Sign]) -> list[list[Sign]]:
             events.append([])
             untils.append(until)
         events[number].append(sign)
-        if sign.rule in ("growth", "range"):
+        # The loss stays up after a layer died, and that must not swallow a later drift.
+        is_aftermath = sign.role is Role.LOSS and any(s.rule == "dead" for s in events[number])
+        if sign.rule in ("growth", "range") and not is_aftermath:
             lasting.setdefault(sign.rule, number)
 
     for sign in (sign for sign in signs if not sign.is_strong):

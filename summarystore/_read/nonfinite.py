@@ -202,7 +202,7 @@ def _leading_into(lead: _Stretch, stretches: list[_Stretch], steps: np.ndarray) 
     """`lead`, and the stretches that begin with it or run into it without a good step between."""
     event, start = {lead}, lead.first
     for stretch in sorted(stretches, key=lambda stretch: -stretch.last):
-        before = steps[max(0, steps.searchsorted(start) - 1)]
+        before = steps[max(0, int(steps.searchsorted(start)) - 1)]
         if stretch.last < before:
             break
         is_bystander = (stretch.role is Role.EXEMPT and stretch.end is not None) or (

@@ -23,6 +23,9 @@ from summarystore._read.selection import SelectedRows
 
 Place = tuple[str, tuple[int, ...]]
 
+SMALL_FLOATS = "float16", "float8"
+"""How the names of the dtypes begin that ordinary values can overflow."""
+
 _ROWS_AT_ONCE = 1 << 21
 _KINDS_WITH_A_LEVEL = _kinds.SCALAR, _kinds.STATISTICS, _kinds.Tensor.kind, _kinds.Histogram.kind
 
@@ -98,6 +101,7 @@ class Track:
     Attributes:
         dtype: The name of the dtype that the values had.
         is_curve: Whether each write is a single number.
+        is_scaled: Whether it is a gradient that a loss scaler may have multiplied.
         has_only_arrays: Whether it has neither scalars nor rows of statistics. It may then have
             been stored only at the steps that had a NaN or Inf.
         rms: The root mean square of the finite values, or NaN where the log lacks that.
@@ -110,6 +114,7 @@ class Track:
     role: Role
     dtype: str
     is_curve: bool
+    is_scaled: bool
     has_only_arrays: bool
     steps: np.ndarray
     rms: np.ndarray
@@ -124,7 +129,8 @@ def tracks(rows: SelectedRows) -> Iterator[Track]:
     infos = contents.describe(rows)
     lasts = {last.tag: last for last in contents.last_summaries(rows) if last}
     measured = {info.tag for info in infos if info.kind in (_kinds.SCALAR, _kinds.STATISTICS)}
-    has_rewards = any(_REWARD.search(_in_words(tag)) for tag in rows.index.tags)
+    words = " , ".join(map(_in_words, rows.index.tags))
+    has_rewards, has_scaler = bool(_REWARD.search(words)), bool(_LOSS_SCALE.search(words))
     counts: Counter[str] = Counter()
     for info in infos:
         counts[info.tag] += info.count
@@ -140,11 +146,13 @@ def tracks(rows: SelectedRows) -> Iterator[Track]:
             role = _role(tag, is_curve=is_curve, has_rewards=has_rewards)
             if role is Role.LOSS and is_curve and columns["is_negative"].any():
                 role = Role.SHIFTING_LOSS
+            may_be_scaled = has_scaler or dtype.startswith(SMALL_FLOATS)
             yield Track(
                 place=(tag, at),
                 role=role if has_level else Role.EXEMPT,
                 dtype=dtype,
                 is_curve=is_curve,
+                is_scaled=role is Role.GRADIENT and not is_curve and may_be_scaled,
                 has_only_arrays=tag not in measured,
                 **columns,
             )

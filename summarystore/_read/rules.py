@@ -17,7 +17,7 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from summarystore._format import dtypes
-from summarystore._read.places import Place, Role, Track
+from summarystore._read.places import SMALL_FLOATS, Place, Role, Track
 
 Rule = Literal["nonfinite", "spike", "growth", "dead", "range"]
 
@@ -27,7 +27,7 @@ WINDOW = 32
 LARGE = 10
 """A magnitude that values do not reach just by leaving a start near zero."""
 
-_BLOCK = 8  # The level is worked out afresh after so many points.
+_BLOCK = 8  # One estimate serves so many points, which makes it that many times cheaper.
 _NEIGHBOURHOOD = 256  # How many points around a spike show what is usual, and may hold its end.
 
 # The factors by which each role must move for a strong sign: in a spike, and in growth.
@@ -146,9 +146,13 @@ def estimate(track: Track, magnitudes: np.ndarray) -> Level:
     )
 
 
+def _anchors(count: int) -> np.ndarray:
+    """The points at which the level is worked out afresh."""
+    return np.append(np.arange(min(count, WINDOW)), np.arange(WINDOW, count, _BLOCK))
+
+
 def _trailing_median(values: np.ndarray) -> np.ndarray:
-    count = len(values)
-    anchors = np.append(np.arange(min(count, WINDOW)), np.arange(WINDOW, count, _BLOCK))
+    count, anchors = len(values), _anchors(len(values))
     padded = np.append(np.full(WINDOW, np.inf, values.dtype), values)
     windows = np.sort(sliding_window_view(padded, WINDOW)[anchors], axis=1)
     medians = windows[np.arange(len(anchors)), (anchors.clip(1, WINDOW) - 1) // 2]
@@ -245,6 +249,8 @@ def growth(track: Track, level: Level, *, failed: bool = False) -> Sign | None:
     least = min(math.log(_WEAK_GROWTH), strong)
     if len(logs) < (4 if failed else WINDOW) or logs[-1] - logs.min() < least:
         return None
+    if track.is_scaled:  # It rises whenever the scale does.
+        return None
     start = _departure(level, least) or 0
     if not start and not _keeps_pace(logs, least):
         return None
@@ -293,11 +299,11 @@ def _departure(level: Level, least: float) -> int | None:
     """
     logs, usual = level.logs, level.usual
     earliest = min(WINDOW, max(3, len(logs) // 2))
-    points = np.arange(earliest, len(logs))
+    points = _anchors(len(logs))[earliest:]
     lowest_from = np.minimum.accumulate(logs[::-1])[::-1]
     reached = lowest_from.searchsorted(usual[points] + least)
     took = reached - points + points.clip(max=WINDOW) // 2  # A trailing median lags.
-    earlier = points - np.maximum(took // 3, np.where(points < WINDOW, 2, _BLOCK))
+    earlier = points - (took // 3).clip(2)
     has_held = (earlier > 0) & (usual[points] - usual[earlier.clip(0)] <= least / 5)
     found = np.flatnonzero(has_held & (points <= reached) & (reached < len(logs)))
     if not len(found):
@@ -355,7 +361,7 @@ def dead(track: Track) -> Sign | None:
 def near_limit(track: Track) -> Sign | None:
     """Find where float16 or float8 came within a factor of 2 of `before`, their largest value."""
     # A loss scaler pushes gradients to the limit on purpose.
-    if not track.dtype.startswith(("float16", "float8")) or track.role is Role.GRADIENT:
+    if not track.dtype.startswith(SMALL_FLOATS) or track.is_scaled:
         return None
     limit = float(ml_dtypes.finfo(dtypes.from_name(track.dtype)).max)
     near = np.flatnonzero(2 * track.peak >= limit)

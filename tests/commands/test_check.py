@@ -93,6 +93,14 @@ def test_a_spike_and_a_later_drift_are_two_findings(tmp_path):
     ]
 
 
+@pytest.mark.parametrize("rate", [1.01, 1.02, 1.05, 1.1, 1.3, 3.0])
+def test_a_drift_is_dated_to_its_start_at_any_pace(tmp_path, rate):
+    curves(tmp_path, range(600), weight_norm=lambda step: rate ** np.clip(step - 202, 0, 400))
+    ((rule, _, _, step, _),) = found(tmp_path)
+    assert rule == "growth"
+    assert abs(step - 203) <= 0.06 / np.log(rate)  # Until then it lies within the noise.
+
+
 def test_growth_into_a_nan_is_one_finding(tmp_path):
     model(tmp_path, 120, lambda step: 5.0 ** max(0, step - 79) if step < 100 else np.nan)
     assert found(tmp_path) == [("nonfinite", "act/mlp", (1,), 100, None)]
@@ -145,6 +153,15 @@ def test_a_layer_that_died_and_a_gradient_that_never_flowed_are_dead(tmp_path):
     assert found(tmp_path, tag="b/grad") == []
 
 
+def test_a_drift_after_a_layer_died_is_a_finding_of_its_own(tmp_path):
+    with ss.Writer(tmp_path) as writer:
+        for step in range(300):
+            sizes = {"a": float(step < 50), "b": 1.05 ** max(0, step - 199)}
+            writer.write(step, {tag: np.full(2, size) for tag, size in sizes.items()}, **ALONE)
+            writer.write(step, {"loss": 1.0 if step < 50 else 5.0})
+    assert found(tmp_path) == [("dead", "a", (), 50, None), ("growth", "b", (), 200, None)]
+
+
 @pytest.mark.parametrize(
     ("dtype", "size", "is_near"),
     [(np.float16, 40_000, True), (ml_dtypes.float8_e4m3fn, 256, True), (np.float32, 40_000, False)],
@@ -177,6 +194,16 @@ def test_schedules_rewards_epochs_and_a_loss_scaler_are_not_faults(tmp_path):
     curves(tmp_path / "agent", range(200), reward=at([150], 500), value_loss=at([150], 5))
     assert run("check", tmp_path, "--run", ".") == (0, f"{NO_FINDINGS}\n", "")
     assert run("check", tmp_path).out.startswith("No findings in 2 runs")
+
+
+def test_a_gradient_that_rises_with_the_loss_scale_has_not_grown(tmp_path):
+    with ss.Writer(tmp_path) as writer:
+        for step in range(200):
+            scale = 2.0 ** (max(0, step - 90) // 8)
+            writer.write(step, {"x/grad": np.full(2, scale, np.float16)}, **ALONE)
+            writer.write(step, {"loss": np.nan if step == 199 else 1.0})
+    (finding,) = ss.Reader(tmp_path).check()
+    assert (finding.rule, finding.growth) == ("nonfinite", None)
 
 
 def test_a_log_that_is_too_short_is_not_called_healthy(tmp_path):

@@ -1,13 +1,13 @@
 """Counts the hits and false alarms of `check` on small models that really train, and times it.
 
-    python tools/bench/findings.py --seeds 10 11 12 --keep /tmp/findings
+    python tools/bench/findings.py --seeds 20 21 --keep /tmp/findings
     python tools/bench/findings.py --seeds --steps 10000 100000
 
 There are three families: a scanned transformer, a convolutional network in float16 with a loss
 scaler, and an actor-critic that learns to balance a pole. Healthy runs have a warm-up, a decay,
 epochs, evaluations and a restart. Each other run has one planted fault, and is a hit only if it
 gives exactly one finding, with the right rule, tag, layer and step. The rules were tuned on the
-seeds below 10.
+seeds below 20.
 """
 
 import argparse
@@ -357,7 +357,7 @@ def scale(folder: Path, tags: int, lengths: list[int]) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--seeds", type=int, nargs="*", default=[10])
+    parser.add_argument("--seeds", type=int, nargs="*", default=[20])
     parser.add_argument("--tags", type=int, default=1000)
     parser.add_argument("--steps", type=int, nargs="*", default=[10_000], help="of the timed logs")
     parser.add_argument("--keep", type=Path, help="a folder to keep the logs in, and reuse them")
