@@ -16,7 +16,6 @@ from summarystore._analysis.comparison import (
 )
 from summarystore._analysis.gaps import Tolerance
 from summarystore._analysis.nans import Diagnosis, NonfiniteValue, diagnose
-from summarystore._analysis.pairing import split_rule
 from summarystore._analysis.sweep import Sweep, tabulate_sweep
 
 __all__ = [
@@ -32,6 +31,5 @@ __all__ = [
     "Unmatched",
     "diagnose",
     "diff",
-    "split_rule",
     "tabulate_sweep",
 ]

@@ -24,7 +24,17 @@ from summarystore._analysis.jumps import JumpDetector
 from summarystore._errors import CorruptDataError, SummaryStoreError
 from summarystore._format import dtypes
 from summarystore._kinds import Histogram, dialects
-from summarystore._read import Columns, Loss, Patterns, Reader, Selection, Steps, Summary, grouping
+from summarystore._read import (
+    Columns,
+    Loss,
+    Patterns,
+    Reader,
+    Selection,
+    Steps,
+    Summary,
+    grouping,
+    listed,
+)
 
 _EXACT_IN_FLOAT64 = 2.0**53
 
@@ -432,13 +442,13 @@ class Comparison:
         elif not any(run_a in a.runs and run_b in b.runs for run_a, run_b in self.run_names):
             text = (
                 "Nothing was compared, because the logs have no run in common.\n"
-                f"  Runs of A: {pairing.some_of(a.runs)}\n  Runs of B: {pairing.some_of(b.runs)}\n"
+                f"  Runs of A: {listed(a.runs)}\n  Runs of B: {listed(b.runs)}\n"
                 "Runs match by name. Pass the folders of the two runs that you want compared."
             )
         elif not set(a.tags) & set(b.tags):
             text = (
                 "Nothing was compared, because the logs have no tag in common.\n"
-                f"  Tags of A: {pairing.some_of(a.tags)}\n  Tags of B: {pairing.some_of(b.tags)}\n"
+                f"  Tags of A: {listed(a.tags)}\n  Tags of B: {listed(b.tags)}\n"
                 "Pair them with --rename OLD=NEW, or rename={OLD: NEW} in Python. For example, "
                 "--rename 'h/{at}/*=blocks/*' pairs an unrolled model with a scanned one."
             )
@@ -569,7 +579,7 @@ class _Side:
         self.summaries: dict[str, Sequence[Summary]] = {}
         self.settings: dict[str, Sequence[Summary]] = {}
         for run, index in self.indexes.items():
-            rows = self._selection.rows(index)
+            rows = _read.select(index, self._selection)
             is_setting = rows.column("kind") == index.kinds.numbers.get(_kinds.HPARAMS, -1)
             self._values[run] = dataclasses.replace(rows, entries=rows.entries[~is_setting])
             self.summaries[run] = _read.list_summaries(self._values[run])
@@ -594,7 +604,7 @@ class _Side:
     def damage(self) -> list[Loss]:
         return [
             dataclasses.replace(loss, reason=f"{loss.reason} (in {self._label})")
-            for loss in self._selection.relevant(self._reader.losses)
+            for loss in self._reader.log.losses(self._selection)
             if loss.run in self.indexes
         ]
 

@@ -6,28 +6,14 @@ rows pair by tag and `at`.
 """
 
 import collections
-import dataclasses
 import itertools
-import re
 from collections.abc import Collection, Iterator, Mapping
 
 import numpy as np
 
 from summarystore._errors import SummaryStoreError
-from summarystore._read import Columns, grouping
-
-_AT = "{at}"
-_NO_POSITION = -1  # What pads the column "at".
-_MAX_TAGS_SHOWN = 8
-_WILDCARDS = {"*": "(?P<star>.*)", _AT: "(?<![0-9])([0-9]{1,18})(?![0-9])"}
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class NewName:
-    """What a tag of A is called in B. `layers` are the numbers that move from the tag into `at`."""
-
-    tag: str
-    layers: tuple[int, ...] = ()
+from summarystore._read import Columns, grouping, listed
+from summarystore._read.renames import NewName, apply_rule
 
 
 def new_names(rules: Mapping[str, str], tags: Collection[str]) -> dict[str, NewName]:
@@ -43,11 +29,11 @@ def new_names(rules: Mapping[str, str], tags: Collection[str]) -> dict[str, NewN
         raise TypeError(f"rename is {rules!r:.200}. Pass a dict such as {{'cost': 'loss'}}.")
     found: dict[str, NewName] = {}
     for old, new in rules.items():
-        renamed = {old: NewName(tag=new)} if old in tags else _apply(old, new, tags)
+        renamed = apply_rule(old, new, tags)
         if not renamed:
             raise SummaryStoreError(
                 f"Cannot rename {old!r}, which matches no tag of A. A rule must match a whole tag."
-                f"\n  Tags of A: {some_of(sorted(tags))}"
+                f"\n  Tags of A: {listed(sorted(tags))}"
             )
         if renamed.keys() <= found.keys():
             raise SummaryStoreError(
@@ -56,49 +42,6 @@ def new_names(rules: Mapping[str, str], tags: Collection[str]) -> dict[str, NewN
             )
         found = renamed | found
     return found
-
-
-def _apply(old: str, new: str, tags: Collection[str]) -> dict[str, NewName]:
-    if old.count("*") != new.count("*") or old.count("*") > 1:
-        raise SummaryStoreError(
-            f"Cannot rename {old!r} to {new!r}. Put one * on each side, as in 'train/*=tr/*'. "
-            "For a layer's number use {at}, as in 'h/{at}/*=blocks/*'."
-        )
-    if new.count(_AT) not in (0, old.count(_AT)):
-        raise SummaryStoreError(
-            f"Cannot rename {old!r} to {new!r}: each {{at}} on the right needs one on the left. "
-            "If only B has the layers' numbers in its tags, swap the two logs."
-        )
-    pattern, found = _pattern(old), {}
-    for match in filter(None, map(pattern.fullmatch, tags)):
-        numbers = list(match.groups())
-        star = numbers.pop(pattern.groupindex["star"] - 1) if "*" in old else ""
-        tag = new
-        while _AT in tag:  # A number that the new tag spells is not a layer as well.
-            tag = tag.replace(_AT, numbers.pop(0), 1)
-        found[match[0]] = NewName(tag=tag.replace("*", star), layers=tuple(map(int, numbers)))
-    return found
-
-
-def _pattern(old: str) -> re.Pattern[str]:
-    parts = re.split(r"(\*|\{at\})", old)
-    return re.compile("".join(_WILDCARDS.get(part) or re.escape(part) for part in parts), re.DOTALL)
-
-
-def split_rule(rule: str, tags: Collection[str]) -> tuple[str, str]:
-    """Split `OLD=NEW`. A tag may hold an equals sign itself, so A's tags say where it splits."""
-    splits = [(rule[:at], rule[at + 1 :]) for at, sign in enumerate(rule) if sign == "="]
-    for old, new in reversed(splits):
-        if old in tags or (old.count("*") < 2 and any(map(_pattern(old).fullmatch, tags))):
-            return old, new
-    return splits[0]
-
-
-def some_of(names: Collection[str]) -> str:
-    """List the first few names, for an error."""
-    shown = ", ".join(map(repr, itertools.islice(names, _MAX_TAGS_SHOWN))) or "none"
-    rest = len(names) - _MAX_TAGS_SHOWN
-    return f"{shown} and {rest:,} more" if rest > 0 else shown
 
 
 def prepared(blocks: Iterator[Columns], names: Mapping[str, NewName]) -> Iterator[Columns]:
@@ -116,7 +59,7 @@ def prepared(blocks: Iterator[Columns], names: Mapping[str, NewName]) -> Iterato
             new = [names.get(tag) or NewName(tag=tag) for tag in block["tag"].tolist()]
             ats = [at + name.layers for at, name in zip(positions(block["at"]), new, strict=True)]
             block["tag"] = np.array([name.tag for name in new], object)
-            block["at"] = grouping.padded(ats, _NO_POSITION)
+            block["at"] = grouping.padded(ats, grouping.NO_POSITION)
         yield block
 
 
@@ -186,6 +129,7 @@ def positions(column: np.ndarray) -> list[tuple[int, ...]]:
     """Return each row of a column such as "at" as a tuple, without its padding."""
     padded = list(map(tuple, column.tolist()))
     plain = {
-        at: tuple(itertools.dropwhile(_NO_POSITION.__eq__, at[::-1]))[::-1] for at in set(padded)
+        at: tuple(itertools.dropwhile(grouping.NO_POSITION.__eq__, at[::-1]))[::-1]
+        for at in set(padded)
     }
     return list(map(plain.__getitem__, padded))

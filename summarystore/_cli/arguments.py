@@ -130,6 +130,13 @@ def _add_filters(parser: argparse.ArgumentParser, wanted: Sequence[str]) -> None
         )
 
 
+def rule(text: str) -> str:
+    """Check the form of a --rename. Only the log's tags can say at which `=` it splits."""
+    if "=" not in text[1:-1]:
+        raise argparse.ArgumentTypeError(f"cannot read {text!r}; expected OLD=NEW")
+    return text
+
+
 def add_copy_beside(group: argparse._ArgumentGroup) -> None:
     group.add_argument(
         "--copy-beside",

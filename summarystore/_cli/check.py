@@ -38,5 +38,5 @@ def _check(options: Namespace) -> Exit:
         found = findings.check(reader.log.select(selection).values())
     lines = [*findings.report(found), *arguments.abandoned_lines(reader, selection)]
     result = {"findings": found, "too_short": found.too_short, "abandoned": found.abandoned}
-    status = terminal.show(options, result, lines, selection.relevant(reader.losses))
+    status = terminal.show(options, result, lines, reader.log.losses(selection))
     return Exit.FOUND if found else status

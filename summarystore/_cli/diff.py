@@ -6,7 +6,6 @@ settings, what only one log has, and a count.
 
 from __future__ import annotations
 
-import argparse
 import dataclasses
 import itertools
 import json
@@ -56,7 +55,7 @@ def add_diff(commands: arguments.Commands) -> None:
         "--rename",
         action="append",
         default=[],
-        type=_rule,
+        type=arguments.rule,
         metavar="OLD=NEW",
         help="compare A's tag OLD with B's tag NEW; a * on each side stands for the same text, and "
         "{at} in OLD makes a number the layer; if repeated, the first that matches a tag counts",
@@ -67,14 +66,9 @@ def add_diff(commands: arguments.Commands) -> None:
     add("--limit", type=arguments.positive, metavar="N", help="stop after N differences")
 
 
-def _rule(text: str) -> str:
-    if "=" not in text[1:-1]:
-        raise argparse.ArgumentTypeError(f"cannot read {text!r}; expected OLD=NEW")
-    return text
-
-
 def _diff(options: Namespace) -> Exit:
-    from summarystore._analysis import Comparison, Tolerance, split_rule
+    from summarystore._analysis import Comparison, Tolerance
+    from summarystore._read.renames import split_rule
 
     try:
         tolerance = Tolerance(rtol=options.rtol, atol=options.atol)

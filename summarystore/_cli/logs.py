@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-from argparse import BooleanOptionalAction, Namespace
+import re
+from argparse import ArgumentTypeError, BooleanOptionalAction, Namespace
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -41,13 +42,15 @@ def add_ls(commands: arguments.Commands) -> None:
 
 
 def _ls(options: Namespace) -> Exit:
+    from summarystore._read import takes_whole_runs
+
     reader, selection = arguments.open_log(options.source, options), arguments.selection(options)
     selected = reader.log.select(selection)
     tags = [tag for rows in selected.values() for tag in _listed_tags(rows)]
     abandoned = {run: writes for run in selected if (writes := reader.status(run).abandoned)}
     beside = [str(sidecar) for sidecar in reader.log.sidecars if selection.has_run(sidecar.run)]
     other_bytes = None
-    if selection.takes_whole_runs:
+    if takes_whole_runs(selection):
         files = (index.file for rows in selected.values() for index in rows.index.files)
         other_bytes = max(0, sum(f.size_bytes for f in files) - sum(t["size_bytes"] for t in tags))
 
@@ -68,7 +71,7 @@ def _ls(options: Namespace) -> Exit:
         "abandoned": abandoned,
         "beside": beside,
     }
-    return terminal.show(options, result, lines, selection.relevant(reader.losses))
+    return terminal.show(options, result, lines, reader.log.losses(selection))
 
 
 def _listed_tags(rows: SelectedRows) -> Iterator[_ListedTag]:
@@ -179,10 +182,13 @@ def add_repair(commands: arguments.Commands) -> None:
         "--rename",
         action="append",
         default=[],
+        type=arguments.rule,
         metavar="OLD=NEW",
         help="give a tag a new name, or many with 'old/*=new/*'; may be repeated",
     )
-    edits.add_argument("--into", metavar="RUN", help="merge the selected runs into this one")
+    edits.add_argument(
+        "--into", type=_run_below_dest, metavar="RUN", help="merge the selected runs into this one"
+    )
     edits.add_argument(
         "--compress",
         action=BooleanOptionalAction,
@@ -191,19 +197,24 @@ def add_repair(commands: arguments.Commands) -> None:
     arguments.add_copy_beside(edits)
 
 
-def _repair(options: Namespace) -> Exit:
-    from summarystore._repair import Edits, repair
+def _run_below_dest(name: str) -> str:
+    if not name or name[0] == "/" or ".." in re.split(r"[/\\]", name):
+        raise ArgumentTypeError(
+            f"{name!r} is not a folder below DEST; name a run, or . for DEST itself"
+        )
+    return name
 
-    try:
-        edits = Edits(rename=tuple(options.rename), into=options.into)
-    except ValueError as error:
-        options.usage_error(str(error))
+
+def _repair(options: Namespace) -> Exit:
+    from summarystore._repair import repair
+
     with terminal.progress("Repairing") as progress:
         report = repair(
             options.source,
             options.dest,
             arguments.selection(options),
-            edits,
+            rename=options.rename,
+            into=options.into,
             storage_options=dict(options.storage_option),
             live=options.live,
             copy_beside=options.copy_beside,

@@ -46,7 +46,7 @@ def _nans(options: Namespace) -> Exit:
     elif len(affected) < len(diagnoses):
         lines.append(f"None in {count(len(diagnoses) - len(affected), 'other run')}.")
     lines += arguments.abandoned_lines(reader, selection)
-    return terminal.show(options, {"runs": diagnoses}, lines, selection.relevant(reader.losses))
+    return terminal.show(options, {"runs": diagnoses}, lines, reader.log.losses(selection))
 
 
 def _diagnosis_lines(diagnosis: Diagnosis) -> Iterator[str]:

@@ -54,7 +54,7 @@ def _runs(options: Namespace) -> Exit:
     sweep = tabulate_sweep(reader, selection, options.metric)
     if options.sort is not None:
         sweep = sweep.sorted_by(options.sort, descending=options.descending)
-    losses = selection.relevant(reader.losses)
+    losses = reader.log.losses(selection)
     left_out = arguments.abandoned_lines(reader, selection) if options.metric else []
     if options.csv:
         terminal.remark(left_out)

@@ -25,9 +25,10 @@ from summarystore._read import (
     composed,
     describe,
     incomplete_summaries,
-    list_items,
     list_summaries,
+    named,
     require_matches,
+    select,
 )
 
 _INTACT, _LACKS_A_PART, _LOST = range(3)
@@ -57,31 +58,46 @@ class ItemChoice:
     passed_over: set[int]
 
 
+def chooses_items(selection: Selection) -> bool:
+    """Tell whether any of `names`, `search`, `where`, `sort` and `top` is set."""
+    given = selection.names, selection.search, selection.sort, selection.top
+    return bool(selection.where) or any(each is not None for each in given)
+
+
 def check_names_and_fields(selection: Selection, tags: Collection[Items]) -> None:
     """Raise SummaryStoreError, saying what exists, for a name or a field that no tag has."""
     for pattern in selection.names or ():
-        if not any(Selection(names=pattern).has_names(items.names).any() for items in tags):
+        if not any(named([pattern], items.names).any() for items in tags):
             examples = {name for items in tags for name in items.names[:10_000] if name}
             require_matches("name", [pattern], examples)
-    if not selection.fields or any(selection.has_fields(items.table()) for items in tags):
+    if not (needed := _needed_fields(selection)) or any(needed <= _fields(items) for items in tags):
         return
-    existing = sorted({field for items in tags for field in items.table()} - set(_OWN_COLUMNS))
-    if unknown := [field for field in selection.fields if field not in map(composed, existing)]:
-        listed = ", ".join(map(repr, [*existing, *_OWN_COLUMNS]))
-        raise SummaryStoreError(f"There is no field {unknown[0]!r}. The fields are {listed}.")
+    existing = set[str]().union(*map(_fields, tags))
+    if unknown := needed - existing:
+        fields = ", ".join(map(repr, [*sorted(existing), *_OWN_COLUMNS]))
+        raise SummaryStoreError(f"There is no field {min(unknown)!r}. The fields are {fields}.")
     raise SummaryStoreError(
-        f"No one tag has all of the fields {', '.join(map(repr, selection.fields))}. "
+        f"No one tag has all of the fields {', '.join(map(repr, sorted(needed)))}. "
         "Extract their tags one at a time."
     )
 
 
 def applies_to(selection: Selection, items: Items) -> bool:
     """Tell whether a tag has what the selection, or else `one_per_name`, judges items by."""
-    if selection.fields and not selection.has_fields(items.table()):
+    if (needed := _needed_fields(selection)) and not needed <= _fields(items):
         return False
     if selection.names is not None:
-        return bool(selection.has_names(items.names).any())
-    return selection.chooses_items or any(name is not None for name in items.names)
+        return bool(named(selection.names, items.names).any())
+    return chooses_items(selection) or any(name is not None for name in items.names)
+
+
+def _needed_fields(selection: Selection) -> set[str]:
+    used = [*(condition.field for condition in selection.where), *filter(None, [selection.sort])]
+    return set(map(composed, used)).difference(_OWN_COLUMNS)
+
+
+def _fields(items: Items) -> set[str]:
+    return set(map(composed, items.table())).difference(_OWN_COLUMNS)
 
 
 def choose(
@@ -216,7 +232,7 @@ class _JobHistory:
     """Knows which job of a run wrote which names. A job's rank is its place in order of time."""
 
     def __init__(self, reader: Reader, run: str) -> None:
-        self._rows = Selection().rows(reader.log.runs[run])
+        self._rows = select(reader.log.runs[run])
         self._ranks = {job: rank for rank, job in enumerate(reader.status(run).jobs)}
         self._incomplete = {(each.tag, each.step) for each in incomplete_summaries(self._rows)}
 
@@ -239,7 +255,7 @@ class _JobHistory:
         self._names_after = functools.cache(self._count_names_after)
 
     def _learn_names(self, tag: str) -> None:
-        items = list_items(self._rows.narrow([tag]).arrays())
+        items = Items(self._rows.narrow([tag]).arrays())
         if all(name is None for name in items.names):
             return
         last = self._last_ranks[tag] = {}

@@ -17,7 +17,7 @@ from collections.abc import Callable, Iterable, Iterator
 from summarystore._extract import csv_text
 from summarystore._extract.destination import Content
 from summarystore._extract.earlier import csv_rows
-from summarystore._read import SelectedRows, Selection
+from summarystore._read import SelectedRows, select
 
 _TAG_AND_STEP = re.compile(rb'(?:(?:"[^"]*")+|[^,]*),(-?\d+),')
 
@@ -57,13 +57,13 @@ class CurveFormat:
 
         An earlier row goes only if the filters select it and `latest` or `current` leaves it out.
         """
-        scope = dataclasses.replace(rows.selection, latest=False, current=False).rows(rows.index)
+        scope = select(rows.index, dataclasses.replace(rows.selection, latest=False, current=False))
         steps = _by_step(earlier(), self.write(scope))
         if all(old == new or Counter(old) <= Counter(new) for old, new in steps):
             return None
 
         # The content is kept in memory, as the earlier file cannot be read while it is replaced.
-        whole = Selection().rows(rows.index)
+        whole = select(rows.index)
         content, count, is_whole = bytearray(next(iter(self.write(rows)))), 0, True
         files = earlier(), *map(self.write, (scope, rows, whole))
         for old, in_scope, selected, everything in _by_step(*files):

@@ -11,7 +11,7 @@ from collections.abc import Container, Iterable, Iterator
 
 from summarystore._cached import cached_property
 from summarystore._extract.destination import Destination
-from summarystore._extract.manifest import Line, Manifest, split_lines
+from summarystore._extract.manifest import Manifest, ManifestLine, split_lines
 from summarystore._read import Summary
 
 _ItemKey = tuple[str, str | None, int | None]  # An item's source, call and place in its batch.
@@ -35,7 +35,7 @@ class EarlierFiles:
         self._destination, self._manifest = destination, manifest
         self._sources, self._planned = sources, planned
 
-    def table(self, path: str, unless_id: str = "") -> Line | None:
+    def table(self, path: str, unless_id: str = "") -> ManifestLine | None:
         """Return the line of the table at `path`, if it is ours, unchanged and not `unless_id`."""
         line = self._manifest.get(path)
         if line is None or line["id"] == unless_id or line["source"] not in self._sources:

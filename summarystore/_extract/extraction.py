@@ -23,7 +23,7 @@ from summarystore._errors import SummaryStoreError
 from summarystore._extract import choice, formats
 from summarystore._extract.destination import Destination
 from summarystore._extract.earlier import EarlierFiles
-from summarystore._extract.manifest import Line, Manifest
+from summarystore._extract.manifest import Manifest, ManifestLine
 from summarystore._extract.plan import ExtractionPlan, PlannedFile, PlanOptions
 from summarystore._extract.worker import TaskResult, Workers
 from summarystore._read import At, Loss, Patterns, Reader, Selection, Steps, open_log
@@ -242,7 +242,7 @@ def extract(
             max_tasks=2 * (jobs or _EXECUTOR_JOBS),
             uploads_from_here=uploads_from_here,
             by_segment=downloads and not uploads,
-            reads_gaps=not selection.chooses_items,
+            reads_gaps=not choice.chooses_items(selection),
         )
         extraction = _Extraction(reader, options, workers, progress)
         report = extraction.run()
@@ -375,7 +375,7 @@ class _Extraction:
             else:
                 yield file
 
-    def _require_same_filters(self, shard: Line) -> None:
+    def _require_same_filters(self, shard: ManifestLine) -> None:
         """Refuse to replace a tag's shards with a series that may lack some of their items."""
         listed = self._manifest.get(shard["path"])
         differs = listed and "filters" in shard and listed.get("filters") != shard["filters"]
@@ -453,7 +453,7 @@ class _Extraction:
         self._blocked[path] = reason
         self._unwritten.add(path)
 
-    def _count(self, line: Line, outcome: Literal["written", "unchanged"]) -> None:
+    def _count(self, line: ManifestLine, outcome: Literal["written", "unchanged"]) -> None:
         self._counts[outcome] += 1
         self._counts["partial"] += "partial" in line
         self._kinds[line["kind"]] += 1
@@ -478,8 +478,8 @@ class _Extraction:
         for folder in {posixpath.dirname(line["path"]) for line in superseded}:
             self._destination.prune(folder)
 
-    def _remove(self, lines: list[Line]) -> None:
-        def remove(line: Line) -> bool:
+    def _remove(self, lines: list[ManifestLine]) -> None:
+        def remove(line: ManifestLine) -> bool:
             return self._destination.remove(line["path"], line["sha256"])
 
         ours = [line for line in lines if line["source"] in self._sources]
@@ -510,7 +510,7 @@ class _Extraction:
         raise BlockedError("\n".join(message), report, paths)
 
 
-def _is_shard(line: Line) -> bool:
+def _is_shard(line: ManifestLine) -> bool:
     return "count" in line and line["path"].endswith(formats.TFRECORD)
 
 

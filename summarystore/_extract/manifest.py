@@ -39,7 +39,7 @@ class PieceOf(TypedDict):
     shape: Sequence[int] | None
 
 
-class Line(TypedDict):
+class ManifestLine(TypedDict):
     """One line of the manifest, as docs/extract.md describes it. Keys are written as they came."""
 
     path: str
@@ -104,11 +104,11 @@ class Manifest:
                 if not self._was_saved_since():
                     break
 
-    def get(self, path: str) -> Line | None:
+    def get(self, path: str) -> ManifestLine | None:
         text = self.texts.get(path)
         return None if text is None else json.loads(text)
 
-    def add(self, line: Line) -> None:
+    def add(self, line: ManifestLine) -> None:
         text = _to_json(line)
         if not text.isprintable():  # Lone surrogates, and what some readers take for line ends.
             text = json.dumps(line)

@@ -20,7 +20,7 @@ from summarystore._errors import CorruptDataError
 from summarystore._extract import choice, csv_text, curves, formats, names
 from summarystore._extract.destination import Content
 from summarystore._extract.earlier import EarlierFiles
-from summarystore._extract.manifest import Line
+from summarystore._extract.manifest import ManifestLine
 from summarystore._kinds import registry
 from summarystore._read import (
     Items,
@@ -35,9 +35,10 @@ from summarystore._read import (
     expecting,
     first_scalar,
     last_summaries,
-    list_items,
     list_summaries,
     place_of,
+    relevant,
+    select,
 )
 from summarystore._read.files import EventFile
 
@@ -60,7 +61,7 @@ class PlannedFile:
         occupied, replaces: What the extraction found at its path. See `Destination.put`.
     """
 
-    line: Line
+    line: ManifestLine
     log_bytes: float
     occupied: bool = False
     replaces: str | None = None
@@ -121,14 +122,14 @@ class ExtractionPlan:
         # Folders follow from the whole log, so that different filters can share one DEST.
         statistics = Selection(kinds=_kinds.STATISTICS)
         indexes = reader.log.runs
-        measured = {run for run, index in indexes.items() if describe(statistics.rows(index))}
+        measured = {run for run, index in indexes.items() if describe(select(index, statistics))}
         folders = names.run_folders(indexes, measured)
         taken = [*folders.values(), *(folders[run] + names.STATISTICS for run in measured)]
         self._runs = {
             run: _RunFiles(reader, rows, options, folders[run], taken, self.losses)
             for run, rows in selected.items()
         }
-        if options.selection.chooses_items or options.one_per_name:
+        if choice.chooses_items(options.selection) or options.one_per_name:
             items = {run: files.items_by_tag() for run, files in self._runs.items()}
             every = [of_tag for of_run in items.values() for of_tag in of_run.values()]
             choice.check_names_and_fields(options.selection, every)
@@ -149,16 +150,16 @@ class ExtractionPlan:
         """Yield the tables. `unwritten` has the paths from `item_files` that got no file."""
         for run in self._runs.values():
             yield from run.listings(unwritten, earlier)
-            if not self._selection.chooses_items:
+            if not choice.chooses_items(self._selection):
                 yield from run.curve_tables(earlier)
 
     def relevant(self, losses: Iterable[Loss]) -> list[Loss]:
         """Leave out the damage that is known to lie outside the plan."""
         return [
             loss
-            for loss in self._selection.relevant(losses)
+            for loss in relevant(self._selection, losses)
             if loss.tag is None
-            or not self._selection.chooses_items
+            or not choice.chooses_items(self._selection)
             or (loss.run in self._runs and self._runs[loss.run].has_tag(loss.tag))
         ]
 
@@ -241,14 +242,14 @@ class _RunFiles:
         wider = dataclasses.replace(
             options.selection, steps=None, at=None, job=None, kinds=None, at_most=None
         )
-        self._competing = wider.rows(selected.index).arrays()
+        self._competing = select(selected.index, wider).arrays()
         self._sizes = {(i.tag, i.kind): i.size_bytes for i in describe(self._competing)}
         self._paths = names.RunPaths(folder, taken)
         self._choices: dict[str, choice.ItemChoice] = {}
         self._listed: dict[str, _ListedItems] = {}
 
     def items_by_tag(self) -> dict[str, Items]:
-        return {tag: list_items(self._selected.narrow([tag]).arrays()) for tag in self._tags}
+        return {tag: Items(self._selected.narrow([tag]).arrays()) for tag in self._tags}
 
     def choose(self, items_by_tag: Mapping[str, Items]) -> None:
         """Narrow the plan down to the items that the options choose."""
@@ -257,12 +258,12 @@ class _RunFiles:
         for tag, items in items_by_tag.items():
             if choice.applies_to(selection, items):
                 wider = self._competing.narrow([tag])
-                every = items if len(wider.entries) == len(items.entries) else list_items(wider)
+                every = items if len(wider.entries) == len(items.entries) else Items(wider)
                 self._choices[tag] = choice.choose(selection, items, every, jobs)
 
     def has_tag(self, tag: str) -> bool:
         """Tell whether choosing items leaves a selected tag in the plan."""
-        return tag in self._choices or not self._options.selection.chooses_items
+        return tag in self._choices or not choice.chooses_items(self._options.selection)
 
     # The files of items.
 
@@ -282,7 +283,7 @@ class _RunFiles:
 
     def _place_tags(self) -> None:
         """Give every tag of the run its folder, and reserve what its last summary needs there."""
-        arrays, contents = Selection().rows(self._selected.index).arrays(), {}
+        arrays, contents = select(self._selected.index).arrays(), {}
         for summary in filter(None, last_summaries(arrays)):
             with contextlib.suppress(CorruptDataError):  # Planning its files reports it.
                 if summary.arrays:
@@ -462,14 +463,14 @@ class _RunFiles:
     ) -> Iterator[TableFile]:
         """List the chosen items in their order, and then those of earlier extractions."""
         folder, chosen = self._paths.tag_folders[tag], self._choices.get(tag)
-        items = chosen.items if chosen else list_items(self._selected.narrow([tag]).arrays())
+        items = chosen.items if chosen else Items(self._selected.narrow([tag]).arrays())
         planned = _item_keys(items, chosen.rows if chosen else np.arange(len(items)))
         old_rows = set()
         if _TABLE in listed.first:
             old_rows = set(earlier.columns(self._paths.tag_file(tag, _TABLE), _ROW_KEY))
         has_earlier_files = earlier.has_items(self._selected.run, tag)
         if old_rows or has_earlier_files:
-            items = list_items(Selection().rows(self._selected.index, [tag]).arrays())
+            items = Items(select(self._selected.index, tags=[tag]).arrays())
         rows = {key: row for row, key in enumerate(_item_keys(items, np.arange(len(items))))}
 
         file_names: dict[int, str] = {}
@@ -535,7 +536,7 @@ class _RunFiles:
         cells = [list(map(str, columns.get(name, [""] * len(rows)))) for name in _ROW_KEY]
         keys = list(zip(*cells, strict=True))
         missing = old_rows - {keys[row] for row in chosen}
-        allowed = list_items(self._competing.narrow([tag]))
+        allowed = Items(self._competing.narrow([tag]))
         candidates = map(rows.__getitem__, _item_keys(allowed, np.arange(len(allowed))))
         return [row for row in candidates if keys[row] in missing]
 
@@ -548,7 +549,7 @@ class _RunFiles:
             self._losses.update(filter(None, [error.loss]))
             self._reader.log.check(payloads=True)
             index = self._reader.log.runs[self._selected.run]
-            yield from self._scalars(self._options.selection.rows(index), earlier)
+            yield from self._scalars(select(index, self._options.selection), earlier)
 
         if any(info.kind == _kinds.STATISTICS for info in self.infos):
             rows, source = self._selected, self._selected.index.files[0].file.name
@@ -561,7 +562,11 @@ class _RunFiles:
             yield from self._curves_file(curves.SCALARS, rows, line, earlier)
 
     def _curves_file(
-        self, format: curves.CurveFormat, rows: SelectedRows, line: Line, earlier: EarlierFiles
+        self,
+        format: curves.CurveFormat,
+        rows: SelectedRows,
+        line: ManifestLine,
+        earlier: EarlierFiles,
     ) -> Iterator[TableFile]:
         table = format.table(rows)
         if not table.count:
@@ -636,7 +641,7 @@ class _ExportedItems(Iterable[_kinds.ExportedItem]):
         )
 
 
-def _line(path: str, run: str, kind: str, source: str, identity: str) -> Line:
+def _line(path: str, run: str, kind: str, source: str, identity: str) -> ManifestLine:
     """Return what every line has. A file of many summaries gives the source of the first."""
     return {
         "path": path,
@@ -655,7 +660,7 @@ def _line(path: str, run: str, kind: str, source: str, identity: str) -> Line:
     }
 
 
-def _item_line(summary: Summary) -> Line:
+def _item_line(summary: Summary) -> ManifestLine:
     """Return what the lines of all of a summary's files have in common."""
     return {
         **_line("", summary.run, summary.kind, summary.source, ""),

@@ -18,7 +18,7 @@ from summarystore import _kinds
 from summarystore._errors import CorruptDataError, SummaryStoreError, warn
 from summarystore._extract import formats, names
 from summarystore._extract.destination import Content, Destination, StoredFile
-from summarystore._extract.manifest import Line
+from summarystore._extract.manifest import ManifestLine
 from summarystore._extract.plan import ItemFile, ShardFile, loss_of, spans_of
 from summarystore._format import codecs
 from summarystore._kinds import ExportError, registry
@@ -44,7 +44,7 @@ class TaskResult:
         log_bytes: About how much of the log all this stands for.
     """
 
-    files: list[tuple[Line, StoredFile | None]] = dataclasses.field(default_factory=list)
+    files: list[tuple[ManifestLine, StoredFile | None]] = dataclasses.field(default_factory=list)
     failed: list[str] = dataclasses.field(default_factory=list)
     losses: set[Loss] = dataclasses.field(default_factory=set)
     log_bytes: float = 0
@@ -224,7 +224,7 @@ class _TaskWriter:
 
         self._put(file, line, examples)
 
-    def _put(self, file: ItemFile | ShardFile, line: Line, content: Content) -> None:
+    def _put(self, file: ItemFile | ShardFile, line: ManifestLine, content: Content) -> None:
         stored = self._destination.put(
             line["path"], content, occupied=file.occupied, replaces=file.replaces
         )
@@ -237,7 +237,7 @@ class _TaskWriter:
             self._note_damage(error, summary, 0)
             return []
 
-    def _write_pieces(self, summary: Summary, whole: Line) -> None:
+    def _write_pieces(self, summary: Summary, whole: ManifestLine) -> None:
         """Save what is left of a damaged array, as files that cannot be taken for all of it."""
         for start, piece in body_of(summary).intact_pieces():
             line = whole.copy()

@@ -71,7 +71,7 @@ class _State(NamedTuple):
     decoder: Any
 
 
-class _Block(NamedTuple):
+class _InflatedBlock(NamedTuple):
     data: bytes
     following: _State | None = None
 
@@ -84,16 +84,16 @@ class _Cache:
 
     def clear(self) -> None:
         self._lock = threading.Lock()
-        self._blocks: collections.OrderedDict[object, _Block] = collections.OrderedDict()
+        self._blocks: collections.OrderedDict[object, _InflatedBlock] = collections.OrderedDict()
         self._size_bytes = 0
 
-    def get(self, key: object) -> _Block | None:
+    def get(self, key: object) -> _InflatedBlock | None:
         with self._lock:
             if key in self._blocks:
                 self._blocks.move_to_end(key)
             return self._blocks.get(key)
 
-    def put(self, key: object, block: _Block) -> _Block:
+    def put(self, key: object, block: _InflatedBlock) -> _InflatedBlock:
         with self._lock:
             self._blocks[key] = block
             self._size_bytes += self._cost(block)
@@ -102,7 +102,7 @@ class _Cache:
         return block
 
     @staticmethod
-    def _cost(block: _Block) -> int:
+    def _cost(block: _InflatedBlock) -> int:
         return len(block.data) + (_STATE_BYTES if block.following else 256)
 
 
@@ -153,7 +153,7 @@ class Gzipped:
                 self._length = self._reached * _BLOCK_BYTES + len(block.data)
             self._reached += 1
 
-    def _block(self, number: int) -> _Block:
+    def _block(self, number: int) -> _InflatedBlock:
         first, block = number, _cache.get((self, number))
         while block is None and first and first not in self._saved:
             first -= 1
@@ -164,7 +164,7 @@ class Gzipped:
         while first < number and block.following:
             first += 1
             block = self._inflate(first, block.following)
-        return block if first == number else _Block(b"")  # The file has been changed.
+        return block if first == number else _InflatedBlock(b"")  # The file has been changed.
 
     def _feed(self, position: int) -> bytes:
         if position >= self._size:
@@ -173,16 +173,16 @@ class Gzipped:
         start = position - within
         fetched = _cache.get((self, "input", start)) or _cache.put(
             (self, "input", start),
-            _Block(self._read(start, min(self._fetch_bytes, self._size - start))),
+            _InflatedBlock(self._read(start, min(self._fetch_bytes, self._size - start))),
         )
         return fetched.data[within : within + _FEED_BYTES]
 
-    def _inflate(self, number: int, state: _State) -> _Block:
+    def _inflate(self, number: int, state: _State) -> _InflatedBlock:
         if number and not number % (_NEAR_STRIDE if number < _NEAR_BLOCKS else _FAR_STRIDE):
             self._saved[number] = state
         if flaw := Flaw.of_bomb(number * _BLOCK_BYTES, state.position, "the gzip stream"):
             self.flaw = flaw
-            return _Block(b"")
+            return _InflatedBlock(b"")
         position, decoder, out = state.position, state.decoder.copy(), bytearray()
         while len(out) < _BLOCK_BYTES:
             data = self._feed(position)
@@ -207,7 +207,7 @@ class Gzipped:
             out += piece
             position += len(data) - len(decoder.unused_data or decoder.unconsumed_tail)
         following = _State(position, decoder) if len(out) == _BLOCK_BYTES else None
-        return _cache.put((self, number), _Block(bytes(out), following))
+        return _cache.put((self, number), _InflatedBlock(bytes(out), following))
 
 
 @functools.lru_cache(_OPEN_STREAMS)

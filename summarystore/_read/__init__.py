@@ -6,6 +6,7 @@ the resulting `SelectedRows` to the functions that are exported here.
 """
 
 from summarystore._read import grouping
+from summarystore._read.blocks import statistics_positions
 from summarystore._read.body import Body
 from summarystore._read.contents import (
     TagInfo,
@@ -21,26 +22,19 @@ from summarystore._read.contents import (
 from summarystore._read.files import expecting
 from summarystore._read.findings import Finding, Findings, Growth, find_growth
 from summarystore._read.grouping import Columns
-from summarystore._read.items import Items, list_items
+from summarystore._read.items import Items
+from summarystore._read.lookup import check_selection
 from summarystore._read.losses import TORN, Loss
-from summarystore._read.measures import list_summaries, statistics_blocks
+from summarystore._read.patterns import Patterns, listed, matches, require_matches
 from summarystore._read.reader import Reader, open_log
+from summarystore._read.rows import SelectedRows, select, spread
 from summarystore._read.run_index import RunIndex
-from summarystore._read.runs import OpenLog, RunStatus, check_selection
-from summarystore._read.scalars import ScalarBlock, first_scalar, scalar_blocks, scalar_count
-from summarystore._read.selection import (
-    At,
-    Patterns,
-    SelectedRows,
-    Selection,
-    Steps,
-    matches,
-    require_matches,
-    spread,
-)
-from summarystore._read.statistics import statistics_positions
-from summarystore._read.summary import Summaries, Summary, body_of, place_of
-from summarystore._read.where import composed
+from summarystore._read.scalars import first_scalar, scalar_blocks
+from summarystore._read.selection import At, Selection, Steps, relevant, takes_whole_runs
+from summarystore._read.statistics import list_summaries, statistics_blocks
+from summarystore._read.status import RunStatus
+from summarystore._read.summary import Summary, body_of, place_of
+from summarystore._read.where import composed, named
 
 __all__ = [
     "TORN",
@@ -52,16 +46,13 @@ __all__ = [
     "Growth",
     "Items",
     "Loss",
-    "OpenLog",
     "Patterns",
     "Reader",
     "RunIndex",
     "RunStatus",
-    "ScalarBlock",
     "SelectedRows",
     "Selection",
     "Steps",
-    "Summaries",
     "Summary",
     "TagInfo",
     "body_of",
@@ -77,17 +68,20 @@ __all__ = [
     "incomplete_summaries",
     "is_abandoned",
     "last_summaries",
-    "list_items",
     "list_summaries",
+    "listed",
     "matches",
+    "named",
     "open_log",
     "place_of",
+    "relevant",
     "require_matches",
     "saved_bytes",
     "scalar_blocks",
-    "scalar_count",
+    "select",
     "spread",
     "statistics_blocks",
     "statistics_positions",
+    "takes_whole_runs",
     "torn_calls",
 ]

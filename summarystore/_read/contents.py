@@ -14,11 +14,12 @@ from summarystore import _kinds
 from summarystore._errors import SummaryStoreError
 from summarystore._format import codecs, dtypes
 from summarystore._format.tables import FOREIGN, Tables
-from summarystore._read import grouping, statistics
+from summarystore._read import blocks, grouping
 from summarystore._read.grouping import LAST_STEP, Columns
-from summarystore._read.measures import list_summaries
+from summarystore._read.rows import SelectedRows, select
 from summarystore._read.run_index import RunIndex
-from summarystore._read.selection import SelectedRows, Selection
+from summarystore._read.selection import Selection
+from summarystore._read.statistics import list_summaries
 from summarystore._read.summary import Summaries, Summary, summary_at
 
 # How each column of tallies adds up, and what it starts from.
@@ -83,18 +84,18 @@ def describe(rows: SelectedRows) -> list[TagInfo]:
 
 def describe_run(index: RunIndex) -> list[TagInfo]:
     """Return `describe` of a whole run. Call it through `index.cached`."""
-    return describe(Selection().rows(index))
+    return describe(select(index))
 
 
 def describe_current(index: RunIndex) -> list[TagInfo]:
     """Return `describe_run`, without what a restart abandoned."""
-    return describe(Selection(current=True).rows(index))
+    return describe(select(index, Selection(current=True)))
 
 
 def describe_statistics(rows: SelectedRows) -> list[TagInfo]:
     """Return a `TagInfo` for each tag that has selected rows of statistics."""
     tags, totals = rows.statistics_tags, _no_totals(len(rows.statistics_tags))
-    for tallies in statistics.exact_tallies(rows):
+    for tallies in blocks.exact_tallies(rows):
         _add(totals, tags.searchsorted(tallies["tag"]), tallies)
     names = rows.index.tag_names.values
     return _infos(rows.run, [(names[tag], _kinds.STATISTICS) for tag in tags.tolist()], totals)
@@ -160,7 +161,7 @@ def saved_bytes(rows: SelectedRows) -> dict[tuple[str, str], int]:
 def distinct_steps(rows: SelectedRows) -> np.ndarray:
     """Return the selected steps that have anything, sorted."""
     steps = rows.column("step")
-    of_rows = map(statistics.steps_of, statistics.exact_tallies(rows, of_steps=True))
+    of_rows = map(blocks.steps_of, blocks.exact_tallies(rows, of_steps=True))
     return grouping.union([steps[grouping.starts([steps])], *of_rows])
 
 
@@ -174,7 +175,7 @@ def last_summaries(rows: SelectedRows) -> list[Summary | None]:
 
     infos = describe_statistics(rows)
     found |= {(info.tag, info.kind): None for info in infos}
-    reader = statistics.StatisticsReader(rows.narrow(steps={info.last_step for info in infos}))
+    reader = blocks.StatisticsReader(rows.narrow(steps={info.last_step for info in infos}))
     for window, _ in reader.windows():
         for number in np.flatnonzero(grouping.lasts(window["tag"])).tolist():
             summary = reader.summary(window, number)
@@ -189,7 +190,7 @@ def first_nonfinite(rows: SelectedRows) -> list[Summary]:
     step = steps.min(initial=LAST_STEP)
     found = [summary_at(rows.index, entry) for entry in entries[steps == step].tolist()]
     stored = {(summary.call, summary.tag) for summary in found}
-    of_rows = statistics.first_nonfinite_rows(rows, up_to=step)
+    of_rows = blocks.first_nonfinite_rows(rows, up_to=step)
     found += [row for row in of_rows if (row.call, row.tag) not in stored]
     first = min(((summary.step, summary.order) for summary in found), default=None)
     return [summary for summary in found if (summary.step, summary.order) == first]

@@ -24,10 +24,8 @@ from summarystore._format import gzipped, index
 from summarystore._format.index import Index, Indexed
 from summarystore._format.tables import TableBuilder, Tables
 from summarystore._read import embeddings
-from summarystore._read.body import Body
-from summarystore._read.embeddings import EmbeddingBody, ProjectorFile
+from summarystore._read.embeddings import ProjectorFile
 from summarystore._read.files import EventFile, map_files
-from summarystore._read.foreign import ForeignBody, ValueRef
 from summarystore._read.losses import Loss
 from summarystore._read.scanner import Scanner, Stretch
 from summarystore._salvage.scan import Damage, scan_batches
@@ -126,14 +124,6 @@ def index_file(listed: EventFile, previous: FileIndex | None, *, check: bool) ->
         loss = listed.loss(str(error).rstrip("."), start=0, end=listed.size_bytes)
         empty = TableBuilder().build()
         return FileIndex(listed=listed, file=listed, tables=empty, losses=(loss,), error=error)
-
-
-def foreign_body(rows: Sequence[tuple[FileIndex, int]], *, complete: bool) -> Body:
-    """Return what reads another writer's summary, given its rows of `tables.chunks`."""
-    refs = [ValueRef.of(indexed.file, indexed.tables, row) for indexed, row in rows]
-    if isinstance(config := refs[0].file, ProjectorFile):
-        return EmbeddingBody(config, refs[0].offset)
-    return ForeignBody(refs, complete=complete)
 
 
 def _is_current(indexed: FileIndex, listed: EventFile) -> bool:

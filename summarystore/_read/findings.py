@@ -16,9 +16,10 @@ from summarystore import _kinds
 from summarystore._read import contents, nonfinite, places, rules
 from summarystore._read.nonfinite import Failure
 from summarystore._read.places import Place, Role, describe_place
+from summarystore._read.rows import SelectedRows, select
 from summarystore._read.rules import Rule, Sign
 from summarystore._read.scalars import Curves
-from summarystore._read.selection import SelectedRows, Selection
+from summarystore._read.selection import Selection
 from summarystore._read.summary import Summary
 
 # Signs belong to one event if they lie within so many steps, and two writes, of each other.
@@ -393,7 +394,7 @@ def _kept_tags(rows: SelectedRows, step: int) -> tuple[str, ...]:
     """The filters on tags do not apply, because what was kept explains the selected places too."""
     chosen = rows.selection
     wanted = Selection(steps=step, kinds=_kinds.Tensor.kind, job=chosen.job, current=chosen.current)
-    tags = (info.tag for info in contents.describe(wanted.rows(rows.index)))
+    tags = (info.tag for info in contents.describe(select(rows.index, wanted)))
     return tuple(tag for tag in tags if tag not in rows.index.cached(Curves).of_tag)
 
 

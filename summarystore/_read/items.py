@@ -25,16 +25,11 @@ from summarystore._read.run_index import RunIndex, TableRows
 from summarystore._read.summary import Summaries, Summary, body_of, checked_index, summary_at
 
 if TYPE_CHECKING:  # A selection needs `ItemColumns` to tell which items a restart replaced.
-    from summarystore._read.selection import SelectedRows
+    from summarystore._read.rows import SelectedRows
 
 _CHUNKS_AT_ONCE = 1 << 14
 # A header can claim any number of items. Beyond this, each needs a byte in the log.
 _ITEMS_ALWAYS_ALLOWED = 1 << 20
-
-
-def list_items(rows: SelectedRows) -> Items:
-    """Return the items of the selected summaries."""
-    return Items(rows)
 
 
 def intact_names(rows: SelectedRows) -> set[str]:

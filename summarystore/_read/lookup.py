@@ -1,22 +1,33 @@
-"""Finds the runs and tags that a caller of `Reader` named, and says what there is if one is absent.
+"""Finds the runs and tags that a caller named, and says what there is if one is absent.
 
 Each of the reader's methods makes a `Lookup` of its arguments, so they all select in the same way.
+It turns globs into exact names, and has `select` (rows.py) pick their rows of each run. The
+commands select with `select_runs`, for which any filter that matches nothing is an error.
 """
 
 import dataclasses
-import difflib
 import sys
 import warnings
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from summarystore import _kinds
-from summarystore._read import contents, measures
+from summarystore._errors import SummaryStoreError
+from summarystore._read import contents, statistics
+from summarystore._read.patterns import (
+    Patterns,
+    listed,
+    patterns,
+    require_matches,
+    resolve,
+    what_exists,
+)
 from summarystore._read.restarts import Restarts
+from summarystore._read.rows import SelectedRows, select
 from summarystore._read.run_index import RunIndex
 from summarystore._read.scalars import Curves
-from summarystore._read.selection import Patterns, SelectedRows, Selection, matcher, patterns
+from summarystore._read.selection import Selection
 
-_NAMES_SHOWN = 5
+_STEPS_SHOWN = 5
 
 
 class Lookup:
@@ -50,9 +61,9 @@ class Lookup:
         chosen = find_runs(runs, run)
         _check_job(chosen, selection.job)
         known = [index.cached(Curves).askable if of_curves else index.tags for index in chosen]
-        self.names, unknown = _resolve(patterns("tag", tag), known)
+        self.names, unknown = resolve(patterns("tag", tag), known)
         if unknown and (required or any(known)):
-            message = no_such("tag", unknown[0], set[str]().union(*known), len(unknown) - 1)
+            message = no_such("tag", unknown, set[str]().union(*known))
             if required:
                 raise KeyError(message)
             warn(message)
@@ -63,7 +74,7 @@ class Lookup:
             if tags and of_curves:
                 tags = index.cached(Curves).tags_behind(tags)
             if tags or not self.names:
-                self.rows.append(selection.rows(index, tags))
+                self.rows.append(select(index, selection, tags))
         is_one = {
             "run": run is None or (isinstance(run, str) and run in runs),
             "tag": isinstance(tag, str) and self.names == {tag},
@@ -74,12 +85,11 @@ class Lookup:
         """Return the rows of the one run that would do, or raise ValueError."""
         if len(self.rows) == 1:
             return self.rows[0]
-        if not (self.names and self.rows):
-            raise ValueError(f"The log has {len(self.rows)} runs. Name one of runs() with run=.")
-        raise ValueError(
-            f"{len(self.rows)} runs have the tag {listed(sorted(self.names))}: "
-            f"{listed(rows.run for rows in self.rows)}. Name one with run=."
-        )
+        if not self.rows:
+            raise ValueError("No run was found. If the log is being written, call refresh().")
+        what = f"have the tag {listed(sorted(self.names))}" if self.names else "would do"
+        runs = listed(rows.run for rows in self.rows)
+        raise ValueError(f"{len(self.rows)} runs {what}: {runs}. Name one with run=.")
 
     def labelled(self) -> list[SelectedRows]:
         """Return the rows for a result with `labels`. Several runs must have been asked for."""
@@ -107,9 +117,9 @@ class Lookup:
 
 def find_runs(runs: Mapping[str, RunIndex], run: Patterns) -> list[RunIndex]:
     """Return the runs that the caller named, sorted, or raise KeyError."""
-    names, unknown = _resolve(patterns("run", run), [runs])
+    names, unknown = resolve(patterns("run", run), [runs])
     for name in unknown:
-        message = no_such("run", name, runs)
+        message = no_such("run", [name], runs)
         if "*" not in name:
             raise KeyError(message)
         if runs:  # A glob may be waiting for the runs of a live log to appear.
@@ -122,26 +132,6 @@ def tags_of(runs: Iterable[RunIndex]) -> set[str]:
     return set().union(*(index.tags for index in runs))
 
 
-def _resolve(
-    given: Sequence[str] | None, known: Sequence[Collection[str]]
-) -> tuple[set[str] | None, list[str]]:
-    """The names that the patterns stand for, and the patterns that match nothing.
-
-    A name that exists stands only for itself, since a real one such as "x[0]" is also a glob.
-    """
-    if given is None:
-        return None, []
-    found = {name for name in given if any(name in names for names in known)}
-    unknown = []
-    if globs := sorted(set(given) - found):
-        existing = set[str]().union(*known)
-        for glob in globs:
-            found.update(matching := list(filter(matcher((glob,)), existing)))
-            if not matching:
-                unknown.append(glob)
-    return found, unknown
-
-
 def _check_job(runs: Sequence[RunIndex], job: str | None) -> None:
     if job is None or any(job in index.jobs.numbers for index in runs):
         return
@@ -150,11 +140,50 @@ def _check_job(runs: Sequence[RunIndex], job: str | None) -> None:
         raise KeyError(f"There is no job {job!r}. status(run).jobs lists them: {listed(jobs)}.")
 
 
+def select_runs(runs: Mapping[str, RunIndex], selection: Selection) -> dict[str, SelectedRows]:
+    """Return what a command's filters select of each selected run.
+
+    Raises:
+        SummaryStoreError: One of the filters matches nothing. A typo must not pass for an empty
+            result, so the error says what exists.
+    """
+    require_matches("run", selection.runs, runs)
+    chosen = [index for name, index in runs.items() if selection.has_run(name)]
+    check_selection(selection, chosen)
+    return {index.name: select(index, selection) for index in chosen}
+
+
+def check_selection(selection: Selection, indexes: Sequence[RunIndex]) -> None:
+    """Raise SummaryStoreError if a filter on tags, kinds or steps matches in none of the runs."""
+    tags = tags_of(indexes)
+    require_matches("tag", (*(selection.tags or ()), *selection.exclude), tags)
+    if selection.exclude and not any(map(selection.has_tag, tags)):
+        raise SummaryStoreError("Every selected tag is also excluded. Exclude less.")
+    if selection.kinds is None and selection.steps is None:
+        return
+    infos = [info for index in indexes for info in index.cached(contents.describe_run)]
+    infos = [info for info in infos if selection.has_tag(info.tag)]
+    curves = {each.tag for index in indexes for each in index.series.values if each.curve_count}
+    kinds = {info.kind for info in infos} | {_kinds.SCALAR for info in infos if info.tag in curves}
+    require_matches("kind", selection.kinds, kinds)
+    curves = curves if selection.has_kind(_kinds.SCALAR) else set()
+    infos = [info for info in infos if selection.has_kind(info.kind) or info.tag in curves]
+    if not infos or selection.steps is None:
+        return
+    if not any(contents.describe(select(index, selection)) for index in indexes):
+        first, last = min(info.first_step for info in infos), max(info.last_step for info in infos)
+        abandoned = ", or a restart abandoned it" if selection.current else ""
+        raise SummaryStoreError(
+            f"Nothing was written at the selected steps{abandoned}. Steps run from {first} to "
+            f"{last}, and a range leaves out its end."
+        )
+
+
 def why_absent(rows: SelectedRows, tag: str, tags: Collection[str], step: int) -> str:
     """Say what there is under `tags`, when the `rows` of one step have no array of them."""
     wanted = rows.selection
-    of_tags = dataclasses.replace(wanted, steps=None, at=None).rows(rows.index, tags)
-    there = measures.list_summaries(of_tags.narrow(steps=step), statistics=True)
+    of_tags = select(rows.index, dataclasses.replace(wanted, steps=None, at=None), tags)
+    there = statistics.list_summaries(of_tags.narrow(steps=step), statistics=True)
     ats = {summary.at for summary in there}
     if ats and wanted.at is not None:
         asked = wanted.at[0] if len(wanted.at) == 1 else wanted.at
@@ -172,7 +201,7 @@ def why_absent(rows: SelectedRows, tag: str, tags: Collection[str], step: int) -
             f"Only statistics of {tag!r} were kept at step {step}, which statistics() gives. "
             + (f"Its arrays were kept at {kept}." if kept else "Write it with every=N to keep it.")
         )
-    if len(Selection(steps=step, at=wanted.at).rows(rows.index, tags).entries):
+    if len(select(rows.index, Selection(steps=step, at=wanted.at), tags).entries):
         return f"Only another job wrote {tag!r} at step {step}. Leave out current= and job=."
     if not kept and len(contents.distinct_steps(of_tags)):
         return f"{tag!r} has nothing at step {step}, and only statistics at other steps."
@@ -180,10 +209,15 @@ def why_absent(rows: SelectedRows, tag: str, tags: Collection[str], step: int) -
 
 
 def _some_steps(steps: list[int], near: int) -> str:
-    if len(steps) <= _NAMES_SHOWN:
+    if len(steps) <= _STEPS_SHOWN:
         return f"step{'s' * (len(steps) > 1)} {listed(steps)}" if steps else ""
     closest = min(steps, key=lambda step: abs(step - near))
     return f"{len(steps):,} steps from {steps[0]} to {steps[-1]}, of which {closest} is the nearest"
+
+
+def no_such(noun: str, unknown: Sequence[str], known: Collection[str]) -> str:
+    """Say that there are no such runs or tags, and what there is."""
+    return f"There is no {noun} {listed(unknown)}. {what_exists(noun, unknown[0], known)}"
 
 
 def warn(message: str) -> None:
@@ -192,26 +226,3 @@ def warn(message: str) -> None:
     while frame.f_back and frame.f_globals.get("__package__") == __package__:
         frame, level = frame.f_back, level + 1
     warnings.warn(message, RuntimeWarning, stacklevel=level)
-
-
-def listed(names: Iterable[object], spell: Callable[[object], str] = repr) -> str:
-    """Return the first few of some names, and how many more there are."""
-    names = list(names)
-    more = f" and {len(names) - _NAMES_SHOWN:,} more" if names[_NAMES_SHOWN:] else ""
-    return ", ".join(map(spell, names[:_NAMES_SHOWN])) + more
-
-
-def nearest(name: str, known: Collection[str], cutoff: float = 0.6) -> list[str]:
-    """Return the known names that lie below `name`, or else those that resemble it."""
-    below = sorted(each for each in known if each.startswith(f"{name}/"))[:_NAMES_SHOWN]
-    return below or difflib.get_close_matches(name, known, _NAMES_SHOWN, cutoff)
-
-
-def no_such(noun: str, name: str, known: Collection[str], others: int = 0) -> str:
-    """Say that there is no such run or tag, nor so many others, and what there is."""
-    more = f", nor {others} other(s) that were asked for" if others else ""
-    absent = f"There is no {noun} {name!r}{more}."
-    if not known:
-        return f"{absent} The log has no {noun}s."
-    close = nearest(name, known) or sorted(known)[:_NAMES_SHOWN]
-    return f"{absent} The {noun}s include {listed(close)}; {noun}s() lists them all."

@@ -16,7 +16,7 @@ from summarystore._format import records
 from summarystore._read import contents, places
 from summarystore._read.places import Place, Role, Track
 from summarystore._read.restarts import Restarts
-from summarystore._read.selection import SelectedRows
+from summarystore._read.rows import SelectedRows
 from summarystore._read.summary import Summary
 
 # A loss that is NaN more often than this, as a count and as a share, is just not always defined.
@@ -79,7 +79,7 @@ class Nonfinite:
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class _Stretch:
+class _BadStretch:
     """Unbroken bad steps of one place.
 
     Attributes:
@@ -141,7 +141,7 @@ def find_nonfinite(rows: SelectedRows) -> Nonfinite:
     )
 
 
-def _stretches(track: Track, run_steps: np.ndarray, unkept: PassedOver | None) -> list[_Stretch]:
+def _stretches(track: Track, run_steps: np.ndarray, unkept: PassedOver | None) -> list[_BadStretch]:
     steps, is_bad = track.steps, track.is_nonfinite
     goes_on = is_bad[:-1] & is_bad[1:]
     ends: list[int | None] = [*steps[1:].tolist(), None]
@@ -163,7 +163,7 @@ def _stretches(track: Track, run_steps: np.ndarray, unkept: PassedOver | None) -
     starts = np.flatnonzero(is_bad & ~np.append(False, goes_on)).tolist()
     stops = np.flatnonzero(is_bad & ~np.append(goes_on, False)).tolist()
     return [
-        _Stretch(
+        _BadStretch(
             place=track.place,
             role=track.role,
             first=steps.item(start),
@@ -179,8 +179,8 @@ def _stretches(track: Track, run_steps: np.ndarray, unkept: PassedOver | None) -
     ]
 
 
-def _lasting(stretches: list[_Stretch]) -> list[_Stretch]:
-    def family(stretch: _Stretch) -> Role | str:
+def _lasting(stretches: list[_BadStretch]) -> list[_BadStretch]:
+    def family(stretch: _BadStretch) -> Role | str:
         # A loss scaler's overflow starts at any layer, so gradients share their habit.
         return Role.GRADIENT if stretch.role is Role.GRADIENT else stretch.place[0]
 
@@ -189,7 +189,7 @@ def _lasting(stretches: list[_Stretch]) -> list[_Stretch]:
         if stretch.end is not None and (stretch.role is not Role.LOSS or stretch.is_usual):
             recovered[family(stretch)][stretch.first] = stretch.length
 
-    def is_habit(stretch: _Stretch) -> bool:
+    def is_habit(stretch: _BadStretch) -> bool:
         lengths = recovered[family(stretch)].values()
         # The waits between a better agent's episodes grow, while a scaler's overflows stay short.
         times, slack = (1, 10) if stretch.role in (Role.EXEMPT, Role.METRIC) else (2, 2)
@@ -198,7 +198,9 @@ def _lasting(stretches: list[_Stretch]) -> list[_Stretch]:
     return [s for s in stretches if s.end is None and not s.is_usual and not is_habit(s)]
 
 
-def _leading_into(lead: _Stretch, stretches: list[_Stretch], steps: np.ndarray) -> set[_Stretch]:
+def _leading_into(
+    lead: _BadStretch, stretches: list[_BadStretch], steps: np.ndarray
+) -> set[_BadStretch]:
     """`lead`, and the stretches that begin with it or run into it without a good step between."""
     event, start = {lead}, lead.first
     for stretch in sorted(stretches, key=lambda stretch: -stretch.last):
@@ -214,7 +216,7 @@ def _leading_into(lead: _Stretch, stretches: list[_Stretch], steps: np.ndarray) 
     return event
 
 
-def _sum_up(stretches: list[_Stretch]) -> Passing | None:
+def _sum_up(stretches: list[_BadStretch]) -> Passing | None:
     if not stretches:
         return None
     return Passing(

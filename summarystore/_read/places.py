@@ -16,10 +16,10 @@ from collections.abc import Collection, Iterator, Sequence
 import numpy as np
 
 from summarystore import _kinds
-from summarystore._read import contents, grouping, measures
+from summarystore._read import contents, grouping, statistics
 from summarystore._read.grouping import Columns
 from summarystore._read.restarts import Restarts
-from summarystore._read.selection import SelectedRows
+from summarystore._read.rows import SelectedRows, select
 
 Place = tuple[str, tuple[int, ...]]
 
@@ -175,7 +175,7 @@ def _read(rows: SelectedRows) -> Iterator[tuple[Place, Columns]]:
     """Each place with the columns of its `Track`."""
     names = rows.index.tag_names
     parts = []
-    for block in measures.statistics_blocks(rows):
+    for block in statistics.statistics_blocks(rows):
         peak, has_nan = np.fmax(-block["min"], block["max"]), block["nan_count"] > 0
         parts.append(
             {
@@ -191,7 +191,7 @@ def _read(rows: SelectedRows) -> Iterator[tuple[Place, Columns]]:
         )
     if not parts:
         return
-    columns = measures.concatenate(parts)
+    columns = statistics.concatenate(parts)
     tags, ats = columns.pop("tag"), columns.pop("at")
     order = grouping.order_by(tags, *ats.T)
     for own in np.split(order, np.flatnonzero(grouping.starts([tags, *ats.T], order))[1:]):
@@ -200,7 +200,7 @@ def _read(rows: SelectedRows) -> Iterator[tuple[Place, Columns]]:
 
 
 def _unpadded(at: list[int]) -> tuple[int, ...]:
-    return tuple(position for position in at if position != measures.NO_POSITION)
+    return tuple(position for position in at if position != statistics.NO_POSITION)
 
 
 def _one_for_each_step(columns: Columns) -> Columns:
@@ -215,7 +215,7 @@ def abandoned_jobs(rows: SelectedRows) -> Iterator[SelectedRows]:
     restarts = rows.index.cached(Restarts)
     for job in restarts.jobs if restarts.happened else ():
         if rows.selection.job in (None, job):
-            own = dataclasses.replace(rows.selection, job=job, current=False).rows(rows.index)
+            own = select(rows.index, dataclasses.replace(rows.selection, job=job, current=False))
             if contents.describe(own) != contents.describe(own.current()):
                 yield own
 
@@ -228,7 +228,7 @@ def execution_orders(
     The keys are equal where the log does not know the order, as for another writer's values.
     """
     found: dict[tuple[int, Place], list[int]] = {}
-    for block in measures.statistics_blocks(rows.narrow(tags, steps)):
+    for block in statistics.statistics_blocks(rows.narrow(tags, steps)):
         columns = (block[name].tolist() for name in ("step", "tag", "at", "order"))
         for step, tag, at, order in zip(*columns, strict=True):
             found.setdefault((step, (tag, _unpadded(at))), order)

@@ -2,17 +2,17 @@
 
 Opening a log indexes it, and reads no values:
 
-1. `OpenLog.refresh` (runs.py) lists the files and gets a `FileIndex` of each, from the file's own
+1. `OpenLog.refresh` (log.py) lists the files and gets a `FileIndex` of each, from the file's own
    index if it has one, and else from its records.
 2. `RunIndex.extend` (run_index.py) joins a run's files into columns, with an entry per summary.
 
 Each method then selects, and turns what it selected into its result:
 
-3. `Lookup` (lookup.py) finds the runs and tags that were named, and `Selection.rows` (selection.py)
-   picks their entries.
+3. `Lookup` (lookup.py) finds the runs and tags that were named, and `select` (rows.py) picks the
+   entries that the `Selection` (selection.py) describes.
 4. `summary_at` (summary.py) makes a `Summary` of an entry, and `Summary.read` fetches and decodes
-   the chunks that it needs (chunks.py). Curves come from scalars.py, items from items.py,
-   statistics from measures.py, pytrees from tree.py, and answers about a run from contents.py.
+   the chunks that it needs (chunks.py). The other results each come from the file of their name:
+   scalars.py, items.py, statistics.py and tree.py. contents.py describes a selection as a whole.
 """
 
 from __future__ import annotations
@@ -32,19 +32,22 @@ from summarystore._read import (
     grouping,
     items,
     lookup,
-    measures,
     nonfinite,
     notebook,
     scalars,
+    statistics,
 )
 from summarystore._read.contents import TagInfo
 from summarystore._read.findings import Findings, Growth
 from summarystore._read.items import Items
+from summarystore._read.log import OpenLog
 from summarystore._read.lookup import Lookup
 from summarystore._read.losses import Loss
+from summarystore._read.patterns import Patterns, nearest
+from summarystore._read.rows import SelectedRows, select
 from summarystore._read.run_index import RunIndex
-from summarystore._read.runs import OpenLog, RunStatus
-from summarystore._read.selection import At, Patterns, SelectedRows, Selection, Steps
+from summarystore._read.selection import At, Selection, Steps
+from summarystore._read.status import RunStatus
 from summarystore._read.summary import Summaries, Summary, summary_at
 from summarystore._read.tree import read_tree
 from summarystore._storage import Location
@@ -204,6 +207,7 @@ class Reader:
             raise ValueError(f"get() takes one tag, and {tag!r} is {len(tags)}. Use summaries().")
         if not len(rows.entries):
             raise KeyError(lookup.why_absent(rows, tag, tags, step))
+        # Entries are in order of writing, so the last is the newest.
         return summary_at(rows.index, rows.current_if_any().entries.item(-1))
 
     def tree(
@@ -256,7 +260,7 @@ class Reader:
             raise TypeError(f"tag is {tag!r:.200}. Pass the key that the tree was written under.")
         tags = [name for name in self.tags(run) if f"{name}/".startswith(f"{tag}/")]
         if not tags:
-            raise KeyError(lookup.no_such("tag", tag, self.tags(run)))
+            raise KeyError(lookup.no_such("tag", [tag], self.tags(run)))
         selection = Selection(steps=[step], at=at, current=current, job=job)
         rows = Lookup(self.log.runs, run, tags, selection).only()
         if not len(rows.entries):
@@ -298,7 +302,7 @@ class Reader:
         """
         wanted = Selection(steps=steps, kinds=kind, at=at, job=job, latest=latest, current=current)
         of_runs = (
-            measures.list_summaries(rows.of_named_kinds(), statistics=kind is not None)
+            statistics.list_summaries(rows.of_named_kinds(), statistics=kind is not None)
             for rows in Lookup(self.log.runs, run, tag, wanted).rows
         )
         return Summaries([part for of_run in of_runs for part in of_run.parts])
@@ -459,11 +463,13 @@ class Reader:
         return self._statistics(found.labelled(), found.labels)
 
     def _statistics(self, selected: list[SelectedRows], labels: list[str]) -> dict[str, np.ndarray]:
+        """Return the columns of `statistics`, and warn if reading them met damaged rows."""
+
         def losses() -> list[Loss]:
             of_runs = (self.log.losses_of(rows.index, live=self.log.live) for rows in selected)
             return [loss for of_run in of_runs for loss in of_run]
 
-        known, columns = set(losses()), measures.statistics_columns(selected, labels)
+        known, columns = set(losses()), statistics.statistics_columns(selected, labels)
         if new := [loss for loss in losses() if loss not in known]:
             lookup.warn(f"{new[0]}. The rest is given; `losses` lists all that is known.")
         return columns
@@ -564,12 +570,12 @@ class Reader:
         """
         runs = self._runs(run) if self.log.runs else []
         if not any(tag in index.tags for index in runs):
-            if close := lookup.nearest(tag, lookup.tags_of(runs), cutoff=0.8):
-                lookup.warn(f"There is no tag {tag!r}, so nothing is done. Is it {close[0]!r}?")
+            if close := nearest(tag, lookup.tags_of(runs), cutoff=0.8):
+                lookup.warn(f"There is no tag {tag!r}, so nothing is done. Is it {close!r}?")
             return set()
         rows = Lookup(self.log.runs, run, tag, Selection()).only()
         self.log.check_writes(rows)  # If that finds damage, the run gets a new index.
-        return items.intact_names(Selection().rows(self.log.runs[rows.run], [tag]))
+        return items.intact_names(select(self.log.runs[rows.run], tags=[tag]))
 
     def hparams(self, run: str | None = None) -> dict[str, Any]:
         """Return a run's settings, with nested names joined by dots. Later values win.
@@ -580,11 +586,12 @@ class Reader:
         Args:
             run: The run, if there are several.
         """
-        found: dict[str, Any] = {}
+        index = self._only(run)
         texts = Selection(tags=list(dialects.TRAINER_TEXTS), kinds=_kinds.Text.kind)
-        for each in measures.list_summaries(texts.rows(self._only(run))):
+        found: dict[str, Any] = {}
+        for each in statistics.list_summaries(select(index, texts)):
             found |= dialects.trainer_settings(each.tag, each.read())
-        for each in measures.list_summaries(Selection(kinds=_kinds.HPARAMS).rows(self._only(run))):
+        for each in statistics.list_summaries(select(index, Selection(kinds=_kinds.HPARAMS))):
             found |= dialects.settings(each.tag, each.read())
         return found
 
@@ -626,8 +633,8 @@ class Reader:
             ```
         """
         selection = Selection(tags=tag, steps=steps, at=at, current=current, job=job)
-        lookup = Lookup(self.log.runs, run, selection.tags, selection, required=True)
-        return findings.check(lookup.rows)
+        found = Lookup(self.log.runs, run, selection.tags, selection, required=True)
+        return findings.check(found.rows)
 
     def first_nonfinite(
         self,

@@ -17,8 +17,8 @@ from summarystore._format import dtypes
 from summarystore._format.headers import Series
 from summarystore._read import grouping
 from summarystore._read.grouping import NO_POSITION, Columns, Numbering
+from summarystore._read.rows import SelectedRows
 from summarystore._read.run_index import RunIndex
-from summarystore._read.selection import SelectedRows
 from summarystore._read.summary import Summary, summary_at
 
 _POINT = {"run": "O", "tag": "O", "step": "i8", "wall_time": "f8"}
@@ -119,13 +119,6 @@ def scalar_blocks(rows: SelectedRows) -> Iterator[ScalarBlock]:
     for some in np.split(entries, np.cumsum(lanes).searchsorted(limits, "right")):
         if len(some):
             yield points(rows.index, some)
-
-
-def scalar_count(rows: SelectedRows) -> int:
-    """Return the number of points that `scalar_blocks` gives."""
-    entries, lanes = _with_curves(rows)
-    is_complete = rows.index.column("complete", entries)
-    return int(lanes[is_complete].sum()) + len(points(rows.index, entries[~is_complete]).steps)
 
 
 def first_scalar(rows: SelectedRows) -> Summary | None:

@@ -1,357 +1,283 @@
-"""Selects and reads the rows of statistics that `stats_every` wrote.
+"""Gives one row of statistics for each executed write, whatever that write stored.
 
-These rows have no entries in the `RunIndex`, because a run can have tens of millions. A selection
-is applied to them in two stages. `candidates` picks from the index's tallies the blocks that may
-have selected rows, and `StatisticsReader` reads those blocks and filters their rows. Counts and
-steps come from the tallies alone wherever those are exact, so describing a run reads very little.
+A write may have stored a scalar, an array, a row of statistics, or both of the last two. The index
+has the measures of scalars and arrays, and blocks.py reads the rows. This merges them in order
+of writing, a bounded number of steps at a time, for `Reader.statistics`, `diff` and `extract`.
 """
 
-import collections
-import dataclasses
-from collections.abc import Iterator
+import contextlib
+import math
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from summarystore import _kinds
 from summarystore._errors import CorruptDataError
-from summarystore._format import statistics
-from summarystore._format.records import Call, Row
-from summarystore._format.statistics import Block
-from summarystore._read import grouping
-from summarystore._read.body import StatisticsBody
-from summarystore._read.files import EventFile, expecting
-from summarystore._read.grouping import Columns, Numbering
-from summarystore._read.restarts import Restarts
-from summarystore._read.selection import SelectedRows, spread
-from summarystore._read.summary import Summary
-from summarystore._read.tallies import TallyIndex
-from summarystore._threads import Pool
+from summarystore._format import codecs, dtypes, stats
+from summarystore._format.stats import Measures
+from summarystore._format.tables import FOREIGN, Tables
+from summarystore._read import grouping, scalars
+from summarystore._read.blocks import IDENTITY, StatisticsReader
+from summarystore._read.grouping import NO_POSITION, Columns
+from summarystore._read.rows import SelectedRows, select
+from summarystore._read.run_index import RunIndex
+from summarystore._read.summary import Summaries, Summary, body_of, summary_at
 
-_ROW = {
-    "step": "i8",
-    "wall_time": "f8",
-    "clock": "f8",
-    "call": "u8",
-    "order": "i8",
-    "nonfinite": "?",
-    "values": "(7,)f8",  # The min, max, mean and rms, and the counts of zeros, NaNs and Infs.
-    "host": "u4",
-    "job": "i4",
-    "tag": "i4",
-    "at": "i4",  # With "array": a number of the `StatisticsReader` that read the row.
-    "array": "i4",
-    "block": "i4",
-    "position": "i4",  # In its block.
-}
-IDENTITY = "step", "call", "host", "tag"
-"""The columns that tell one write of a tag from every other."""
-_ROW_IDENTITY = *IDENTITY, "at"  # With `stats_axis`, one write of a tag has several rows.
+PUBLIC = "step", "at", "min", "max", "mean", "rms", "zero_fraction", "nan_count", "inf_count"
+"""The columns of `Reader.statistics`."""
 
-# These bound the memory of a pass over a large run.
-_TAGS_LISTED_AT_ONCE = 256
-_TAGS_COUNTED_AT_ONCE = 32
-_BLOCKS_AT_ONCE = 256
-_WINDOW_ROWS = 1 << 17
-_REMOTE_THREADS = 16
+NO_ORDER = np.iinfo(np.int64).min
+"""Pads the column "order"."""
+
+_UNMEASURED = (math.nan,) * 5 + (0, 0)
+_ENTRIES_AT_ONCE = 1 << 16
 
 
-def candidates(rows: SelectedRows) -> Iterator[Columns]:
-    """Yield the tallies that may have selected rows, some tags at a time.
+def statistics_blocks(rows: SelectedRows, *, every_entry: bool = False) -> Iterator[Columns]:
+    """Yield a row for each selected write, a bounded number of whole steps at a time.
 
-    The column "is_all_selected" marks those that surely have no others.
+    Beside the `PUBLIC` columns there are "tag", "call", "order", "ignores_inf", "size" (the number
+    of values, or -1), "scalar", and "alone": whether nothing but a row of statistics was stored.
+
+    A write with `stats_axis` gives its rows along that axis, each alone, in place of a row for its
+    array. With `every_entry` it gives both, so that the rows that are not alone are those of
+    `rows.entries`, in that order.
     """
-    index, selection = rows.index, rows.selection
-    for start in range(0, len(rows.statistics_tags), _TAGS_LISTED_AT_ONCE):
-        tags = rows.statistics_tags[start : start + _TAGS_LISTED_AT_ONCE]
-        found = index.cached(TallyIndex).of_tags(tags)
-        first, last, job = found["first_step"], found["last_step"], found["job"]
-        has_some, has_all = rows.may_have_steps(first, last), rows.has_all_steps(first, last)
-        has_all &= selection.at is None and selection.at_most is None
-        if selection.job is not None:
-            has_some &= job == index.jobs.numbers.get(selection.job, -1)
-        if selection.current:
-            last_kept = index.cached(Restarts).last_kept
-            has_some &= first <= last_kept(job, found["tag"], found["last_clock"])
-            has_all &= last <= last_kept(job, found["tag"], found["first_clock"])
-        found["is_all_selected"] = has_all
-        yield found if has_some.all() else grouping.take(found, has_some)
+    return (merged.columns(every_entry) for merged in _merged(rows) if len(merged.order))
 
 
-class StatisticsReader:
-    """Reads the selected rows of statistics, as the columns of `_ROW`.
-
-    A damaged block gives no rows, and is noted for `Reader.losses`.
-
-    Attributes:
-        arrays: What the rows were measured on: a tag, dtype, shape and `at` each.
-    """
-
-    def __init__(self, rows: SelectedRows, *, only_nonfinite: bool = False) -> None:
-        self._rows, self._index, self._only_nonfinite = rows, rows.index, only_nonfinite
-        self.arrays: Numbering[Row] = Numbering()
-        self._ats: Numbering[tuple[int, ...]] = Numbering()
-        self._numbered: dict[tuple[Row, ...], Columns] = {}
-        self._kept_steps = _thinned_steps(rows)
-
-    def windows(self) -> Iterator[tuple[Columns, int | None]]:
-        """Yield all selected rows by step and order of writing, a few whole steps at a time.
-
-        With each window comes the step at which the next starts. That is None for the last, which
-        is given even if it is empty.
-        """
-        blocks = grouping.union(found["block"] for found in candidates(self._rows))
-        first_steps = self._index.blocks["first_step"]
-        blocks = blocks[grouping.order_by(first_steps[blocks])]
-        # Once a block is read, no row before the next block's first step is still to come.
-        horizons = [*first_steps[blocks[1:]].tolist(), None]
-        waiting, held_over, new, lowest = [], 0, 0, grouping.LAST_STEP
-        for part, horizon in zip(self._read_blocks(blocks), horizons, strict=False):
-            waiting.append(part)
-            new, lowest = new + len(part["step"]), part["step"].min(initial=lowest)
-            # Waiting until as many are new as were held over keeps the sorting linear.
-            if horizon is not None and new >= max(_WINDOW_ROWS, held_over) and lowest < horizon:
-                rows = self._in_order(waiting)
-                cut = rows["step"].searchsorted(horizon)
-                waiting = [grouping.take(rows, np.arange(cut, len(rows["step"])))]
-                held_over, new, lowest = len(rows["step"]) - cut, 0, horizon
-                yield grouping.take(rows, slice(cut)), horizon
-        yield self._in_order(waiting), None
-
-    def read(self, blocks: np.ndarray) -> Columns:
-        """Return the selected rows of these blocks, by step and order of writing."""
-        return self._in_order(list(self._read_blocks(blocks)))
-
-    def _in_order(self, parts: list[Columns]) -> Columns:
-        rows = grouping.concatenate([grouping.no_rows(_ROW), *parts])
-        order = grouping.order_by(rows["step"], rows["clock"], rows["order"])
-        files = self._index.blocks["file"][rows["block"]]
-        if (files != files[:1]).any():  # Only then can a row be there twice.
-            order = order[grouping.firsts(*(rows[name] for name in _ROW_IDENTITY))[order]]
-        if self._rows.selection.latest:
-            order = order[grouping.lasts(*(rows[name][order] for name in ("step", "tag", "at")))]
-        return {name: rows.pop(name).take(order, axis=0) for name in _ROW}
-
-    def _read_blocks(self, blocks: np.ndarray) -> Iterator[Columns]:
-        for first in range(0, len(blocks), _BLOCKS_AT_ONCE):
-            some = blocks[first : first + _BLOCKS_AT_ONCE].tolist()
-            for number, block in zip(some, self._fetch_many(some), strict=True):
-                yield self._selected(number, block) if block else grouping.no_rows(_ROW)
-
-    def _fetch_many(self, numbers: list[int]) -> Iterator[Block | None]:
-        """From a disk one at a time. From a bucket, neighbours together and files side by side."""
-        by_file = collections.defaultdict(list)
-        for number in numbers:
-            by_file[self._index.blocks["file"].item(number)].append(number)
-        if all(self._index.files[file].file.is_local for file in by_file):
-            return map(self._fetch, numbers)
-
-        def fetch(of_file: list[int]) -> dict[int, Block | None]:
-            with expecting(map(self._span, of_file)):
-                return {number: self._fetch(number) for number in of_file}
-
-        with Pool(_REMOTE_THREADS, "read") as pool:
-            found = {n: b for each in pool.map(fetch, by_file.values()) for n, b in each.items()}
-        return map(found.pop, numbers)
-
-    def _span(self, number: int) -> tuple[EventFile, int, int]:
-        blocks = self._index.blocks
-        file = self._index.files[blocks["file"].item(number)].file
-        return file, blocks["offset"].item(number), blocks["size"].item(number)
-
-    def _fetch(self, number: int) -> Block | None:
-        file, offset, size = self._span(number)
-        try:
-            return statistics.read(file.payload(offset, size))
-        except CorruptDataError as error:
-            file.damaged(offset, size, f"rows of statistics are lost: {error}", None, None)
-            return None
-
-    def _selected(self, number: int, block: Block) -> Columns:
-        """The rows of one block that the selection keeps."""
-        arrays = self._number(block.rows)
-        is_chosen = arrays["is_selected"][block.row] & self._rows.has_steps(block.step)
-        chosen = np.flatnonzero(is_chosen & block.nonfinite if self._only_nonfinite else is_chosen)
-        if len(chosen) < len(block):
-            block = block.take(chosen)
-        array = block.row.astype(np.intp)
-        rows = {
-            "step": block.step,
-            "wall_time": block.wall_time,
-            "clock": block.clock,
-            "call": block.call,
-            "order": block.order,
-            "nonfinite": block.nonfinite,
-            "values": block.values,
-            "host": np.full(len(block), block.host, np.uint32),
-            "job": np.full(len(block), self._index.blocks["job"][number]),
-            "tag": arrays["tag"][array],
-            "at": arrays["at"][array],
-            "array": arrays["array"][array],
-            "block": np.full(len(block), number, np.int32),
-            "position": chosen.astype(np.int32),
-        }
-        if self._rows.selection.current and (restarts := self._index.cached(Restarts)).happened:
-            last_kept = restarts.last_kept(rows["job"], rows["tag"], rows["clock"])
-            rows = grouping.take(rows, rows["step"] <= last_kept)
-        if self._kept_steps is not None:
-            is_kept = np.zeros(len(rows["step"]), bool)
-            for tag, own in grouping.groups(rows["tag"]):
-                is_kept[own] = np.isin(rows["step"][own], self._kept_steps.get(tag, ()))
-            rows = grouping.take(rows, is_kept)
-        return rows
-
-    def _number(self, arrays: tuple[Row, ...]) -> Columns:
-        """The numbers of a block's arrays. The blocks of the same tags mostly list the same."""
-        if (found := self._numbered.get(arrays)) is None:
-            known, at = self._index.tag_names.numbers, self._rows.selection.at
-            tags = np.array([known.get(array.tag, -1) for array in arrays], np.int32)
-            has_at = np.array([at is None or array.at == at for array in arrays], bool)
-            found = self._numbered[arrays] = {
-                "tag": tags,
-                "at": self._ats.column(array.at for array in arrays),
-                "array": self.arrays.column(arrays),
-                "is_selected": has_at & np.isin(tags, self._rows.statistics_tags),
-            }
-        return found
-
-    def summary(self, rows: Columns, number: int) -> Summary:
-        """Return one of the rows that this reader gave as a summary, which has `stats` only."""
-        row = {name: column[number].tolist() for name, column in rows.items()}
-        array, (file, offset, _) = self.arrays.values[row["array"]], self._span(row["block"])
-        call = Call(
-            job=self._index.jobs.values[row["job"]],
-            id=row["call"],
-            count=0,
-            step=row["step"],
-            wall_time=row["wall_time"],
-            clock=row["clock"],
-            order=(row["order"],),
-            at=array.at,
-            host=row["host"],
-            ignores_inf=array.ignores_inf,
-        )
-        return Summary(
-            run=self._index.name,
-            tag=array.tag,
-            step=call.step,
-            wall_time=call.wall_time,
-            kind=_kinds.STATISTICS,
-            source=file.name,
-            _place=offset + row["position"],
-            _body=StatisticsBody(array, row["values"]),
-            _call=call,
-        )
-
-
-def exact_tallies(rows: SelectedRows, *, of_steps: bool = False) -> Iterator[Columns]:
-    """Yield tallies that add up to exactly the selected rows.
-
-    They are the index's own where those can be trusted. For the others the blocks are read, and
-    each row gets a tally of its own.
-
-    Args:
-        rows: The selection.
-        of_steps: Make each tally's steps evenly spaced, so that they can be listed. Rows may then
-            be counted twice.
-    """
-    for found in candidates(rows):
-        is_exact = found["is_all_selected"]
-        if of_steps:
-            span = (found["last_step"] - found["first_step"]).view(np.uint64)
-            is_exact &= span == ((found["steps"] - 1) * found["stride"]).view(np.uint64)
-        else:
-            is_exact &= ~_may_share_rows(found, latest=rows.selection.latest)
-            is_exact &= (found["repeated"] == 0) | (not rows.selection.latest)
-        yield found if is_exact.all() else grouping.take(found, is_exact)
-        unsure = grouping.take(found, ~is_exact)
-        for _, some in grouping.groups(unsure["tag"] // _TAGS_COUNTED_AT_ONCE):
-            yield _counted(rows, grouping.take(unsure, some))
-
-
-def _may_share_rows(tallies: Columns, *, latest: bool) -> np.ndarray:
-    """Which tallies may share a write, or a step and `at`, with another of their tag."""
-    order = grouping.order_by(tallies["tag"], tallies["first_step"], tallies["first_clock"])
-    starts_tag = grouping.starts([tallies["tag"]], order)
-    reach = grouping.running_max(tallies["last_step"][order], starts_tag)[:-1]
-    earlier, later = order[:-1], order[1:]
-    first = tallies["first_step"][later]
-    # A block often ends among the layers of a step, and the next goes on from there.
-    goes_on = (first == reach) & (tallies["first_clock"][later] > tallies["last_clock"][earlier])
-    goes_on &= (tallies["job"][later] == tallies["job"][earlier]) & (tallies["at_ndim"][later] > 0)
-    meets = ~starts_tag[1:] & (first <= reach) & ~(goes_on & (not latest))
-    found = np.zeros(len(order), bool)
-    found[earlier[meets]] = found[later[meets]] = True
+def statistics_columns(selected: Sequence[SelectedRows], labels: Sequence[str]) -> Columns:
+    """Return the `labels` and the `PUBLIC` columns of these runs' `statistics_blocks`."""
+    found: Columns = {}
+    # With no run, an empty one gives the columns their dtypes.
+    for rows in selected or [select(RunIndex("").extend([], hide_incomplete=False))]:
+        for part in map(_Merged.columns, _merged(rows)):
+            part["run"] = grouping.repeated(rows.run, len(part["step"]))
+            _append(found, {name: part[name] for name in (*labels, *PUBLIC)})
+            part.clear()  # Before the next one is made.
     return found
 
 
-def _counted(selected: SelectedRows, unsure: Columns) -> Columns:
-    """Read the selected rows behind these tallies, and give each a tally of its own."""
-    reader = StatisticsReader(
-        dataclasses.replace(selected, statistics_tags=np.unique(unsure["tag"]))
-    )
-    rows = reader.read(np.unique(unsure["block"]))
-    tally = grouping.matches([rows["block"], rows["tag"]], [unsure["block"], unsure["tag"]])
-    rows, tally = grouping.take(rows, tally >= 0), tally[tally >= 0]
-    ones, arrays = np.ones(len(tally), np.int64), reader.arrays.values
-    return {
-        "tag": rows["tag"],
-        "count": ones,
-        "steps": ones,
-        "stride": ones,
-        "first_step": rows["step"],
-        "last_step": rows["step"],
-        "nonfinite": rows["nonfinite"],
-        "repeated": ~grouping.firsts(rows["step"], rows["tag"], rows["at"]),
-        "size": (unsure["size"] / unsure["count"].clip(1))[tally],
-        "at_ndim": np.array([len(array.at) for array in arrays], int)[rows["array"]],
-        "ignores_inf": np.array([array.ignores_inf for array in arrays], bool)[rows["array"]],
-    }
+def _append(columns: Columns, more: Columns) -> None:
+    """Grow the columns in place. Joining all the parts at the end would take twice the memory."""
+    if not columns:
+        columns.update({name: np.array(column) for name, column in more.items()})
+        return
+    grouping.same_width([columns, more], "at", NO_POSITION)
+    for name, added in more.items():
+        length = len(columns[name])
+        # Nothing else refers to these arrays yet, but a profiler or debugger would fail the check.
+        columns[name].resize((length + len(added), *added.shape[1:]), refcheck=False)
+        columns[name][length:] = added
 
 
-def steps_of(tallies: Columns) -> np.ndarray:
-    """Return the distinct steps of tallies that have them evenly spaced."""
-    keys = tallies["first_step"], tallies["steps"], tallies["stride"]
-    is_new = grouping.firsts(*keys)  # Most tags are written at the same steps.
-    first, counts, stride = (key[is_new] for key in keys)
-    offsets = grouping.ranges(np.zeros_like(counts), counts) * np.repeat(stride, counts)
-    return np.unique(np.repeat(first, counts) + offsets)
+def list_summaries(rows: SelectedRows, *, statistics: bool = False) -> Summaries:
+    """Return the selected summaries. With `statistics`, also the rows that have no array."""
+    if statistics and len(rows.statistics_tags):
+        return Summaries([(merged.summary, merged.order) for merged in _merged(rows)])
+    return Summaries.of(rows.index, rows.entries)
 
 
-def _thinned_steps(rows: SelectedRows) -> dict[int, np.ndarray] | None:
-    """By the number of a tag, the steps that `at_most` keeps of it. None if it keeps all."""
-    if (at_most := rows.selection.at_most) is None:
-        return None
-    selection = dataclasses.replace(rows.selection, at_most=None)
-    unthinned = dataclasses.replace(rows, selection=selection, narrowed_to=())
-    parts = collections.defaultdict(list)
-    for tallies in exact_tallies(unthinned, of_steps=True):
-        for tag, own in grouping.groups(tallies["tag"]):
-            parts[tag].append(steps_of(grouping.take(tallies, own)))
-    return {tag: spread(grouping.union(steps), at_most) for tag, steps in parts.items()}
+def concatenate(parts: list[Columns]) -> Columns:
+    """As `grouping.concatenate`, after padding "at" and "order" to the widest that there is."""
+    for name, fill in ("at", NO_POSITION), ("order", NO_ORDER):
+        if name in parts[0]:
+            grouping.same_width(parts, name, fill)
+    return grouping.concatenate(parts)
 
 
-def first_nonfinite_rows(selected: SelectedRows, up_to: int) -> list[Summary]:
-    """Return the rows with a NaN or Inf that come first, unless that is after the step `up_to`."""
-    blocks = grouping.union(each["block"][each["nonfinite"] > 0] for each in candidates(selected))
-    reader, rows = StatisticsReader(selected, only_nonfinite=True), grouping.no_rows(_ROW)
-    # The index has each block's first such step, so the blocks after the answer are never read.
-    for step, own in grouping.groups(selected.index.blocks["nonfinite_step"][blocks]):
-        if step > rows["step"].min(initial=up_to):
-            break
-        for block in blocks[own]:
-            rows = grouping.concatenate([rows, reader.read(block[None])])
-            rows = grouping.take(rows, rows["step"] == rows["step"].min(initial=up_to))
-            if len(rows["order"]):
-                rows = grouping.take(rows, rows["order"] == rows["order"].min())
-    originals = np.flatnonzero(grouping.firsts(*(rows[name] for name in _ROW_IDENTITY)))
-    return [reader.summary(rows, number) for number in originals.tolist()]
+def _merged(selected: SelectedRows) -> Iterator["_Merged"]:
+    """The selection, a bounded number of whole steps at a time, and at least once."""
+    reader, entries, steps = StatisticsReader(selected), selected.entries, selected.column("step")
+    for rows, horizon in reader.windows():
+        count = len(steps) if horizon is None else steps.searchsorted(horizon)
+        cuts = np.unique(steps[_ENTRIES_AT_ONCE:count:_ENTRIES_AT_ONCE])
+        bounds = [0, *rows["step"].searchsorted(cuts).tolist(), None]
+        for n, some in enumerate(np.split(entries[:count], steps[:count].searchsorted(cuts))):
+            own_rows = grouping.take(rows, slice(bounds[n], bounds[n + 1]))
+            yield _Merged(selected.index, some, reader, own_rows)
+        entries, steps = entries[count:], steps[count:]
 
 
-def statistics_positions(selected: SelectedRows) -> dict[tuple[str, int], np.ndarray]:
-    """Return the positions of each block's selected rows, by its file's name and its offset."""
-    index, parts = selected.index, collections.defaultdict(list)
-    for rows, _ in StatisticsReader(selected).windows():
-        for block, own in grouping.groups(rows["block"]):
-            file = index.files[index.blocks["file"][block]].file
-            parts[file.name, index.blocks["offset"].item(block)].append(rows["position"][own])
-    return {key: np.sort(np.concatenate(found)) for key, found in parts.items()}
+class _Merged:
+    """Entries and rows of statistics of the same steps, merged in order of writing.
+
+    Attributes:
+        order: For each write, the position of its entry. For a row that has no entry it is the
+            complement (`~`) of the row's position, which is negative.
+    """
+
+    def __init__(
+        self, index: RunIndex, entries: np.ndarray, reader: StatisticsReader, rows: Columns
+    ) -> None:
+        self._index, self._entries, self._reader, self._rows = index, entries, reader, rows
+        call, clock, order = index.table_columns(entries, "call", "clock", "order")
+        own = {name: index.column(name, entries) for name in ("step", "host", "tag")}
+        self._own = own = own | {"call": call, "clock": clock, "order": order}
+
+        # A write that stored both an array and a row gives one line. This finds each entry's row.
+        near = np.flatnonzero(np.isin(rows["step"], own["step"]))
+        found = grouping.matches([own[n] for n in IDENTITY], [rows[n][near] for n in IDENTITY])
+        self._row_of_entry = np.append(near, -1)[found]
+        self._is_split = self._has_rows_along_an_axis()
+        self._row_of_entry[self._is_split] = -1
+        is_alone = np.ones(len(rows["step"]), bool)
+        is_alone[self._row_of_entry[self._row_of_entry >= 0]] = False
+
+        alone = np.flatnonzero(is_alone)
+        self.order = np.append(np.arange(len(entries)), ~alone)
+        if len(entries) and len(alone):
+            keys = [np.append(own[name], rows[name][alone]) for name in ("step", "clock", "order")]
+            self.order = self.order[grouping.order_by(*keys)]
+            self.order[self.order >= 0] = np.arange(len(entries))  # Entries keep their own order.
+
+    def _has_rows_along_an_axis(self) -> np.ndarray:
+        """Return for each entry whether `stats_axis` made its rows' `at` longer than its own."""
+        found, has_row = np.zeros(len(self._entries), bool), self._row_of_entry >= 0
+        sides = (
+            (self._reader.arrays, self._rows["array"][self._row_of_entry[has_row]]),
+            (self._index.contexts, self._index.column("context", self._entries[has_row])),
+        )
+        lengths = []
+        for numbering, numbers in sides:
+            used, places = grouping.distinct(numbers)
+            lengths.append(np.array([len(numbering.values[n].at) for n in used.tolist()])[places])
+        found[has_row] = lengths[0] > lengths[1]
+        return found
+
+    def summary(self, number: int) -> Summary:
+        """Return the summary for one of the numbers in `order`."""
+        if number < 0:
+            return self._reader.summary(self._rows, ~number)
+        return summary_at(self._index, self._entries.item(number))
+
+    def columns(self, every_entry: bool = False) -> Columns:
+        """Return the columns that `statistics_blocks` describes."""
+        found, order = self._of_rows(), self.order
+        if not every_entry:
+            order = order[~np.isin(order, np.flatnonzero(self._is_split))]
+        if len(self._entries):
+            stored, has_row = self._of_entries(), self._row_of_entry >= 0
+            for name in "values", "size":
+                stored[name][has_row] = found[name][self._row_of_entry[has_row]]
+            chosen = np.where(order < 0, len(self._entries) + ~order, order)
+            found = grouping.take(concatenate([stored, found]), chosen)
+        low, high, mean, rms, zeros, nans, infs = found.pop("values").T
+        # Each column is a copy of its own, so that a caller can keep some and let the others go.
+        return found | {
+            "tag": np.array(self._index.tag_names.values, object)[found["tag"]],
+            "min": low.copy(),
+            "max": high.copy(),
+            "mean": mean.copy(),
+            "rms": rms.copy(),
+            "zero_fraction": zeros / np.where(found["size"] > 0, found["size"], np.nan),
+            "nan_count": nans.astype(np.int64),
+            "inf_count": infs.astype(np.int64),
+            "alone": order < 0,
+        }
+
+    def _of_rows(self) -> Columns:
+        rows = self._rows
+        used, array = grouping.distinct(rows["array"])
+        arrays = [self._reader.arrays.values[number] for number in used.tolist()]
+        return {
+            "tag": rows["tag"],
+            "step": rows["step"],
+            "call": rows["call"],
+            "at": grouping.padded([each.at for each in arrays], NO_POSITION)[array],
+            "order": rows["order"][:, None],
+            "ignores_inf": np.array([each.ignores_inf for each in arrays], bool)[array],
+            "scalar": np.array([not each.shape for each in arrays], bool)[array],
+            "values": rows["values"],
+            "size": np.array([math.prod(each.shape) for each in arrays], np.int64)[array],
+        }
+
+    def _of_entries(self) -> Columns:
+        index, entries = self._index, self._entries
+        used, context = grouping.distinct(index.column("context", entries))
+        contexts = [index.contexts.values[number] for number in used.tolist()]
+        # The first number of an order is a column of the tables, and the rest is in the context.
+        orders = [() if each.suborder is None else (0, *each.suborder) for each in contexts]
+        order = grouping.padded(orders, NO_ORDER)[context]
+        order[:, :1] += np.where(order[:, :1] == 0, self._own["order"][:, None], 0)
+        is_scalar = index.column("is_scalar", entries)
+        values, size = np.zeros((len(entries), len(_UNMEASURED))), np.ones(len(entries), np.int64)
+        values[is_scalar] = _of_scalars(index, entries[is_scalar])
+        values[~is_scalar], size[~is_scalar] = _of_arrays(index, entries[~is_scalar])
+        return {
+            "tag": self._own["tag"],
+            "step": self._own["step"],
+            "call": self._own["call"],
+            "at": grouping.padded([each.at for each in contexts], NO_POSITION)[context],
+            "order": order,
+            "ignores_inf": index.column("ignores_inf", entries),
+            "scalar": is_scalar,
+            "values": values,
+            "size": size,
+        }
+
+
+def _of_scalars(index: RunIndex, entries: np.ndarray) -> np.ndarray:
+    value = np.zeros(len(entries))
+    with np.errstate(all="ignore"):
+        for positions, column in scalars.points(index, entries).values if len(entries) else ():
+            value[positions] = dtypes.widen(column)
+    finite = np.where(np.isfinite(value), value, np.nan)
+    counts = value == 0, np.isnan(value), np.isinf(value)
+    return np.stack([finite, finite, finite, np.abs(finite), *counts], axis=1)
+
+
+def _of_arrays(index: RunIndex, entries: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The stored measures of each of these arrays, and how many values they cover, or -1.
+
+    Our own complete arrays are read from the tables in bulk, so that a batch of images costs no
+    Python step for each. The rest are asked as summaries.
+    """
+    values, sizes = np.tile(_UNMEASURED, (len(entries), 1)), np.full(len(entries), -1.0)
+    in_bulk = index.column("complete", entries) & (index.column("seq", entries) != FOREIGN)
+    try:
+        if in_bulk.any():
+            values[in_bulk], sizes[in_bulk] = _from_the_tables(index, entries[in_bulk])
+    except (CorruptDataError, OverflowError):
+        in_bulk[:] = False  # One malformed header must not hide the others.
+    for position in np.flatnonzero(~in_bulk).tolist():
+        with contextlib.suppress(CorruptDataError):
+            measures, sizes[position] = body_of(summary_at(index, entries.item(position))).measures
+            values[position] = np.array(_as_values(measures), float)
+    return values, sizes.astype(np.int64)
+
+
+def _from_the_tables(index: RunIndex, entries: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    chunks = index.chunks_of(entries)
+    series, of_chunks = chunks.lines("series", Tables.series)
+    is_main = np.array([not each.member for each in series], bool)[of_chunks]
+    chunks = chunks.take(is_main)
+    owner = np.repeat(np.arange(len(entries)), index.column("chunk_count", entries))[is_main]
+    boxes, box = chunks.parsed("box", lambda tables, rows: tables.boxes(rows["box"]))
+    arrays, array = chunks.lines("array", Tables.array)
+
+    # A chunk's measures cover its own elements, or those that its items were reduced from.
+    shapes = [(0,) if b.codec == codecs.PADDING else b.extent or b.size for b in boxes]
+    elements = np.array([math.prod(shape) for shape in shapes], np.int64)[box]
+    items = np.array([shape[0] if shape else 1 for shape in shapes], np.int64)[box]
+    source = np.array([math.prod(a.source.shape) if a.source else -1 for a in arrays], np.int64)
+    is_batch = np.array([each.batch for each in arrays], bool)[array]
+    counts = np.where(source[array] < 0, elements, source[array] * np.where(is_batch, items, 1))
+
+    measures = [each.measures for each in boxes]
+    measured = np.flatnonzero(np.array([each is not None for each in measures], bool)[box])
+    values = np.tile(_UNMEASURED, (len(entries), 1))
+    values[owner[measured]] = np.array(list(map(_as_values, measures)), float)[box[measured]]
+    in_parts = measured[np.bincount(owner[measured])[owner[measured]] > 1]
+    for position, own in grouping.groups(owner[in_parts]):
+        parts = zip(box[in_parts[own]].tolist(), counts[in_parts[own]].tolist(), strict=True)
+        merged = stats.merge_measures([(m, (), n) for at, n in parts if (m := measures[at])])
+        values[position] = np.array(_as_values(merged), float)
+    return values, np.bincount(owner, counts, len(entries))
+
+
+def _as_values(measures: Measures | None) -> tuple[float | None, ...]:
+    """In the order of a row of statistics. numpy turns a None into NaN."""
+    if measures is None:
+        return _UNMEASURED
+    of = measures.stats
+    return of.min, of.max, of.mean, measures.rms, measures.zero_count, of.nan_count, of.inf_count

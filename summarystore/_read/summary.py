@@ -22,7 +22,9 @@ from summarystore._format.stats import Stats
 from summarystore._kinds import ExportError, registry
 from summarystore._read.body import Body, ScalarBody
 from summarystore._read.chunks import ChunkedBody
-from summarystore._read.file_index import foreign_body
+from summarystore._read.embeddings import EmbeddingBody, ProjectorFile
+from summarystore._read.file_index import FileIndex
+from summarystore._read.foreign import ForeignBody, ValueRef
 from summarystore._read.run_index import RunIndex
 
 _SHOWN = 5
@@ -47,7 +49,7 @@ def summary_at(index: RunIndex, entry: int) -> "Summary":
         files = map(index.files.__getitem__, index.chunks["file"][own].tolist())
         rows = list(zip(files, index.chunks["row"][own].tolist(), strict=True))
         if is_foreign:
-            body = foreign_body(rows, complete=complete)
+            body = _foreign_body(rows, complete=complete)
         else:
             body = ChunkedBody.of(rows, series.members, complete=complete)
     else:
@@ -63,6 +65,14 @@ def summary_at(index: RunIndex, entry: int) -> "Summary":
         _body=body,
         _call=call,
     )
+
+
+def _foreign_body(rows: Sequence[tuple[FileIndex, int]], *, complete: bool) -> Body:
+    """Return what reads another writer's summary, given its rows of `tables.chunks`."""
+    refs = [ValueRef.of(indexed.file, indexed.tables, row) for indexed, row in rows]
+    if isinstance(config := refs[0].file, ProjectorFile):
+        return EmbeddingBody(config, refs[0].offset)
+    return ForeignBody(refs, complete=complete)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, repr=False)

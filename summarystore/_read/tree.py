@@ -13,8 +13,9 @@ import numpy as np
 
 from summarystore import _arrays
 from summarystore._kinds import Kind
-from summarystore._read import lookup, measures
-from summarystore._read.selection import SelectedRows
+from summarystore._read import lookup, statistics
+from summarystore._read.patterns import listed
+from summarystore._read.rows import SelectedRows
 from summarystore._read.summary import Summaries, Summary
 
 _PYTHON_SCALARS = bool, int, float, complex
@@ -31,14 +32,14 @@ def read_tree(rows: SelectedRows, tag: str, like: Any) -> Any:
     leaves, ats = {each.tag: each for each in summaries}, sorted({each.at for each in summaries})
     where = f"{tag!r} at step {summaries[0].step}"
     if len({(each.tag, each.at) for each in summaries}) > len(leaves):
-        raise ValueError(f"{where} was written in a loop. Pass at= one of {lookup.listed(ats)}.")
+        raise ValueError(f"{where} was written in a loop. Pass at= one of {listed(ats)}.")
     jobs = {each.job for each in summaries}
-    everything = measures.list_summaries(rows, statistics=True)
+    everything = statistics.list_summaries(rows, statistics=True)
     measured = {each.tag for each in everything if each.job in jobs} - set(leaves)
 
     if like is None:
         if measured:
-            lookup.warn(f"{where} lacks {lookup.listed(sorted(measured))}, with only statistics.")
+            lookup.warn(f"{where} lacks {listed(sorted(measured))}, with only statistics.")
         if chosen.column("torn").any():
             lookup.warn(f"{where} may lack leaves, since its write is damaged. See `losses`.")
         return _nested(leaves, tag)
@@ -124,9 +125,9 @@ class _Filler:
             "Only statistics were kept of {}.": measured,
             "`like` lacks {}.": list(self._unused),
         }
-        found = [text.format(lookup.listed(paths)) for text, paths in sentences.items() if paths]
+        found = [text.format(listed(paths)) for text, paths in sentences.items() if paths]
         if self._misshapen:
-            found.append(f"Shapes differ: {lookup.listed(self._misshapen, str)}.")
+            found.append(f"Shapes differ: {listed(self._misshapen, str)}.")
         return found
 
 

@@ -1,4 +1,4 @@
-"""Chooses and ranks items by their fields: a `Selection`'s `search`, `where` and `sort`.
+"""Chooses and ranks items by their fields: a `Selection`'s `names`, `search`, `where` and `sort`.
 
 A `where` is comparisons of a field with a constant, joined by `and`. It comes from command lines
 and from the browser, so it is parsed with a regular expression and nothing is ever evaluated.
@@ -16,6 +16,7 @@ import numpy as np
 
 from summarystore._errors import SummaryStoreError
 from summarystore._format import dtypes
+from summarystore._read.patterns import matcher
 
 _OPERATORS: dict[str, Callable[[Any, Any], Any]] = {
     "<": operator.lt,
@@ -131,6 +132,12 @@ def _not_understood(part: str) -> ValueError:
         f"with one of {' '.join(_OPERATORS)}, a number or text in straight quotes, and `and` "
         "between several, as in: psnr < 20.5 and label == 'cat'"
     )
+
+
+def named(patterns: Iterable[str], names: Iterable[str | None]) -> np.ndarray:
+    """Return a mask of the items' names that one of the patterns matches. None matches none."""
+    match = matcher(tuple(map(composed, patterns)))
+    return np.array([name is not None and match(composed(name)) for name in names], bool)
 
 
 def containing(text: str, columns: Iterable[np.ndarray], length: int) -> np.ndarray:

@@ -4,6 +4,6 @@
 files and writes the new ones.
 """
 
-from summarystore._repair.repair import Edits, RepairReport, repair
+from summarystore._repair.repair import RepairReport, repair
 
-__all__ = ["Edits", "RepairReport", "repair"]
+__all__ = ["RepairReport", "repair"]

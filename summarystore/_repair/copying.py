@@ -47,8 +47,8 @@ def copy_run(
 ) -> None:
     """Write the new run `run`. `advance` is told the size of each piece that has been read."""
     files = [file for file in plan.files if file.index.file.is_event_file]
-    is_whole, files_before = plan.selection.takes_whole_runs, output.files
-    if not files or (plan.is_empty and not is_whole):
+    files_before = output.files
+    if not files or (plan.is_empty and not plan.is_whole):
         return
     version = _foreign.file_version(files[-1].index.opened)
     with tempfile.SpooledTemporaryFile(_SORTED_IN_MEMORY_BYTES) as scratch:
@@ -68,7 +68,7 @@ def copy_run(
                 output.write_foreign(run, name, itertools.chain([version], map(sorter.event, keys)))
             else:
                 output.write_ours(run, name, copier.with_settled(map(sorter.record, keys)))
-    if is_whole and output.files == files_before:  # A run with nothing in it is still a run.
+    if plan.is_whole and output.files == files_before:  # A run with nothing in it is still a run.
         output.write_foreign(run, files[0].name, [version])
 
 
@@ -122,7 +122,6 @@ class _Copier:
         compress: bool | None,
     ) -> None:
         self._plan, self._sorter, self._advance, self._compress = plan, sorter, advance, compress
-        self._is_whole = plan.selection.takes_whole_runs
         self._seen: set[object] = set()
         self._unsettled = dict(plan.settled or {})
         # Merged runs become one job, or `current` would take one of them for a restart of another.
@@ -168,7 +167,7 @@ class _Copier:
                 continue
             if what == "session_log":
                 is_restart = event.session_log.status == event.session_log.START
-                if self._plan.keeps_restarts if is_restart else self._is_whole:
+                if self._plan.keeps_restarts if is_restart else self._plan.is_whole:
                     old.kept.add(old.offset)
             for position in range(len(event.summary.value)) if old.moved else ():
                 if old.offset + position in old.moved:
@@ -178,7 +177,7 @@ class _Copier:
             if copy := rewriter.keep(old.payload, event, old.offset, old.kept):
                 yield from [version, copy] if version else [copy]
                 version = None
-        if version and self._is_whole:
+        if version and self._plan.is_whole:
             yield version
 
     def our_records(self, file: FilePlan) -> Iterator[Record]:
@@ -251,7 +250,7 @@ class _Copier:
 
     def _keeps_preview(self, file: FilePlan, preview: StockCopy) -> bool:
         """A plain copy of a run keeps even a preview whose array is lost."""
-        is_plain_copy = self._is_whole and self._plan.keeps_restarts
+        is_plain_copy = self._plan.is_whole and self._plan.keeps_restarts
         is_wanted = is_plain_copy or self._plan.keeps_array(file.run, preview.tag, preview.call)
         return is_wanted and self._is_new(file.run, preview.call, hash(preview.value))
 

@@ -27,8 +27,10 @@ from summarystore._read import (
     distinct_steps,
     grouping,
     incomplete_summaries,
+    select,
     spread,
     statistics_positions,
+    takes_whole_runs,
     torn_calls,
 )
 from summarystore._read.file_index import FileIndex
@@ -91,6 +93,7 @@ class RunPlan:
 
     Attributes:
         files: The old files, in the order in which TensorBoard will read their copies.
+        is_whole: Whether the selection takes all of each of the old runs.
         keeps_restarts: Whether restart markers stay.
         settled: For each of our jobs, a note of what the whole log shows about its restarts, which
             a part of the log might not show. It is None for a plain copy, which needs no new notes.
@@ -115,18 +118,18 @@ class RunPlan:
         self.selection, self.renames, self._sorts = selection, renames, sorts
         self._origins: dict[tuple[str, str], int] = {}
         self._tags: dict[str, int] = {}
-        self.is_merged = len(runs) > 1
+        self.is_merged, self.is_whole = len(runs) > 1, takes_whole_runs(selection)
         # One run's marker would hide another's steps, and thinning may drop the step that rewinds.
         self.keeps_restarts = not (selection.current or self.is_merged or selection.at_most)
         # Thinning comes last, since it spreads over the steps of the joined tags together.
         asked = dataclasses.replace(selection, at_most=None)
         candidates = dataclasses.replace(asked, current=not self.keeps_restarts)
-        runs = [candidates.rows(rows.index) for rows in runs]
+        runs = [select(rows.index, candidates) for rows in runs]
         self.is_empty = not any(map(describe, runs))
         self.thinned_steps = self._thin(runs, selection.at_most) if selection.at_most else None
 
         self.settled: dict[str, Note] | None = None
-        if renames or self.is_merged or not selection.takes_whole_runs:
+        if renames or self.is_merged or not self.is_whole:
             self.settled = {} if self.is_merged else self._settle(runs[0].index)
 
         files = [(rows.run, index) for rows in runs for index in rows.index.files]
@@ -208,7 +211,7 @@ class RunPlan:
         parts: list[np.ndarray] = []
         for rows in runs:
             present, selected, current = (
-                selection.rows(rows.index).places()
+                select(rows.index, selection).places()
                 for selection in (Selection(), asked, Selection(current=True))
             )
             for number, index in enumerate(rows.index.files):

@@ -8,7 +8,6 @@ import collections
 import dataclasses
 import os
 import posixpath
-import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -25,37 +24,11 @@ from summarystore._read import (
     require_matches,
 )
 from summarystore._read.embeddings import ProjectorFile, copy_embeddings
+from summarystore._read.renames import apply_rule, split_rule
 from summarystore._read.sidecars import copy_sidecars
 from summarystore._repair.copying import RepairedLog, copy_run
 from summarystore._repair.plan import RunPlan
 from summarystore._storage import Location
-
-
-@dataclasses.dataclass(frozen=True)
-class Edits:
-    """The new names that a repair gives to tags and runs.
-
-    Attributes:
-        rename: Rules such as `cost=loss` or `eval/*=val/*`. All of them apply to the old names.
-        into: The one run that all the selected runs become.
-
-    Raises:
-        ValueError: A rule cannot be read, or `into` would lie outside DEST.
-    """
-
-    rename: Sequence[str] = ()
-    into: str | None = None
-
-    def __post_init__(self) -> None:
-        for rule in self.rename:
-            if "=" not in rule[1:-1]:
-                raise ValueError(f"cannot read --rename {rule!r}; expected OLD=NEW")
-        if self.into is not None and (
-            not self.into or self.into[0] == "/" or ".." in re.split(r"[/\\]", self.into)
-        ):
-            raise ValueError(
-                f"--into {self.into!r} is not a folder below DEST; name a run, or . for DEST itself"
-            )
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -84,9 +57,10 @@ class RepairReport:
 def repair(
     source: str | os.PathLike[str],
     dest: str | os.PathLike[str],
-    selection: Selection | None = None,
-    edits: Edits | None = None,
+    selection: Selection,
     *,
+    rename: Sequence[str] = (),
+    into: str | None = None,
     storage_options: Mapping[str, Any] | None = None,
     live: bool = False,
     copy_beside: bool = False,
@@ -98,8 +72,9 @@ def repair(
     Args:
         source: An event file, a folder tree or a URL. It is never changed.
         dest: A folder or a URL that holds no event files yet.
-        selection: What to keep, by the old names. By default, all that is intact.
-        edits: New names for tags and runs.
+        selection: What to keep, by the old names.
+        rename: Rules such as `cost=loss` or `eval/*=val/*`. All of them apply to the old names.
+        into: The one run that all the selected runs become. It must lie below `dest`.
         storage_options: Passed to fsspec, for whichever of `source` and `dest` is a URL.
         live: The log is still being written, so an unfinished end is no damage.
         copy_beside: Also copy what other tools keep beside the event files, such as profiles.
@@ -113,7 +88,6 @@ def repair(
         SummaryStoreError: `dest` already holds event files, there is nothing to repair, or an edit
             does not fit the log. Nothing has been written then.
     """
-    selection, edits = selection or Selection(), edits or Edits()
     reader = open_log(source, storage_options=storage_options, live=live)
     root = Location(dest, storage_options)
     _require_no_log(root)
@@ -122,13 +96,13 @@ def repair(
     infos = {run: describe(rows) for run, rows in selected.items()}
     tags = {info.tag for of_run in infos.values() for info in of_run}
     noted = (tag for rows in selected.values() for tag in _tags_in_notes(rows.index))
-    renames = _renames(edits.rename, tags.union(filter(selection.has_tag, noted)))
+    renames = _renames(rename, tags.union(filter(selection.has_tag, noted)))
 
     old_runs = collections.defaultdict(list)
     for run in selected:
-        old_runs[run if edits.into is None else posixpath.normpath(edits.into)].append(run)
+        old_runs[run if into is None else posixpath.normpath(into)].append(run)
     # A copy or a part of a log keeps its order. An edited log is meant to be looked at.
-    sorts = edits != Edits() or bool(selection.exclude or selection.at_most)
+    sorts = bool(rename or into or selection.exclude or selection.at_most)
     plans = {}
     for new_run, runs in old_runs.items():
         _require_one_kind((info for run in runs for info in infos[run]), renames)
@@ -154,7 +128,7 @@ def repair(
         files=output.files,
         records=output.records,
         size_bytes=output.size_bytes,
-        losses=tuple(selection.relevant(reader.losses)),
+        losses=tuple(reader.log.losses(selection)),
         abandoned=sum(plan.abandoned for plan in plans.values()),
         shared_steps=sum(plan.shared_steps for plan in plans.values()),
         copied=copied,
@@ -197,25 +171,16 @@ def _renames(rules: Iterable[str], tags: Collection[str]) -> dict[str, str]:
 
 
 def _apply(rule: str, tags: Collection[str]) -> dict[str, str]:
-    # Tags may hold an equals sign themselves, so the log says where the rule splits.
-    splits = [(rule[:at], rule[at + 1 :]) for at, sign in enumerate(rule) if sign == "="]
-    for old, new in splits:
-        if old in tags:
-            return {old: new}
-    for old, new in splits:
-        if "*" not in old:
-            continue
-        if (old.count("*"), new.count("*")) != (1, 1):
-            raise SummaryStoreError(
-                f"Cannot rename {old!r} to {new!r}. Put one * on each side, as in 'train/*=tr/*'."
-            )
-        pattern = re.compile("(.*)".join(map(re.escape, old.split("*"))), re.DOTALL)
-        matches = filter(None, map(pattern.fullmatch, tags))
-        if found := {match[0]: new.replace("*", match[1]) for match in matches}:
-            return found
-    old, _ = splits[0]
-    require_matches("tag", [old], tags)
-    raise SummaryStoreError(f"{old!r} is not a tag. Of a glob, a rename knows only *.")
+    old, new = split_rule(rule, tags)
+    if not (found := apply_rule(old, new, tags)):
+        require_matches("tag", [old], tags)
+        raise SummaryStoreError(f"{old!r} is not a tag. Of a glob, a rename knows only *.")
+    if any(name.layers for name in found.values()):
+        raise SummaryStoreError(
+            f"Cannot rename {old!r} to {new!r}: only diff makes a tag's number its layer. "
+            "Put {at} on the right too."
+        )
+    return {tag: name.tag for tag, name in found.items()}
 
 
 def _require_one_kind(infos: Iterable[TagInfo], renames: Mapping[str, str]) -> None:

@@ -31,9 +31,12 @@ TABLE = {
         (slice(1, None, 2**70), [1]),
     ],
 )
-def test_steps_are_selected_alike_one_by_one_and_as_an_array(steps, expected):
+def test_steps_are_selected_alike_one_by_one_and_in_a_log(tmp_path, steps, expected):
     selection, every = ss.Selection(steps=steps), np.array([LOWEST, *range(-4, 8), HIGHEST])
-    assert every[selection.has_steps(every)].tolist() == expected
+    with ss.Writer(tmp_path) as writer:
+        for step in every:
+            writer.write(step, {"x": 1.0})
+    assert ss.Reader(tmp_path).steps(steps=steps).tolist() == expected
     assert list(filter(selection.has_step, every.tolist())) == expected
 
 

@@ -13,6 +13,7 @@ from summarystore._read import (
     first_nonfinite,
     last_summaries,
     list_summaries,
+    select,
     statistics_blocks,
 )
 from support import damage, logs
@@ -180,14 +181,14 @@ def selected(writes, tags, steps, latest, current):
 
 @pytest.mark.parametrize("seed", range(5))
 def test_any_selection_of_rows_is_what_a_list_of_the_writes_gives(tmp_path, monkeypatch, seed):
-    monkeypatch.setattr("summarystore._read.statistics._WINDOW_ROWS", 10)
+    monkeypatch.setattr("summarystore._read.blocks._WINDOW_ROWS", 10)
     rng = random.Random(seed)
     writes, index = random_jobs(tmp_path, rng), ss.Reader(tmp_path).log.runs["."]
     for _ in range(12):
         tags, latest, current = rng.sample("abcd", 2), rng.random() < 0.3, rng.random() < 0.5
         steps = rng.choice([range(-9, 99), range(5, 25), range(0, 99, 2), [7, 8, 20]])
         expected = selected(writes, tags, steps, latest, current)
-        rows = ss.Selection(tags=tags, steps=steps, latest=latest, current=current).rows(index)
+        rows = select(index, ss.Selection(tags=tags, steps=steps, latest=latest, current=current))
 
         found = [number for block in statistics_blocks(rows) for number in block["max"]]
         assert found == [w.number for w in expected]
@@ -203,7 +204,7 @@ def test_any_selection_of_rows_is_what_a_list_of_the_writes_gives(tmp_path, monk
 
 
 def test_statistics_that_are_read_in_many_windows_join_up(tmp_path, monkeypatch):
-    monkeypatch.setattr("summarystore._read.statistics._WINDOW_ROWS", 1)
+    monkeypatch.setattr("summarystore._read.blocks._WINDOW_ROWS", 1)
     with ss.Writer(tmp_path) as writer:
         for step, at in enumerate([None, None, 4, (5, 6), None]):
             writer.write(step, {f"x{step}": np.full(2, step)}, at=at, every=None, stats_every=1)
@@ -218,7 +219,7 @@ def test_thinning_keeps_the_first_and_last_step_of_rows_and_of_arrays(tmp_path):
     with ss.Writer(tmp_path) as writer:
         for step in range(1, 10):
             writer.write(step, {"x": np.ones(2)}, every=2, stats_every=1)
-    rows = ss.Selection(at_most=3).rows(ss.Reader(tmp_path).log.runs["."])
+    rows = select(ss.Reader(tmp_path).log.runs["."], ss.Selection(at_most=3))
     assert [s.step for s in list_summaries(rows)] == [2, 6, 8]
     assert [(i.kind, i.count) for i in describe(rows)] == [("statistics", 3), ("tensor", 3)]
     assert distinct_steps(rows).tolist() == [1, 2, 5, 6, 8, 9]

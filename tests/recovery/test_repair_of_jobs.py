@@ -131,3 +131,10 @@ def test_the_kind_scalar_takes_the_curves_of_lanes(tmp_path, others):
     assert ss.Reader(copy).curves() == ["loss/0", "loss/1", *others]
     assert [row["tag"] for row in points(out / "scalars.csv")] == ["loss/0", "loss/1", *others]
     assert [each.tag for each in ss.Reader(log).summaries(kind="scalar")] == [*others]
+
+
+def test_a_rename_keeps_a_number_in_the_tag_and_makes_no_layer_of_it(tmp_path):
+    log, copy = write(tmp_path / "log", (0, {"h/3/fc": 1.0})), tmp_path / "copy"
+    assert "only diff" in run("repair", log, copy, "--rename", "h/{at}/*=blocks/*").err
+    assert run("repair", log, copy, "--rename", "h/{at}/*=layer{at}/*").status == 0
+    assert ss.Reader(copy).tags() == ["layer3/fc"]

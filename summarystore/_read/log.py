@@ -1,0 +1,143 @@
+"""Keeps a `RunIndex` of each run under a path up to date.
+
+`OpenLog.refresh` is the first half of every read: it lists the files (discovery.py), indexes those
+that are new or have changed (file_index.py), and extends each run's index (run_index.py). A
+`Reader` answers users from the result. The commands also use it directly, as `reader.log`.
+"""
+
+import itertools
+import threading
+import time
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from summarystore._errors import SummaryStoreError
+from summarystore._read import discovery, file_index, lookup, losses, status
+from summarystore._read.file_index import FileIndex
+from summarystore._read.files import map_files
+from summarystore._read.losses import Loss
+from summarystore._read.rows import SelectedRows
+from summarystore._read.run_index import RunIndex
+from summarystore._read.selection import Selection, relevant
+from summarystore._read.sidecars import Sidecar
+from summarystore._storage import Location
+
+# Other writers flush every two minutes.
+_QUIET_SECS = 150
+
+
+class OpenLog:
+    """The files under one path, and the runs that they make.
+
+    Attributes:
+        runs: The runs' indexes, sorted by name. A refresh replaces the dict and never changes it,
+            so threads read it without the lock.
+    """
+
+    def __init__(self, root: Location, *, live: bool) -> None:
+        self.root, self.live = root, live
+        self.runs: dict[str, RunIndex] = {}
+        self._finder, self._listing = discovery.Finder(root), discovery.Listing()
+        self._files: dict[str, FileIndex] = {}
+        self._is_settled = False  # Whether every file of the listing has been taken in.
+        self._grew_at: dict[str, float] = {}
+        self._lock = threading.Lock()
+
+    def refresh(self) -> bool:
+        """Take in what was written since the last time, and return whether anything changed."""
+        with self._lock:
+            listing = self._finder.find(may_be_missing=self.live)
+            if listing is self._listing and self._is_settled:
+                return False
+            self._listing, self._is_settled = listing, False
+            changed = self._update(file_index.index_files(self.root, listing.files, self._files))
+            self._is_settled = not any(indexed.error for indexed in self._files.values())
+            return changed
+
+    def _update(self, everything: list[FileIndex]) -> bool:
+        """Group the files into runs and extend each one's index. Return whether any changed."""
+        found = [indexed for indexed in everything if not indexed.is_decoy]
+        if found and (error := found[0].error) and all(indexed.error for indexed in found):
+            raise error
+        if self._listing.is_one_file and not found:
+            raise SummaryStoreError(
+                f"{self.root} is not an event file. Pass an event file, a folder or a URL."
+            )
+        found.sort(key=lambda indexed: indexed.file.run)
+        by_run = itertools.groupby(found, lambda indexed: indexed.file.run)
+        runs = {name: self._extended(name, list(files)) for name, files in by_run}
+        changed = runs != self.runs
+        self._files, self.runs = {indexed.file.name: indexed for indexed in everything}, runs
+        return changed
+
+    def _extended(self, name: str, files: list[FileIndex]) -> RunIndex:
+        old = self.runs.get(name) or RunIndex(name)
+        if [indexed.tables for indexed in old.files] == [indexed.tables for indexed in files]:
+            return old
+        if old.files and status.size_bytes(files) > status.size_bytes(old.files):
+            self._grew_at[name] = time.monotonic()
+        # Chunks that are still to come look like missing ones, so any damage shows them all.
+        is_damaged = any(indexed.losses for indexed in files)
+        hide = self.live and losses.is_being_written(files) and not is_damaged
+        return old.extend(files, hide_incomplete=hide)
+
+    def files(self) -> list[FileIndex]:
+        """Return the files of all runs."""
+        return [indexed for index in self.runs.values() for indexed in index.files]
+
+    @property
+    def sidecars(self) -> Sequence[Sidecar]:
+        """What lies beside the event files."""
+        return self._listing.sidecars
+
+    def select(self, selection: Selection) -> dict[str, SelectedRows]:
+        """Return what a command's filters select of each run, as `lookup.select_runs` does."""
+        return lookup.select_runs(self.runs, selection)
+
+    def losses(self, selection: Selection | None = None) -> list[Loss]:
+        """Return the damage that is known so far, less what lies outside the selection."""
+        of_runs = (self.losses_of(index, live=self.live) for index in self.runs.values())
+        found = list(itertools.chain(self._listing.losses, *of_runs))
+        return relevant(selection, found) if selection else found
+
+    def losses_of(self, index: RunIndex, *, live: bool) -> list[Loss]:
+        """Return the known damage to one run. With `live`, leave out what may yet be written."""
+        return losses.known_losses(index, live=live, is_whole=not self._listing.is_one_file)
+
+    def check(self, *, payloads: bool) -> None:
+        """Check the files' records. Without `payloads`, skip those that reading summaries will."""
+        self._check(file_index.check_file if payloads else file_index.check_between_chunks)
+
+    def check_writes(self, rows: SelectedRows) -> None:
+        """Check the records of the selected summaries, and of all that was written with them."""
+        calls = np.unique(rows.column("call"))
+        self._check(lambda f: file_index.check_calls(f, calls) if f.file.run == rows.run else f)
+
+    def verify(self, progress: Callable[[int, int], None] | None) -> None:
+        """Check every record, telling `progress` the bytes done and the bytes to do in all."""
+        total = sum(each.file.size_bytes for each in self._files.values() if not each.checked)
+        done, counting = 0, threading.Lock()
+
+        def advance(size_bytes: int) -> None:
+            nonlocal done
+            with counting:
+                done += size_bytes
+                if progress:
+                    progress(done, total)
+
+        self._check(lambda indexed: file_index.check_file(indexed, advance))
+
+    def _check(self, check: Callable[[FileIndex], FileIndex]) -> None:
+        with self._lock:
+            self._update(map_files(self.root, check, list(self._files.values())))
+
+    def status(self, index: RunIndex) -> status.RunStatus:
+        """Return how a run stands."""
+        shown, grew_at = set(self.losses_of(index, live=True)), self._grew_at.get(index.name)
+        return status.of_run(
+            index,
+            live=self.live,
+            is_growing=grew_at is not None and time.monotonic() - grew_at < _QUIET_SECS,
+            at_the_end=tuple(x for x in self.losses_of(index, live=False) if x not in shown),
+        )
