@@ -56,7 +56,7 @@ def test_a_failed_lookup_says_what_exists(reader):
         reader.get("loss", 5)
     with pytest.raises(KeyError, match=r"no tag 'los'.*'loss'"):
         reader.get("los", 0)
-    with pytest.raises(KeyError, match="from 0 to 2"):
+    with pytest.raises(KeyError, match="kept at steps 0, 1, 2"):
         reader.get("loss", 9, run=".")
     with pytest.raises(KeyError, match=r"no run 'b'.*'a/b'"):
         reader.tags("b")
