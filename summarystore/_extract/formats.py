@@ -68,7 +68,7 @@ def example_bytes(summary: Summary, item: int) -> int:
     elements = math.prod(body.item_shape(item)) * summary.dtype.itemsize
     if _is_raw(summary, item):
         return elements
-    stored = sum(size for _, _, size in body.spans(item))
+    stored = body.uncompressed_bytes(item)
     # A record can hold many items, so its size is only an upper bound.
     return min(stored, elements) if len(summary.shape) > summary.batch and elements else stored
 

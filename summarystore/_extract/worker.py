@@ -115,7 +115,8 @@ class Workers:
             task.files.append(file)
             task.items += len(file.items)
             task.log_bytes += file.log_bytes
-            task.largest_bytes = max(task.largest_bytes, file.log_bytes)
+            if self.uploads_from_here:
+                task.largest_bytes = max(task.largest_bytes, _expected_bytes(file))
             waiting_items += len(file.items)
             if task.items < max_items and task.log_bytes < max_bytes:
                 if waiting_items <= 2 * max_items:
@@ -127,7 +128,7 @@ class Workers:
 
     def _are_busy(self) -> bool:
         tasks = self._pending.values()
-        uploading_bytes = sum(task.largest_bytes for task in tasks) if self.uploads_from_here else 0
+        uploading_bytes = sum(task.largest_bytes for task in tasks)
         return (
             len(tasks) >= self.max_tasks
             or sum(task.items for task in tasks) >= _MAX_PENDING_ITEMS
@@ -145,6 +146,14 @@ class Workers:
                     f"The workers stopped ({error!r}). What was written is kept: run it again to "
                     "go on."
                 ) from error
+
+
+def _expected_bytes(file: ItemFile | ShardFile) -> float:
+    """Return about how large the file will be, which is far more than a compressed log shows."""
+    try:
+        return sum(formats.example_bytes(summary, item) for summary, item in file.items)
+    except SummaryStoreError:  # The task that writes the file reports this.
+        return file.log_bytes
 
 
 def _segment_of(file: ItemFile | ShardFile) -> str:

@@ -37,11 +37,11 @@ def compress(elements: np.ndarray) -> Buffer | None:
     shrinks = [len(compressor.compress(plane.data)) < len(plane) for plane in sample]
     if not any(shrinks):
         return None
-    stored = [
-        min(plane.data, compressor.compress(plane.data), key=len) if is_worth_it else plane.data
-        for plane, is_worth_it in zip(_split(elements), shrinks, strict=True)
-    ]
-    parts = [struct.pack(f"<{len(stored)}I", *map(len, stored)), *stored]
+    stored: list[Buffer] = []
+    for plane, is_worth_it in zip(_split(elements), shrinks, strict=True):
+        frame = compressor.compress(plane.data) if is_worth_it else None
+        stored.append(frame if frame and len(frame) < len(plane) else plane.data)
+    parts: list[Buffer] = [struct.pack(f"<{len(stored)}I", *map(len, stored)), *stored]
     if sum(map(len, parts)) >= elements.nbytes:
         return None
     # Unlike `bytes.join`, this releases the GIL.

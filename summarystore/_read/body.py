@@ -78,6 +78,10 @@ class Body:
         """Return the file, offset and size of each record that holds some of an item."""
         return []
 
+    def uncompressed_bytes(self, item: int) -> int:
+        """Return about what the records that hold an item would take without compression."""
+        return sum(size for _, _, size in self.spans(item))
+
     def intact_pieces(self) -> Iterator[tuple[Shape, np.ndarray]]:
         """Yield the first corner and the elements of each part that can still be read."""
         return iter(())

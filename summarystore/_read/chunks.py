@@ -274,6 +274,14 @@ class ChunkedBody(Body):
     def spans(self, item: int) -> list[tuple[EventFile, int, int]]:
         return [(c.file, c.entry.offset, c.entry.size) for c in self._map.of_item(item)]
 
+    def uncompressed_bytes(self, item: int) -> int:
+        return sum(
+            math.prod(chunk.box.stored) * self._element.itemsize
+            if chunk.box.codec == codecs.PLANES
+            else chunk.entry.size
+            for chunk in self._map.of_item(item)
+        )
+
     def intact_pieces(self) -> Iterator[tuple[Shape, np.ndarray]]:
         for chunk in self._map.everything():
             with contextlib.suppress(CorruptDataError):

@@ -251,3 +251,11 @@ def test_extract_diff_and_the_tab_see_the_same_values(tmp_path):
     assert "[5, 7]" in run("diff", small, tmp_path / "changed").out
     served = TabRoutes(small).read("npy", run=".", tag="w", step=0)
     assert_same_bits(np.load(io.BytesIO(served)), WEIGHTS.astype(np.float32))
+
+
+def test_shards_are_sized_by_what_they_hold_and_not_by_the_compressed_log(tmp_path):
+    with ss.Writer(tmp_path / "log", compress=True) as writer:
+        for step in range(6):
+            writer.write(step, {"file": ss.File(bytes(100_000), "zeros.bin")})
+    ss.extract(tmp_path / "log", tmp_path / "out", format="tfrecord", shard_bytes=200_000)
+    assert len(list((tmp_path / "out").rglob("*.tfrecord"))) == 3

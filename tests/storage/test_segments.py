@@ -18,7 +18,7 @@ from support import scripts
 
 def test_a_log_at_any_url_reads_back_and_is_followed_while_it_grows(url):
     image = np.random.default_rng(0).integers(256, size=(2, 8, 8, 3), dtype=np.uint8)
-    large = np.arange(10 << 20, dtype=np.float32)  # Spans two segments.
+    large = np.random.default_rng(0).random(11 << 20, np.float32)  # Spans two segments.
     with ss.Writer(f"{url}/runs/a") as writer:
         writer.write(0, {"loss": 0.5, "image": ss.Image(image, names=["p", "q"])})
         writer.flush()
@@ -42,7 +42,7 @@ def test_storage_options_reach_the_client(bucket, monkeypatch):
 @pytest.mark.slow
 def test_40_flushes_upload_each_byte_once_in_files_that_stand_alone(bucket, proxied, tmp_path):
     proxy = proxied(bucket)
-    with ss.Writer(bucket.url) as writer:
+    with ss.Writer(bucket.url, compress=False) as writer:
         for step in range(40):
             writer.write(step, {"x": np.full(12_500, step, np.float32)})
             writer.flush()
@@ -60,9 +60,9 @@ def test_40_flushes_upload_each_byte_once_in_files_that_stand_alone(bucket, prox
 
 @pytest.mark.slow
 def test_one_slice_from_a_closed_gibibyte_fetches_under_16_mib(s3, proxied):
-    array = np.arange(16 << 20, dtype=np.int32).reshape(4096, 4096)
+    array = np.random.default_rng(0).random((4096, 4096), np.float32)
     with ss.Writer(s3.url) as writer:
-        for step in range(16):
+        for step in range(21):  # Compression saves a fifth.
             writer.write(step, {"x": array})
     assert sum(s3.sizes().values()) > 1 << 30
 

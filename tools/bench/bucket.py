@@ -47,7 +47,7 @@ def bare(bucket: servers.Bucket, scratch: str, steps: int, threads: int) -> Call
 
 def eager(bucket: servers.Bucket, scratch: str, steps: int) -> Callable[[], None]:
     tensor = np.random.default_rng(0).random(TENSOR_SHAPE, np.float32)
-    writer = ss.Writer(bucket.url, storage_options=bucket.options)
+    writer = ss.Writer(bucket.url, storage_options=bucket.options, compress=False)
 
     def run() -> None:
         with writer:
@@ -73,7 +73,9 @@ def jitted(
 
     filesystem = bucket.filesystem()
     filesystem.pipe_file(f"{bucket.url}/first", b"")
-    writer = ss.Writer(bucket.url if direct else scratch, storage_options=bucket.options)
+    writer = ss.Writer(
+        bucket.url if direct else scratch, storage_options=bucket.options, compress=False
+    )
     data = photos() if images else np.random.default_rng(0).random(TENSOR_SHAPE, np.float32)
 
     def step_function(step: Any, state: Any) -> Any:
@@ -163,7 +165,8 @@ def whole_path(server: servers.Server, steps: int) -> None:
 def traffic(server: servers.Server, steps: int) -> None:
     print("\n| Traffic | Bytes |\n|---|---|")
     with Proxy(server.new_bucket()) as proxy:
-        with ss.Writer(proxy.bucket.url, storage_options=proxy.bucket.options) as writer:
+        options = proxy.bucket.options
+        with ss.Writer(proxy.bucket.url, storage_options=options, compress=False) as writer:
             for step in range(40):
                 writer.write(step, {"x": np.zeros(12_500, np.float32)})
                 writer.flush()

@@ -33,7 +33,7 @@ _readers: list[ss.Reader] = []
 def written(segments: int, steps_each: int, tensor_bytes: int) -> list[tuple[str, bytes]]:
     """One closed writer's files. A step is seven scalars, and a segment has one tensor too."""
     rng, memory = np.random.default_rng(0), fsspec.filesystem("memory")
-    with ss.Writer("memory://log") as writer:
+    with ss.Writer("memory://log", compress=False) as writer:
         for step in range((segments - 2) * steps_each):
             writer.write(
                 step, {f"train/m{n}": value for n, value in enumerate(rng.random(7).tolist())}
