@@ -57,10 +57,22 @@ def prepared(blocks: Iterator[Columns], names: Mapping[str, NewName]) -> Iterato
         block = {**block, "summary": counts - 1, "own_tag": block["tag"], "own_at": block["at"]}
         if names:
             new = [names.get(tag) or NewName(tag=tag) for tag in block["tag"].tolist()]
-            ats = [at + name.layers for at, name in zip(positions(block["at"]), new, strict=True)]
+            ats = _with_layers(block, new)
             block["tag"] = np.array([name.tag for name in new], object)
             block["at"] = grouping.padded(ats, grouping.NO_POSITION)
         yield block
+
+
+def _with_layers(block: Columns, names: list[NewName]) -> list[tuple[int, ...]]:
+    """Return each row's `at` with its new layers, which go before an index from `stats_axis`."""
+    keys = list(zip(*(block[name].tolist() for name in ("step", "call", "tag")), strict=True))
+    counts, found = collections.Counter(keys), []
+    rows = zip(positions(block["at"]), names, keys, block["alone"].tolist(), strict=True)
+    for at, name, key, is_alone in rows:
+        # Only `stats_axis` gives one write of a tag several rows.
+        loops = at[:-1] if is_alone and counts[key] > 1 else at
+        found.append(loops + name.layers + at[len(loops) :])
+    return found
 
 
 def same_steps(

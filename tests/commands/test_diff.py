@@ -562,3 +562,14 @@ def test_the_first_matching_rule_counts_and_a_number_can_stay_in_the_tag(pair):
 def test_a_rule_that_cannot_work_is_refused(unrolled_and_scanned, rename, words):
     with pytest.raises(ss.SummaryStoreError, match=words):
         ss.diff(*unrolled_and_scanned, rename=rename)
+
+
+@pytest.mark.parametrize("every", [None, 1])
+def test_a_number_in_a_tag_goes_before_the_index_that_stats_axis_adds(tmp_path, every):
+    options = {"every": every, "stats_every": 1, "stats_axis": 0}
+    with ss.Writer(tmp_path / "a") as unrolled, ss.Writer(tmp_path / "b") as scanned:
+        for layer, x in enumerate(np.arange(12.0).reshape(2, 2, 3)):
+            unrolled.write(0, {f"h/{layer}": x}, **options)
+            scanned.write(0, {"blocks": x}, at=layer, **options)
+    found = ss.diff(tmp_path / "a", tmp_path / "b", rename={"h/{at}": "blocks"})
+    assert (found, found.only_a, found.only_b, found.by_statistics) == ([], [], [], 4)
