@@ -28,7 +28,7 @@ import atheris
 with atheris.instrument_imports(include=["summarystore"]):
     import summarystore as ss
     from summarystore._format import events, framing, wire
-    from summarystore._read import body_of
+    from summarystore._read.summary import body_of
     from summarystore._repair import repair
     from summarystore._salvage.frames import Frame
     from summarystore._salvage.scan import Damage, scan_batches

@@ -158,7 +158,7 @@ class RunFolder:
 
     def unexported_points(self) -> dict[str, list[tuple[float, int, float]]]:
         """Return each key's time, step and value since `mark_exported`, by the key's usual run."""
-        from summarystore._read import Reader
+        from summarystore._read.reader import Reader
 
         # The points are read back from the log, so that a long job does not keep them in memory.
         self.flush()

@@ -17,24 +17,24 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from summarystore import _kinds, _read
+from summarystore import _kinds
 from summarystore._analysis import gaps, pairing
 from summarystore._analysis.gaps import Gap, Tolerance
 from summarystore._analysis.jumps import JumpDetector
 from summarystore._errors import CorruptDataError, SummaryStoreError
 from summarystore._format import dtypes
 from summarystore._kinds import Histogram, dialects
-from summarystore._read import (
-    Columns,
-    Loss,
-    Patterns,
-    Reader,
-    Selection,
-    Steps,
-    Summary,
-    grouping,
-    listed,
-)
+from summarystore._read import grouping
+from summarystore._read.contents import describe
+from summarystore._read.grouping import Columns
+from summarystore._read.lookup import check_selection
+from summarystore._read.losses import Loss
+from summarystore._read.patterns import Patterns, listed, require_matches
+from summarystore._read.reader import Reader, open_log
+from summarystore._read.rows import SelectedRows, select
+from summarystore._read.selection import Selection, Steps
+from summarystore._read.statistics import list_summaries, statistics_blocks
+from summarystore._read.summary import Summary
 
 _EXACT_IN_FLOAT64 = 2.0**53
 
@@ -242,7 +242,7 @@ def diff(
     def opened(log: str | os.PathLike[str] | Reader) -> Reader:
         if isinstance(log, Reader):
             return log
-        return _read.open_log(log, storage_options=storage_options, live=live)
+        return open_log(log, storage_options=storage_options, live=live)
 
     comparison = Comparison(
         opened(a), opened(b), selection, tolerance, rename=rename or {}, common=common, pair=pair
@@ -291,8 +291,8 @@ class Comparison:
         self._a = _Side("A", a, [name for name, _ in self.run_names], selection, rename)
         self._b = _Side("B", b, [name for _, name in self.run_names], selection, {})
         patterns = (*(selection.tags or ()), *selection.exclude)
-        _read.require_matches("tag", patterns, {*self._a.tags.values(), *self._b.tags.values()})
-        _read.check_selection(
+        require_matches("tag", patterns, {*self._a.tags.values(), *self._b.tags.values()})
+        check_selection(
             dataclasses.replace(selection, tags=None, exclude=()),
             [*self._a.indexes.values(), *self._b.indexes.values()],
         )
@@ -470,7 +470,7 @@ def _pair_runs(
         for reader, run in zip((a, b), pair, strict=True):
             reader.tags(run)  # This raises the reader's own error for a run that is not there.
         return [pair]
-    _read.require_matches("run", selection.runs, {*a.runs(), *b.runs()})
+    require_matches("run", selection.runs, {*a.runs(), *b.runs()})
     in_a, in_b = (list(filter(selection.has_run, reader.runs())) for reader in (a, b))
     if len(in_a) == len(in_b) == 1:  # A run's folder is often named for the time that it began.
         return [(in_a[0], in_b[0])]
@@ -575,28 +575,28 @@ class _Side:
             selection = dataclasses.replace(selection, tags=tuple(chosen), exclude=())
         self._selection = dataclasses.replace(selection, runs=None)
 
-        self._values: dict[str, _read.SelectedRows] = {}
+        self._values: dict[str, SelectedRows] = {}
         self.summaries: dict[str, Sequence[Summary]] = {}
         self.settings: dict[str, Sequence[Summary]] = {}
         for run, index in self.indexes.items():
-            rows = _read.select(index, self._selection)
+            rows = select(index, self._selection)
             is_setting = rows.column("kind") == index.kinds.numbers.get(_kinds.HPARAMS, -1)
             self._values[run] = dataclasses.replace(rows, entries=rows.entries[~is_setting])
-            self.summaries[run] = _read.list_summaries(self._values[run])
+            self.summaries[run] = list_summaries(self._values[run])
             settings = dataclasses.replace(rows, entries=rows.entries[is_setting])
-            self.settings[run] = _read.list_summaries(settings)
+            self.settings[run] = list_summaries(settings)
 
     def blocks(self, run: str) -> Iterator[Columns]:
         """Yield a row for each write but the settings, some whole steps at a time."""
         if run in self._values:
-            blocks = _read.statistics_blocks(self._values[run], every_entry=True)
+            blocks = statistics_blocks(self._values[run], every_entry=True)
             yield from pairing.prepared(blocks, self._names)
 
     def dtype(self, run: str, rows: Columns, row: int) -> np.dtype:
         """Return the dtype in which the program had a row's value."""
         if rows["alone"][row]:
             own = self._values[run].narrow([rows["own_tag"][row]], int(rows["step"][row]))
-            summary = _read.list_summaries(own, statistics=True)[0]
+            summary = list_summaries(own, statistics=True)[0]
         else:
             summary = self.summaries[run][rows["summary"][row]]
         return dtypes.from_name(summary.source_dtype) if summary.source_dtype else summary.dtype
@@ -609,7 +609,7 @@ class _Side:
         ]
 
     def outline(self) -> _Outline:
-        infos = [info for rows in self._values.values() for info in _read.describe(rows)]
+        infos = [info for rows in self._values.values() for info in describe(rows)]
         first = min((info.first_step for info in infos), default=0)
         last = max((info.last_step for info in infos), default=0)
         return _Outline(

@@ -14,7 +14,9 @@ import numpy as np
 from summarystore import _kinds
 from summarystore._errors import CorruptDataError, SummaryStoreError
 from summarystore._format import dtypes
-from summarystore._read import Body, Columns, Summary, body_of
+from summarystore._read.body import Body
+from summarystore._read.grouping import Columns
+from summarystore._read.summary import Summary, body_of
 
 _PIECE_ELEMENTS = 1 << 18
 _MEASURES = ("min", "max", "mean", "rms", "zero_fraction")

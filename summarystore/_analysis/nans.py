@@ -10,9 +10,15 @@ import math
 from collections import Counter
 from collections.abc import Iterable
 
-from summarystore import _kinds, _read
-from summarystore._read import Growth, Reader, SelectedRows, Selection, Summary, TagInfo, nonfinite
+from summarystore import _kinds
+from summarystore._read import nonfinite
+from summarystore._read.contents import TagInfo, describe, is_abandoned
+from summarystore._read.findings import Growth, find_growth
 from summarystore._read.nonfinite import PassedOver, Passing
+from summarystore._read.reader import Reader
+from summarystore._read.rows import SelectedRows
+from summarystore._read.selection import Selection
+from summarystore._read.summary import Summary
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -94,10 +100,10 @@ def _diagnose_run(reader: Reader, selected: SelectedRows) -> Diagnosis:
         step=failure.step if failure else None,
         first=list(map(_describe, first)),
         end=failure.end if failure else None,
-        abandoned=bool(first) and _read.is_abandoned(rows, first[0]),
-        growth=_read.find_growth(rows, failure) if failure else None,
+        abandoned=bool(first) and is_abandoned(rows, first[0]),
+        growth=find_growth(rows, failure) if failure else None,
         written_with=_written_with(reader, first[0]) if first else {},
-        nonfinite_summaries=_count_nonfinite(_read.describe(since)) if since else 0,
+        nonfinite_summaries=_count_nonfinite(describe(since)) if since else 0,
         passing=found.passing,
         throughout=found.throughout,
         passed_over=nonfinite.passed_over(selected),

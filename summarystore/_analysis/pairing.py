@@ -12,7 +12,9 @@ from collections.abc import Collection, Iterator, Mapping
 import numpy as np
 
 from summarystore._errors import SummaryStoreError
-from summarystore._read import Columns, grouping, listed
+from summarystore._read import grouping
+from summarystore._read.grouping import Columns
+from summarystore._read.patterns import listed
 from summarystore._read.renames import NewName, apply_rule
 
 

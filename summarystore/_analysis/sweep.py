@@ -10,7 +10,9 @@ import numpy as np
 
 from summarystore._errors import SummaryStoreError
 from summarystore._format import dtypes
-from summarystore._read import Reader, Selection, matches, require_matches
+from summarystore._read.patterns import matches, require_matches
+from summarystore._read.reader import Reader
+from summarystore._read.selection import Selection
 
 _REDUCTIONS = ("min", "max", "last")
 

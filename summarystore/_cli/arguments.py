@@ -11,7 +11,8 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 from summarystore._cli import terminal
 
 if TYPE_CHECKING:
-    from summarystore._read import Reader, Selection
+    from summarystore._read.reader import Reader
+    from summarystore._read.selection import Selection
 
 Commands: TypeAlias = "argparse._SubParsersAction[argparse.ArgumentParser]"
 
@@ -152,13 +153,13 @@ def filters(options: argparse.Namespace) -> dict[str, Any]:
 
 
 def selection(options: argparse.Namespace) -> Selection:
-    from summarystore._read import Selection
+    from summarystore._read.selection import Selection
 
     return Selection(**filters(options))
 
 
 def open_log(path: str, options: argparse.Namespace) -> Reader:
-    from summarystore._read import open_log
+    from summarystore._read.reader import open_log
 
     with terminal.status("Opening the log..."):
         return open_log(path, storage_options=dict(options.storage_option), live=options.live)

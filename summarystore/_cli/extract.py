@@ -87,7 +87,7 @@ def add_extract(commands: arguments.Commands) -> None:
 
 def _extract(options: Namespace) -> Exit:
     from summarystore._extract import SHARD_BYTES, BlockedError, extract
-    from summarystore._read import Selection
+    from summarystore._read.selection import Selection
 
     if options.shard_size and options.format != "tfrecord":
         options.usage_error("--shard-size goes with --format tfrecord")

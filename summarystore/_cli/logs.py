@@ -14,7 +14,7 @@ from summarystore._cli.terminal import Exit, count, size
 from summarystore._errors import SummaryStoreError
 
 if TYPE_CHECKING:
-    from summarystore._read import SelectedRows
+    from summarystore._read.rows import SelectedRows
     from summarystore._repair import RepairReport
 
 _ListedTag = dict[str, Any]
@@ -42,7 +42,7 @@ def add_ls(commands: arguments.Commands) -> None:
 
 
 def _ls(options: Namespace) -> Exit:
-    from summarystore._read import takes_whole_runs
+    from summarystore._read.selection import takes_whole_runs
 
     reader, selection = arguments.open_log(options.source, options), arguments.selection(options)
     selected = reader.log.select(selection)
@@ -75,7 +75,7 @@ def _ls(options: Namespace) -> Exit:
 
 
 def _listed_tags(rows: SelectedRows) -> Iterator[_ListedTag]:
-    from summarystore._read import describe, last_summaries, saved_bytes
+    from summarystore._read.contents import describe, last_summaries, saved_bytes
 
     saved = saved_bytes(rows)
     for info, last in zip(describe(rows), last_summaries(rows), strict=True):

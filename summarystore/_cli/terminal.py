@@ -22,7 +22,7 @@ from typing import TYPE_CHECKING
 from summarystore._errors import SummaryStoreError
 
 if TYPE_CHECKING:
-    from summarystore._read import Loss
+    from summarystore._read.losses import Loss
 
 MAX_LISTED = 20
 """How many lines of a list are printed. The rest are left to --json."""

@@ -15,21 +15,16 @@ import numpy as np
 
 from summarystore._errors import CorruptDataError, SummaryStoreError
 from summarystore._extract import names
-from summarystore._read import (
-    TORN,
-    Items,
-    Loss,
-    Reader,
-    Selection,
-    body_of,
-    composed,
-    describe,
-    incomplete_summaries,
-    list_summaries,
-    named,
-    require_matches,
-    select,
-)
+from summarystore._read.contents import describe, incomplete_summaries
+from summarystore._read.items import Items
+from summarystore._read.losses import TORN, Loss
+from summarystore._read.patterns import require_matches
+from summarystore._read.reader import Reader
+from summarystore._read.rows import select
+from summarystore._read.selection import Selection
+from summarystore._read.statistics import list_summaries
+from summarystore._read.summary import body_of
+from summarystore._read.where import composed, named
 
 _INTACT, _LACKS_A_PART, _LOST = range(3)
 _OWN_COLUMNS = "name", "step", "item"
@@ -196,11 +191,15 @@ def _clash_key(items: Items, row: int) -> str:
     return names.clash_key(name)
 
 
-def _by_entry(items: Items, rows: np.ndarray) -> dict[int, list[int]]:
-    rows = np.sort(rows)
+def item_keys(items: Items, rows: np.ndarray) -> list[tuple[int, int]]:
+    """Return the entry of each of these items' summaries, and the item's position there."""
     entries, positions = items.entries[items.numbers[rows]], items.positions[rows]
+    return list(zip(entries.tolist(), positions.tolist(), strict=True))
+
+
+def _by_entry(items: Items, rows: np.ndarray) -> dict[int, list[int]]:
     found: dict[int, list[int]] = {}
-    for entry, position in zip(entries.tolist(), positions.tolist(), strict=True):
+    for entry, position in item_keys(items, np.sort(rows)):
         found.setdefault(entry, []).append(position)
     return found
 

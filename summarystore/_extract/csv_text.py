@@ -12,7 +12,10 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 import numpy as np
 
 from summarystore._format import dtypes
-from summarystore._read import Columns, SelectedRows, scalar_blocks, statistics_blocks
+from summarystore._read.grouping import Columns
+from summarystore._read.rows import SelectedRows
+from summarystore._read.scalars import scalar_blocks
+from summarystore._read.statistics import statistics_blocks
 
 _ROWS_PER_BLOCK = 8192
 MEASURES = ("min", "max", "mean", "rms", "zero_fraction", "nan_count", "inf_count")

@@ -17,7 +17,7 @@ from collections.abc import Callable, Iterable, Iterator
 from summarystore._extract import csv_text
 from summarystore._extract.destination import Content
 from summarystore._extract.earlier import csv_rows
-from summarystore._read import SelectedRows, select
+from summarystore._read.rows import SelectedRows, select
 
 _TAG_AND_STEP = re.compile(rb'(?:(?:"[^"]*")+|[^,]*),(-?\d+),')
 

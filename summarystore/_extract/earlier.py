@@ -12,7 +12,7 @@ from collections.abc import Container, Iterable, Iterator
 from summarystore._cached import cached_property
 from summarystore._extract.destination import Destination
 from summarystore._extract.manifest import Manifest, ManifestLine, split_lines
-from summarystore._read import Summary
+from summarystore._read.summary import Summary
 
 _ItemKey = tuple[str, str | None, int | None]  # An item's source, call and place in its batch.
 

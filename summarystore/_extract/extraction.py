@@ -26,8 +26,11 @@ from summarystore._extract.earlier import EarlierFiles
 from summarystore._extract.manifest import Manifest, ManifestLine
 from summarystore._extract.plan import ExtractionPlan, PlannedFile, PlanOptions
 from summarystore._extract.worker import TaskResult, Workers
-from summarystore._read import At, Loss, Patterns, Reader, Selection, Steps, open_log
 from summarystore._read.files import map_files
+from summarystore._read.losses import Loss
+from summarystore._read.patterns import Patterns
+from summarystore._read.reader import Reader, open_log
+from summarystore._read.selection import At, Selection, Steps
 from summarystore._read.sidecars import copy_sidecars
 from summarystore._storage import Location
 from summarystore._threads import Pool, usable_cores

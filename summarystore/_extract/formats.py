@@ -12,7 +12,7 @@ import numpy as np
 
 from summarystore import _kinds
 from summarystore._format import dtypes, framing, wire
-from summarystore._read import Summary, body_of
+from summarystore._read.summary import Summary, body_of
 from summarystore._storage import Buffer
 
 SAFETENSORS = ".safetensors"

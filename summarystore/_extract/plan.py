@@ -22,25 +22,16 @@ from summarystore._extract.destination import Content
 from summarystore._extract.earlier import EarlierFiles
 from summarystore._extract.manifest import ManifestLine
 from summarystore._kinds import registry
-from summarystore._read import (
-    Items,
-    Loss,
-    Reader,
-    SelectedRows,
-    Selection,
-    Summary,
-    body_of,
-    describe,
-    distinct_steps,
-    expecting,
-    first_scalar,
-    last_summaries,
-    list_summaries,
-    place_of,
-    relevant,
-    select,
-)
-from summarystore._read.files import EventFile
+from summarystore._read.contents import describe, distinct_steps, last_summaries
+from summarystore._read.files import EventFile, expecting
+from summarystore._read.items import Items
+from summarystore._read.losses import Loss
+from summarystore._read.reader import Reader
+from summarystore._read.rows import SelectedRows, select
+from summarystore._read.scalars import first_scalar
+from summarystore._read.selection import Selection, relevant
+from summarystore._read.statistics import list_summaries
+from summarystore._read.summary import Summary, body_of, place_of
 
 _METADATA = "metadata.csv"
 _TABLE = "table.csv"  # It takes the place of metadata.csv where the items are nothing but fields.
@@ -464,14 +455,14 @@ class _RunFiles:
         """List the chosen items in their order, and then those of earlier extractions."""
         folder, chosen = self._paths.tag_folders[tag], self._choices.get(tag)
         items = chosen.items if chosen else Items(self._selected.narrow([tag]).arrays())
-        planned = _item_keys(items, chosen.rows if chosen else np.arange(len(items)))
+        planned = choice.item_keys(items, chosen.rows if chosen else np.arange(len(items)))
         old_rows = set()
         if _TABLE in listed.first:
             old_rows = set(earlier.columns(self._paths.tag_file(tag, _TABLE), _ROW_KEY))
         has_earlier_files = earlier.has_items(self._selected.run, tag)
         if old_rows or has_earlier_files:
             items = Items(select(self._selected.index, tags=[tag]).arrays())
-        rows = {key: row for row, key in enumerate(_item_keys(items, np.arange(len(items))))}
+        rows = {key: row for row, key in enumerate(choice.item_keys(items, np.arange(len(items))))}
 
         file_names: dict[int, str] = {}
         without_files: list[int] = []
@@ -537,7 +528,7 @@ class _RunFiles:
         keys = list(zip(*cells, strict=True))
         missing = old_rows - {keys[row] for row in chosen}
         allowed = Items(self._competing.narrow([tag]))
-        candidates = map(rows.__getitem__, _item_keys(allowed, np.arange(len(allowed))))
+        candidates = map(rows.__getitem__, choice.item_keys(allowed, np.arange(len(allowed))))
         return [row for row in candidates if keys[row] in missing]
 
     def curve_tables(self, earlier: EarlierFiles) -> Iterator[TableFile]:
@@ -580,27 +571,11 @@ class _RunFiles:
         yield TableFile(line=line, log_bytes=log_bytes, content=table.content)
 
 
-def _item_keys(items: Items, rows: np.ndarray) -> list[tuple[int, int]]:
-    """Return the entry of each of these items' summaries, and the item's position there."""
-    entries, positions = items.entries[items.numbers[rows]], items.positions[rows]
-    return list(zip(entries.tolist(), positions.tolist(), strict=True))
-
-
 def _item_filters(selection: Selection) -> str:
     """Return a text that stands for the filters that leave out some of a tag's items, if any."""
-    filters = (
-        "steps",
-        "at",
-        "job",
-        "at_most",
-        "names",
-        "search",
-        "where",
-        "sort",
-        "descending",
-        "top",
-    )
-    given = {name: value for name in filters if (value := getattr(selection, name))}
+    of_summaries = "steps", "at", "job", "at_most"
+    of_items = "names", "search", "where", "sort", "descending", "top"
+    given = {name: value for name in of_summaries + of_items if (value := getattr(selection, name))}
     return _id(ascii(given)) if given else ""
 
 

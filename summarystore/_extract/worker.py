@@ -22,7 +22,9 @@ from summarystore._extract.manifest import ManifestLine
 from summarystore._extract.plan import ItemFile, ShardFile, loss_of, spans_of
 from summarystore._format import codecs
 from summarystore._kinds import ExportError, registry
-from summarystore._read import Loss, Summary, body_of, expecting
+from summarystore._read.files import expecting
+from summarystore._read.losses import Loss
+from summarystore._read.summary import Summary, body_of
 from summarystore._storage import Buffer, Location, WithCredentials
 
 # A task is large enough to pay for a trip to a cluster, and small enough to share out and to redo.

@@ -11,32 +11,21 @@ import collections
 import dataclasses
 import itertools
 import posixpath
-from collections.abc import Hashable, Iterable, Mapping, Sequence
-from typing import TypeVar
+from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 
 from summarystore._errors import SummaryStoreError
 from summarystore._format import codecs, tables
 from summarystore._format.records import INCOMPLETE, TORN, UNCOUNTED, Call, Note
-from summarystore._read import (
-    RunIndex,
-    SelectedRows,
-    Selection,
-    describe,
-    distinct_steps,
-    grouping,
-    incomplete_summaries,
-    select,
-    spread,
-    statistics_positions,
-    takes_whole_runs,
-    torn_calls,
-)
+from summarystore._read import grouping
+from summarystore._read.blocks import statistics_positions
+from summarystore._read.contents import describe, distinct_steps, incomplete_summaries, torn_calls
 from summarystore._read.file_index import FileIndex
 from summarystore._read.restarts import Restarts
-
-_Key = TypeVar("_Key", bound=Hashable)
+from summarystore._read.rows import SelectedRows, select, spread
+from summarystore._read.run_index import RunIndex
+from summarystore._read.selection import Selection, takes_whole_runs
 
 # The plan has one such row for each scalar and each chunk.
 _VALUE = np.dtype(
@@ -116,8 +105,8 @@ class RunPlan:
         sorts: bool,
     ) -> None:
         self.selection, self.renames, self._sorts = selection, renames, sorts
-        self._origins: dict[tuple[str, str], int] = {}
-        self._tags: dict[str, int] = {}
+        self._origins = grouping.Numbering[tuple[str, str]]()
+        self._tags = grouping.Numbering[str]()
         self.is_merged, self.is_whole = len(runs) > 1, takes_whole_runs(selection)
         # One run's marker would hide another's steps, and thinning may drop the step that rewinds.
         self.keeps_restarts = not (selection.current or self.is_merged or selection.at_most)
@@ -142,11 +131,8 @@ class RunPlan:
         moved = np.zeros(len(values), bool)
         self.abandoned, self.shared_steps = _count(values[values["selected"] & ~kept]), 0
         self.sorted_tags: set[str] = set()
-        by_tag = np.argsort(values["tag"], kind="stable")
-        for tag, part in zip(
-            self._tags, _parts(values["tag"][by_tag], len(self._tags)), strict=True
-        ):
-            at = by_tag[part]
+        for number, at in grouping.groups(values["tag"]):
+            tag = self._tags.values[number]
             kept[at] = self._keep_of_tag(tag, values[at], kept[at])
             moved[at] = kept[at] & (tag in self.sorted_tags)
 
@@ -187,7 +173,7 @@ class RunPlan:
     def keeps_array(self, run: str, tag: str, call: Call) -> bool:
         """Tell whether the array that a preview was made of stays, with all of its items."""
         known_by = int(call.job, 16) if call.count == UNCOUNTED else call.id
-        return (self._origins.get((run, tag)), call.step, known_by) in self._kept_arrays
+        return (self._origins.numbers.get((run, tag)), call.step, known_by) in self._kept_arrays
 
     def _settle(self, index: RunIndex) -> dict[str, Note]:
         restarts, tags = index.cached(Restarts), collections.defaultdict(list)
@@ -204,7 +190,7 @@ class RunPlan:
         for rows in runs:
             for tag in {info.tag for info in describe(rows)}:
                 steps[self.rename(tag)].append(distinct_steps(rows.narrow([tag])))
-        return {tag: spread(np.unique(np.concatenate(steps[tag])), at_most) for tag in steps}
+        return {tag: spread(grouping.union(steps[tag]), at_most) for tag in steps}
 
     def _gather(self, runs: Sequence[SelectedRows], asked: Selection) -> np.ndarray:
         """Return a row for every value of the runs, and only one where a run holds copies of it."""
@@ -234,8 +220,8 @@ class RunPlan:
 
         lines, numbers = np.unique(rows["series"], return_inverse=True)
         tags = [found.series(line).tag for line in lines.tolist()]
-        values["origin"] = _numbered(self._origins, [(run, tag) for tag in tags])[numbers]
-        values["tag"] = _numbered(self._tags, map(self.rename, tags))[numbers]
+        values["origin"] = self._origins.column((run, tag) for tag in tags)[numbers]
+        values["tag"] = self._tags.column(map(self.rename, tags))[numbers]
         for number in np.unique(numbers[rows["slot"] < 0]).tolist():  # Such as a graph.
             if tags[number] in self.renames:
                 raise SummaryStoreError(
@@ -279,9 +265,10 @@ class RunPlan:
         """Refuse to give two values of one call the same tag, since they would read as one."""
         if not self.renames:
             return
-        old = [tag for _, tag in self._origins]
+        old = [tag for _, tag in self._origins.values]
         keys = [values[name] for name in ("call", "step", "host", "tag")]
-        old_tags, twin = _numbered({}, old)[values["origin"]], grouping.matches(keys, keys)
+        old_tags = grouping.Numbering[str]().column(old)[values["origin"]]
+        twin = grouping.matches(keys, keys)
         for at in np.flatnonzero(old_tags != old_tags[twin])[:1]:
             first, second = sorted(old[values["origin"][each]] for each in (at, twin[at]))
             raise SummaryStoreError(
@@ -299,11 +286,6 @@ def _name_of_copy(index: FileIndex) -> str:
     return f"events.out.tfevents.{max(0, int(index.opened))}.{name[:100]}"
 
 
-def _numbered(numbers: dict[_Key, int], keys: Iterable[_Key]) -> np.ndarray:
-    """Return each key's number, and give the next free one to a key that has none."""
-    return np.array([numbers.setdefault(key, len(numbers)) for key in keys], "i4")
-
-
 def _parts(sorted_numbers: np.ndarray, count: int) -> list[slice]:
     """Return where each number below `count` lies in the array."""
     bounds = sorted_numbers.searchsorted(np.arange(count + 1)).tolist()
@@ -319,7 +301,7 @@ def _is_out_of_order(values: np.ndarray) -> bool:
 
 def _is_hidden(values: np.ndarray) -> np.ndarray:
     """Mark a tag's values that have a current one after them, at the same or an earlier step."""
-    steps = np.where(values["current"], values["step"], np.iinfo(np.int64).max)
+    steps = np.where(values["current"], values["step"], grouping.LAST_STEP)
     return np.minimum.accumulate(steps[::-1])[::-1] <= values["step"]
 
 

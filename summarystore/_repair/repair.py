@@ -14,17 +14,14 @@ from typing import Any
 from summarystore import _kinds
 from summarystore._errors import SummaryStoreError
 from summarystore._format import records
-from summarystore._read import (
-    Loss,
-    RunIndex,
-    Selection,
-    TagInfo,
-    describe,
-    open_log,
-    require_matches,
-)
+from summarystore._read.contents import TagInfo, describe
 from summarystore._read.embeddings import ProjectorFile, copy_embeddings
+from summarystore._read.losses import Loss
+from summarystore._read.patterns import require_matches
+from summarystore._read.reader import open_log
 from summarystore._read.renames import apply_rule, split_rule
+from summarystore._read.run_index import RunIndex
+from summarystore._read.selection import Selection
 from summarystore._read.sidecars import copy_sidecars
 from summarystore._repair.copying import RepairedLog, copy_run
 from summarystore._repair.plan import RunPlan

@@ -7,7 +7,8 @@ import pytest
 
 import summarystore as ss
 from summarystore._format import headers
-from summarystore._read import body_of, statistics_blocks
+from summarystore._read.statistics import statistics_blocks
+from summarystore._read.summary import body_of
 
 FORMATS = Path(__file__).parents[1] / "formats"
 

@@ -7,15 +7,9 @@ import numpy as np
 import pytest
 
 import summarystore as ss
-from summarystore._read import (
-    describe,
-    distinct_steps,
-    first_nonfinite,
-    last_summaries,
-    list_summaries,
-    select,
-    statistics_blocks,
-)
+from summarystore._read.contents import describe, distinct_steps, first_nonfinite, last_summaries
+from summarystore._read.rows import select
+from summarystore._read.statistics import list_summaries, statistics_blocks
 from support import damage, logs
 
 

@@ -10,7 +10,7 @@ import pickle
 import numpy as np
 
 import summarystore as ss
-from summarystore._read import place_of
+from summarystore._read.summary import place_of
 from support import corpus
 
 _OWN_COUNT = ("scalar", "image", "audio", "histogram", "text")

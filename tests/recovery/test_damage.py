@@ -9,7 +9,7 @@ import pytest
 from tensorboard.compat.proto.summary_pb2 import Summary
 
 import summarystore as ss
-from summarystore._read import body_of, place_of
+from summarystore._read.summary import body_of, place_of
 from support import corpus, damage, logs
 from support.damage import DAMAGE, Edit
 
