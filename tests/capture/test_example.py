@@ -19,7 +19,8 @@ def test_check_names_the_layer_whose_scores_overflowed_and_explain_the_line(tmp_
     reader = ss.Reader(*tmp_path.iterdir())
 
     (finding,) = reader.check()
-    assert (finding.rule, finding.kept) == ("nonfinite", ("inputs",))
+    assert finding.rule == "nonfinite"
+    assert sorted(finding.kept) == [tag for tag in reader.tags() if tag.startswith("inputs/")] != []
     assert finding.tag.startswith("act/blocks/attention")
     scores = reader.statistics("act/blocks/attention/scores", steps=finding.step, at=finding.at)
     assert np.maximum(scores["max"], -scores["min"]) >= 40  # A gradient can overflow from 44.
