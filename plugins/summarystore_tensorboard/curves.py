@@ -4,6 +4,7 @@ Every point that it gives was written, and nothing is smoothed or averaged. A lo
 first, last, least and greatest point of each column of steps, so no spike is lost.
 """
 
+import functools
 from collections.abc import Iterator
 
 import numpy as np
@@ -35,10 +36,10 @@ def serve_curves(library: Library, query: Query) -> Json:
         return []
     lines = []
     for name in (name for name in run.reader.curves(owner, run.name) if tag in (owner, name)):
-        every = run.reader.scalars(name, run.name)
-        start = np.nan_to_num(np.fmin.reduce(every["wall_time"], initial=np.inf))
+        times = run.reader.scalars(name, run.name)["wall_time"]
+        start = np.nan_to_num(np.fmin.reduce(times, initial=np.inf))
         for abandoned in (False, True) if "abandoned" in query else (False,):
-            for job, points in _lines(run, name, every, abandoned=abandoned):
+            for job, points in _lines(run, name, abandoned=abandoned):
                 gaps = _after_damage(run, owner, points["step"])
                 kept = _thinned(points, count, gaps)
                 drawn = take(points, kept)
@@ -58,26 +59,27 @@ def serve_curves(library: Library, query: Query) -> Json:
     return lines
 
 
-def _lines(
-    run: RunSnapshot, name: str, every: Rows, *, abandoned: bool
-) -> Iterator[tuple[int | None, Rows]]:
+def _lines(run: RunSnapshot, name: str, *, abandoned: bool) -> Iterator[tuple[int | None, Rows]]:
     """Yield the current or the abandoned points as lines, each with its job's number if needed."""
-
-    def identities(points: Rows) -> np.ndarray:
-        # A complex number holds both, so that one `isin` can match points by step and time.
-        return points["step"] + 1j * np.nan_to_num(points["wall_time"])
-
-    current = run.reader.scalars(name, run.name, current=True) if run.status.abandoned else every
-    if abandoned and len(current["step"]) == len(every["step"]):
-        return
-    if not abandoned and np.diff(current["step"]).all():
-        yield from ((None, points) for points in _passes(current))
+    read = functools.partial(run.reader.scalars, name, run.name)
+    # Jobs that follow one another, with no step in common, make one line.
+    if not abandoned and np.diff((points := read(current=True))["step"]).all():
+        yield from ((None, part) for part in _passes(points))
         return
     for number, job in enumerate(run.status.jobs, 1):
-        points = run.reader.scalars(name, run.name, job=job)
-        is_current = np.isin(identities(points), identities(current))
-        for part in _passes(take(points, is_current != abandoned)):
-            yield (number if len(run.status.jobs) > 1 else None), part
+        points = read(job=job, current=True)
+        if abandoned:
+            every = read(job=job)
+            points = take(every, ~np.isin(_identities(every), _identities(points)))
+        yield from (
+            (number if len(run.status.jobs) > 1 else None, part) for part in _passes(points)
+        )
+
+
+def _identities(points: Rows) -> np.ndarray:
+    # A job may write a step again after it went back to it, so a point is its step and its time.
+    # A complex number holds both, for one `isin` to match.
+    return points["step"] + 1j * np.nan_to_num(points["wall_time"])
 
 
 def _passes(points: Rows) -> list[Rows]:

@@ -44,7 +44,7 @@ def serve_items(library: Library, query: Query) -> Json:
     start = query.optional_integer("start", range(2**62)) or 0
     page = chosen[start : start + query.integer("count", range(_MAX_PAGE + 1))]
     levels = media.requested_levels(query)
-    items = [_describe(*listing.locate(number), levels) for number in page.tolist()]
+    items = [_describe(found, item, levels) for found, item in listing.locate(page)]
     return {"total": len(chosen), "items": items}
 
 
@@ -93,9 +93,11 @@ class _Listing:
         key = ("items", selection.tags, selection.current, selection.steps is None)
         return run.remember(key, lambda: cls(run, selection), (_stamp(run, selection), selection))
 
-    def locate(self, number: int) -> tuple[Located, int]:
-        summary, item = self.items.locate(number)
-        return self.run.locate(summary), item
+    def locate(self, numbers: np.ndarray) -> list[tuple[Located, int]]:
+        """Return each item's summary and position. Items of one batch share it, and its headers."""
+        batches, positions = self.items.numbers[numbers].tolist(), self.items.positions[numbers]
+        found = {batch: self.run.locate(self.items.summaries[batch]) for batch in set(batches)}
+        return list(zip(map(found.__getitem__, batches), positions.tolist(), strict=True))
 
     @functools.cached_property
     def names(self) -> np.ndarray:
@@ -227,7 +229,7 @@ def _item_named(
 ) -> tuple[Located, int]:
     """Return the last item of that name at a step, in `layer` if that has one."""
     of_step = np.flatnonzero(listing.items.steps == step)
-    found = [listing.locate(n) for n in of_step[listing.names[of_step] == name].tolist()]
+    found = listing.locate(of_step[listing.names[of_step] == name])
     if not found:
         raise RequestError(404, f"{tag.name!r} has no item named {name!r} at step {step}.")
     return ([each for each in found if each[0].summary.at == layer] or found)[-1]

@@ -288,8 +288,10 @@ class RunSnapshot:
             return {hash(summary): attempt for attempt, summary in enumerate(writes)}
 
         # An evaluation can write thousands of batches at one step, so their numbers are cached.
-        key = ("attempts", hash(writes[0])) if writes else None
-        attempts = self.remember(key, number, len(writes)) if len(writes) > 1 else {}
+        key = ("attempts", chosen[0].tag, chosen[0].step, chosen[0].kind == STATISTICS)
+        attempts = (
+            self.remember(key, number, (self.version, len(writes))) if len(writes) > 1 else {}
+        )
         return [attempts.get(hash(summary), 0) for summary in chosen]
 
     def stored_steps(self, tag: "TagState", *, current: bool) -> np.ndarray:

@@ -20,7 +20,7 @@ interface SelectionFields {
   tags?: string[];
   /** Both ends are included. */
   steps?: [first: string, last: string];
-  /** A layer, such as "3" or "3,1". */
+  /** This is a layer, such as "3" or "3,1". */
   at?: string;
   current: boolean;
   job?: string;
@@ -52,7 +52,7 @@ interface Place {
 
 type Params = Record<string, string | number | null | undefined>;
 
-/** The view, as the URL holds it. */
+/** The state is the view, as the URL holds it. */
 type State = Partial<
   Record<
     | "run"
@@ -120,9 +120,9 @@ interface Run {
   losses: Loss[];
   lossCount: number;
   end: "finished" | "writing" | "broken" | "unfinished";
-  /** What is missing at an end that is not being written to. */
+  /** This is what is missing at an end that is not being written to. */
   heldBack: Loss[];
-  /** How many writes a restart has abandoned. */
+  /** A restart has abandoned this many writes. */
   abandoned: number;
 }
 
@@ -141,14 +141,14 @@ interface Tag {
   count: number;
   repeated: number;
   nonfinite: number;
-  /** Whether its writes have `at`. */
+  /** If so, its writes have `at`. */
   layered: boolean;
-  /** Whether it has rows of statistics. */
+  /** If so, it has rows of statistics. */
   watched: boolean;
   curves: string[];
-  /** Whether an installed package has a view for its kind. */
+  /** If so, an installed package has a view for its kind. */
   hasView: boolean;
-  /** Changes whenever the tag is written to. */
+  /** It changes whenever the tag is written to. */
   stamp: string;
 }
 
@@ -160,7 +160,7 @@ interface Write {
   step: string;
   attempt: number;
   attempts: number;
-  /** Its `at`, such as "3" or "3,1". */
+  /** This is its `at`, such as "3" or "3,1". */
   layer: string | null;
   abandoned: boolean;
   kind: string;
@@ -175,9 +175,9 @@ interface Summary extends Write {
   job: string;
   /** These are the names of a small batch of tensors. */
   names: (string | null)[] | null;
-  /** The names of its further arrays. */
+  /** These are the names of its further arrays. */
   arrays: string[];
-  /** If items have their own sizes, the one that `shape` describes. */
+  /** If items have their own sizes, `shape` describes this one. */
   onlyItem: number | null;
   shape: number[];
   dtype: string;
@@ -235,7 +235,7 @@ interface SliceFacts {
     max: number;
     mean: number;
     std: number;
-    /** For integers. */
+    /** Integers have their figures here too, with every digit. */
     exact: Record<"min" | "max" | "mean", string> | null;
     limit: number;
     sampled: number | null;
@@ -271,7 +271,7 @@ type Fields = [name: string, exact: string][];
 interface Counterpart {
   summary: Summary;
   item: number;
-  /** That in which the two subtract truly. */
+  /** The two subtract truly in this dtype. */
   dtype: string | null;
 }
 
@@ -309,7 +309,7 @@ interface Sweep {
 interface SweepRow {
   label: string;
   settings: Record<string, string>;
-  /** For each metric, its "last", "min" and "max", and its last "step". */
+  /** Each metric has its "last", "min" and "max", and its last "step". */
   results: (Record<string, string> | null)[];
 }
 
@@ -407,7 +407,7 @@ interface StepErrors {
 
 interface Preview {
   name: string;
-  /** The item's own name, with its folders. */
+  /** This is the item's own name, with its folders. */
   path: string | null;
   extension: string;
   fields: Fields;
@@ -418,7 +418,7 @@ interface Preview {
   hex?: string;
 }
 
-/** Everything that a view needs to draw one state. */
+/** A scene is everything that a view needs to draw one state. */
 interface Scene {
   state: State;
   runs: Run[];
@@ -436,12 +436,12 @@ interface Scene {
   newest: string;
   /** This is the state's step, if only an abandoned job wrote it. */
   abandonedStep?: string;
-  /** The summary at `step`, if one tag or item is open. */
+  /** This is the summary at `step`, if one tag or item is open. */
   summary?: Summary;
   item?: Item;
 }
 
-/** How to get what is on screen out of the tab. */
+/** A takeaway says how to get what is on screen out of the tab. */
 interface Takeaway {
   downloads?: Download[];
   python?: string;
@@ -455,9 +455,9 @@ interface Download {
   instead?: Download[];
 }
 
-/** What a view's constructor gets. */
+/** A view's constructor gets these. */
 interface Tools {
-  /** A summary's array or its `member`, whole or for one `item`, and of that an `index`. */
+  /** Reads a summary's array or its `member`, whole or for one `item`, and of that an `index`. */
   read(
     summary: Summary,
     part?: { item?: number; member?: string; index?: string },

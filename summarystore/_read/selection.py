@@ -8,6 +8,7 @@ rows.py, applies it to one.
 from __future__ import annotations
 
 import dataclasses
+import itertools
 import operator
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -177,7 +178,8 @@ class Selection:
         if self.names is not None:
             rows = rows[named(self.names, table["name"][rows])]
         if self.search is not None:
-            texts = (table[name] for name in table if name != "tag")
+            # A column before "name" is the tag, which `Reader.table` adds and no item holds.
+            texts = (table[name] for name in itertools.dropwhile("name".__ne__, table))
             rows = rows[containing(self.search, texts, len(table["step"]))[rows]]
         for condition in self.where:
             rows = rows[condition.holds(_column(table, condition.field))[rows]]

@@ -266,3 +266,20 @@ def test_a_table_is_one_csv_for_its_tag(tmp_path, log, out, format):
         "q2,2,1,no,2.0",
     ]
     assert [row["loss"] for row in points(tmp_path / "worst/eval/table.csv")] == ["2.0"]
+
+
+def test_a_search_finds_text_in_names_and_fields_in_any_case(scored, tmp_path):
+    assert run("extract", scored, tmp_path / "found", "--search", "É").status == 0
+    assert [path.stem[:3] for path in (tmp_path / "found").rglob("*.png")] == ["caf"]
+    ss.extract(scored, tmp_path / "dogs", search="DOG")
+    assert [path.name for path in (tmp_path / "dogs").rglob("*.png")] == ["b.png"]
+
+
+def test_one_layer_or_one_job_can_be_extracted_alone(log, tmp_path):
+    for base in 0, 10:
+        with ss.Writer(log) as writer:
+            for layer in range(2):
+                writer.write(0, {"x": np.full(2, base + layer)}, at=layer)
+    first, _ = ss.Reader(log).status().jobs
+    assert run("extract", log, tmp_path / "part", "--at", "1", "--job", first).status == 0
+    assert [np.load(path)[0] for path in (tmp_path / "part").rglob("*.npy")] == [1]

@@ -39,6 +39,9 @@ def test_sounds_and_small_tensors_are_items_with_names_and_layers(runs):
     assert tab.evaluate_python()["at0"].tolist() == [0, 1]
     expect(tab.click("button", "2, 3").labelled("Marked cell")).to_have_text("[1, 0] = 2 (wren)")
     assert {"owl", "wren", "crow"} <= set(tab.canvas_text(".heatmap canvas"))
+    runs.write({1: {"logits": ss.Tensor(logits, names=["a", "b", "c"])}})
+    tab = runs.open(tag="logits", view="array", vs_step="previous")
+    expect(tab.frame.locator(".legend")).to_contain_text("Items of different names are subtracted")
 
 
 def test_an_item_without_a_name_stays_in_its_batch_from_step_to_step(runs):

@@ -83,7 +83,7 @@ def test_an_item_has_its_own_size_and_masks_and_boxes_with_a_legend(runs):
 
     assert np.load(io.BytesIO(tab.download("array")[1])).shape == (200, 300, 3)
     assert tab.click("button", "Show as array").statistics()["values"] == "180,000"
-    assert tab.evaluate_python().shape == (200, 300, 3)
+    assert tab.evaluate_python().shape == (3, 200, 300)  # The channels are drawn as panels.
 
 
 def test_masks_and_boxes_lie_over_the_gallery_with_one_legend_for_all_items(runs):

@@ -293,7 +293,7 @@ def test_each_channel_has_its_waveform_and_unsigned_silence_is_flat(runs):
 def test_a_search_finds_names_saved_on_macos_and_the_command_keeps_the_filter(runs, tmp_path):
     names = [unicodedata.normalize("NFD", "Café 1.png"), "tea.png"]
     photos = ss.Image(np.zeros((2, 4, 4, 3), np.uint8), names=names)
-    runs.write({0: {"photos": photos, "kept": np.ones(2), "other": np.ones(2)}})
+    runs.write({0: {"photos": photos, "kept": np.ones(2), "other": np.zeros(2)}})
 
     def extracted(folder):
         folder.mkdir()
@@ -306,7 +306,7 @@ def test_a_search_finds_names_saved_on_macos_and_the_command_keeps_the_filter(ru
     assert tab.evaluate_python()["name"].tolist() == names[:1]
     tab.change(run="run", filter="^ke")
     assert [path.parent.name for path in extracted(tmp_path / "filter")] == ["kept"]
-    assert [summary.tag for summary in tab.evaluate_python()] == ["kept"]
+    assert tab.evaluate_python()["max"].tolist() == [1]
 
 
 def test_downloads_of_other_runs_and_slices_get_other_names(runs):

@@ -29,7 +29,9 @@ export default class ContentsView {
   /** @param {Scene} scene */
   async update(scene) {
     const listing = await Listing.load(scene, "step");
-    const { total, items, pager } = await listing.pageWith(scene.state.item, CARDS_A_PAGE, "item");
+    const start =
+      scene.state.item ?? (listing.selection.choosesItems ? 0 : await listing.offsetOfScene());
+    const { total, items, pager } = await listing.pageWith(String(start), CARDS_A_PAGE, "item");
     this.cards = new Map(
       items.map((item) => {
         const key = `${item.id} ${item.item}`;
@@ -139,11 +141,12 @@ class Card {
     const { item } = this;
     const download = fileName(item, extension, path ?? (item.batch && String(item.item)));
     const url = urlOf("content", { ...this.params, download });
+    const write = item.attempts > 1 && item.layer === null ? `, write ${item.attempt + 1}` : "";
     return h(
       "div",
       { class: "toolbar" },
       h("b", { class: "name" }, path ?? name),
-      h("span", { class: "quiet" }, `${describePlace(item)} · ${bytes(sizeBytes)}`),
+      h("span", { class: "quiet" }, `${describePlace(item)}${write} · ${bytes(sizeBytes)}`),
       fields.map((pair) => chip(pair.join(" "))),
       spacer(),
       downloadLink({ label: path ?? name, url }, "Download"),

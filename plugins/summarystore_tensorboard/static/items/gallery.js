@@ -73,7 +73,7 @@ export default class GalleryView {
     const destination = this.destination(before, listing);
     const [{ total }, offset, drawing] = await Promise.all([
       listing.page(0, ITEMS_A_REQUEST),
-      closed ? listing.offsetOf(closed) : destination === "step" ? offsetOfWrite(listing) : null,
+      closed ? listing.offsetOf(closed) : destination === "step" ? listing.offsetOfScene() : null,
       // A damaged item says so in its own tile.
       summary?.count
         ? get("drawing", { ...refer(summary), levels: levelsOf(state) }).catch(() => null)
@@ -242,16 +242,6 @@ export default class GalleryView {
     await this.fill();
     focusOn(this.scroller.rows, "[tabindex='0']");
   }
-}
-
-/**
- * Returns where the write that was picked starts in a listing, or else its step.
- * @param {Listing} listing
- */
-async function offsetOfWrite(listing) {
-  const { state, summary } = listing.scene;
-  const isPicked = summary?.count && (state.attempt ?? state.layer) !== undefined;
-  return (isPicked ? await listing.offsetOf({ summary, item: 0 }) : null) ?? listing.offsetOfStep();
 }
 
 /** @param {State} state */

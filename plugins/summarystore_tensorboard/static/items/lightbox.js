@@ -76,7 +76,8 @@ export class Lightbox {
     const { summary } = item;
     const isOpening = !this.pictures.length;
     // An item without a name is followed over steps by its batch and its position in that.
-    if (item.name === null) remember({ write: String(summary.repeats.indexOf(summary.attempt)) });
+    if (item.name === null && current() === scene.state)
+      remember({ write: String(summary.repeats.indexOf(summary.attempt)) });
     if (summary.tag !== this.legendTag)
       [this.legend, this.legendTag] = [new OverlayLegend("Overlays"), summary.tag];
     /** @type {string[]} */
@@ -199,7 +200,7 @@ export class Lightbox {
 
   /** @private */
   fit() {
-    if (!this.pictures.length) return;
+    if (!this.pictures[0]?.image.src) return;
     const world = this.pictures[0].size;
     const viewport = [this.viewport.clientWidth, this.viewport.clientHeight];
     const room = Math.min(viewport[0] / world[0], viewport[1] / world[1], CLOSEST_PIXELS);

@@ -59,6 +59,9 @@ export class Listing {
       search: state.search,
       ...ranking,
     });
+    // The names of thousands of tags would not fit in an address, and all is the route's default.
+    const isAllPictures = !tag && state.filter === undefined;
+    this.params = this.selection.with(isAllPictures ? { tags: undefined } : {}).params();
   }
 
   /**
@@ -69,7 +72,7 @@ export class Listing {
    */
   page(start, count) {
     const levels = levelsOf(this.scene.state);
-    return get("items", { ...this.selection.params(), start, count, levels }, this.stamp);
+    return get("items", { ...this.params, start, count, levels }, this.stamp);
   }
 
   /**
@@ -87,11 +90,14 @@ export class Listing {
   }
 
   /**
-   * Returns the number of the first item at or after the scene's step.
+   * Returns where the write or layer that was picked starts, or else the scene's step.
    * @returns {Promise<number>}
    */
-  offsetOfStep() {
-    return get("offset", { ...this.selection.params(), at_step: this.scene.step }, this.stamp);
+  async offsetOfScene() {
+    const { state, summary, step } = this.scene;
+    const isPicked = summary?.count && (state.attempt ?? state.layer) !== undefined;
+    const offset = isPicked ? await this.offsetOf({ summary, item: 0 }) : null;
+    return offset ?? get("offset", { ...this.params, at_step: step }, this.stamp);
   }
 
   /**
@@ -100,7 +106,7 @@ export class Listing {
    * @returns {Promise<number | null>}
    */
   offsetOf({ summary, item }) {
-    const params = { ...this.selection.params(), ...refer(summary, "at_"), at_item: item };
+    const params = { ...this.params, ...refer(summary, "at_"), at_item: item };
     return get("offset", params, this.stamp);
   }
 

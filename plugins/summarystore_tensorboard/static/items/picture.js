@@ -129,6 +129,8 @@ export class Picture {
     const [left, top] = start.map((at, n) => clamp(Math.floor(at), 0, world[n]));
     const [right, bottom] = end.map((at, n) => clamp(Math.ceil(at), 0, world[n]));
     const values = await this.fetchValues(`${top}:${bottom},${left}:${right}`);
+    // The camera may have zoomed out meanwhile, and then there is no room for them.
+    if (camera.scale[0] !== scale) return;
     const context = prepareCanvas(this.numbers, viewport[0], viewport[1]);
     Object.assign(context, { font: "11px monospace", textAlign: "center", textBaseline: "middle" });
     Object.assign(context, {

@@ -47,7 +47,7 @@ export default class TableView {
     if (hasStepped && state.item === this.scene?.state.item) remember({ item: undefined });
     else if (state.item !== undefined) return state.item;
     else if (this.sheet.scrollTop > 0) return String(this.start);
-    return String(await listing.offsetOfStep());
+    return String(await listing.offsetOfScene());
   }
 }
 

@@ -159,7 +159,7 @@ function summaryFacts(scene, summary) {
     !summary.complete && chip("incomplete: pieces are lost", "warn"),
     summary.repeats.length > 1 && writePicker(summary, item),
     showsOneItem && batch && summary.count > 1 && itemPicker(state, summary),
-    hasTwoViews(scene) && arrayLink(scene, summary),
+    state.view !== "items" && hasTwoViews(scene) && arrayLink(scene, summary),
     kind === "tensor" && batch && itemsLink(state, summary),
   ];
 }
@@ -247,10 +247,11 @@ function arrayLink({ state, tag, item }, summary) {
 }
 
 /**
- * Describes the link to the table of a batch of tensors, where they can be searched and sorted.
+ * Describes the link between a batch of tensors and its table, where they can be searched and sorted.
  * @param {State} state
  * @param {Summary} summary
  */
-function itemsLink({ view }, { tag }) {
-  return view !== "items" && linkButton("Show as items", () => go({ tag, view: "items" }));
+function itemsLink(state, { tag, layer }) {
+  const view = state.view === "items" ? "array" : "items";
+  return linkButton(`Show as ${view}`, () => go({ tag, view, layer: layer ?? undefined }));
 }

@@ -37,6 +37,8 @@ export class Sidebar {
   constructor() {
     this.runs = new Tree("Runs", chooseRun);
     this.tags = new Tree("Tags", (tag) => go({ tag }));
+    /** @type {unknown[]} The tree of tags was last made from these. */
+    this.tagInputs = [];
     this.element = make("nav", { class: "sidebar" });
   }
 
@@ -72,12 +74,16 @@ export class Sidebar {
     );
     const [matchesRun, matchesTag] = [matcher(state.runs), matcher(state.filter)];
     const shownRuns = runs.filter((each) => each === run || matchesRun(each.label));
-    const shownTags = tags.filter(({ name }) => matchesTag(name));
     this.runs.update(
       shownRuns.map(runLeaf),
       run?.label,
       state.runs !== undefined || shownRuns.length <= OPEN_UP_TO.runs,
     );
+    // Sorting thousands of tags again would slow every change of step.
+    const inputs = [tags, state.filter, state.tag];
+    if (inputs.every((input, n) => input === this.tagInputs[n])) return;
+    this.tagInputs = inputs;
+    const shownTags = tags.filter(({ name }) => matchesTag(name));
     this.tags.update(
       shownTags.map(tagLeaf),
       state.tag,

@@ -140,6 +140,10 @@ export default class TensorView {
       this.legend,
       describeRamp(facts, scale, partName),
       this.describeMarks(source, facts, isAsStored ? summary.stats : null),
+      baseline?.names &&
+        summary.names &&
+        baseline.names.some((name, n) => name !== summary.names?.[n]) &&
+        chip("Items of different names are subtracted, by position", "warn"),
       spacer(),
       describeScaleControls(scale, state.scale),
       this.heatmap.camera.buttons(),
