@@ -40,8 +40,6 @@ from summarystore._write.failures import describe
 from summarystore._write.model import Flag, StatisticsRows, both
 
 _LARGE_GATHER_BYTES = 64 << 20
-_PACKED_BYTES = 64 << 10  # Arrays up to this size are joined, if there are at least so many:
-_MIN_PACKED = 8
 
 _Signals = Mapping[str, Any]
 """The small operands of a call, by name.
@@ -191,10 +189,6 @@ class _CallbackStager:
         if due is not False and self._is_parallel:
             for number, arrays in bare.items():
                 _warn_of_gather(spec.device_values[number], jax.typeof(arrays[0]))
-        if due is True and self._packed_groups([x for xs in bare.values() for x in xs]):
-            # Outside a branch, XLA fuses the packing with a second computation of the values, which
-            # may round differently from the one that the program goes on with.
-            due = lax.optimization_barrier(jnp.asarray(True))
 
         def send_all() -> None:
             identity = self._send_whole(with_words, bare, wants_identity=bool(sharded))
@@ -249,25 +243,10 @@ class _CallbackStager:
         layouts = [self._spec.device_values[number] for number in values]
         reduced = map(reduce.to_send, layouts, values.values())
         arrays = [reduce.in_device_memory(x) for together in reduced for x in together]
-        sent, unpack = _pack(arrays, self._packed_groups(arrays))
-        host = self._host
-
-        def take(signals: _Signals, received: Sequence[np.ndarray]) -> np.ndarray:
-            return host.take_whole(layouts, signals, unpack(received))
-
+        take = functools.partial(self._host.take_whole, layouts)
         like = jnp.asarray(_NO_IDENTITY) if wants_identity else None
-        function = host.guarded(take, list(signals), _NO_IDENTITY)
-        return self._call_once(function, [*signals.values(), *sent], like)
-
-    def _packed_groups(self, arrays: Sequence[jax.Array]) -> list[list[int]]:
-        """Return the numbers of the small arrays to join, grouped by the size of their elements."""
-        if self._is_parallel or compat.internals is None:
-            return []
-        by_width: dict[int, list[int]] = {}
-        for number, array in enumerate(arrays):
-            if _is_packable(array):
-                by_width.setdefault(array.dtype.itemsize, []).append(number)
-        return [group for group in by_width.values() if len(group) >= _MIN_PACKED]
+        function = self._host.guarded(take, list(signals), _NO_IDENTITY)
+        return self._call_once(function, [*signals.values(), *arrays], like)
 
     def _call_once(self, function: Callable[..., Any], operands: Sequence[Any], like: Any) -> Any:
         """Call the host with whole operands: once, or once for each shard of a shard_map."""
@@ -382,45 +361,6 @@ def _warn_of_gather(value: DeviceValue, aval: Any) -> None:
             "on one device, and every step reserves that memory, due or not. Compile the step with "
             "summarystore.jit, or wrap the value in Sharded."
         )
-
-
-def _is_packable(array: jax.Array) -> bool:
-    dtype = array.dtype
-    if not 0 < array.size * dtype.itemsize <= _PACKED_BYTES:
-        return False
-    if jnp.issubdtype(dtype, jnp.floating):
-        return bool(jnp.finfo(dtype).bits == 8 * dtype.itemsize)
-    return bool(jnp.issubdtype(dtype, jnp.integer) and jnp.iinfo(dtype).bits >= 8)
-
-
-def _pack(
-    arrays: Sequence[jax.Array], groups: Sequence[Sequence[int]]
-) -> tuple[list[jax.Array], Callable[[Sequence[np.ndarray]], list[np.ndarray]]]:
-    """Join each group of arrays. Return what to send, and the host's function that undoes this.
-
-    Each operand of a host call is a transfer of its own. On a CPU each also gives up the GIL, and
-    the step then waits to get it back from the background thread.
-    """
-    sent = []
-    for group in groups:
-        # As integers, they keep the payloads of their NaNs.
-        bits = np.dtype(f"u{arrays[group[0]].dtype.itemsize}")
-        parts = [lax.bitcast_convert_type(arrays[number], bits).ravel() for number in group]
-        sent.append(jnp.concatenate(parts))
-    alone = sorted(set(range(len(arrays))).difference(*groups))
-    types = [(array.shape, np.dtype(array.dtype)) for array in arrays]
-
-    def unpack(received: Sequence[np.ndarray]) -> list[np.ndarray]:
-        found = dict(zip(alone, received[len(groups) :], strict=True))
-        for group, joined in zip(groups, received, strict=False):
-            offset = 0
-            for number in group:
-                shape, dtype = types[number]
-                found[number] = np.ndarray(shape, dtype, joined, offset)
-                offset += found[number].nbytes
-        return [found[number] for number in range(len(types))]
-
-    return sent + [arrays[number] for number in alone], unpack
 
 
 def _free_axes(mesh: Any) -> tuple[str, ...]:
