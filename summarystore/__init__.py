@@ -12,8 +12,9 @@ if TYPE_CHECKING:
     from summarystore._capture import tap
     from summarystore._extract import Report, extract
     from summarystore._format.stats import Stats
+    from summarystore._jax.collect import collect
     from summarystore._jax.explain import Explanation, explain
-    from summarystore._jax.jit import collect, jit
+    from summarystore._jax.jit import jit
     from summarystore._kinds import (
         Audio,
         Content,
@@ -91,8 +92,9 @@ _MODULES = {
     "_format.stats": ("Stats",),
     "_arrays": ("Sharded",),
     "_capture": ("tap",),
+    "_jax.collect": ("collect",),
     "_jax.explain": ("Explanation", "explain"),
-    "_jax.jit": ("collect", "jit"),
+    "_jax.jit": ("jit",),
     "_kinds": ("Audio", "File", "HParams", "Histogram", "Image", "Table", "Tensor", "Video"),
     "_kinds.protocol": ("Content", "Kind", "Preview"),
     "_read": (

@@ -1,19 +1,20 @@
 """Brings the JAX arrays of a write to the host, and puts the write in its writer's queue.
 
 Under a trace, `primitive` stages a write as one JAX primitive, with a rule for each transformation.
-Its arrays then leave the device in one of two ways:
+From there, or from an eager write, its arrays take one of three ways:
 
-- As outputs of the program. `jit` has `rewrite` turn each staged write into a `Pending`, with what
-  `steps` knows of its step. `pending` queues those and fetches what was due. An eager write is a
-  `Pending` too.
-- By a call from the compiled code to the host, which `callback` places. This serves `jax.jit`.
+    summarystore.jit   primitive → jit (or collect) → rewrite → fetch → unbatch → queue
+    jax.jit            primitive → callback → unbatch → queue
+    no trace           eager → fetch → unbatch → queue
 
-Both end in `unbatch`, which undoes `vmap` and sharding, and makes a `Write` for the queue.
+`rewrite` makes the arrays outputs of the program, and `fetch` brings those that were due to the
+host. `callback` has the compiled code call the host instead. `unbatch` undoes `vmap` and sharding.
 
-The other modules serve those. `detached` parts a write into its arrays and a static rest, and
-`control_flow` keeps writes true where JAX rewrites a branch or a loop. `reduce` computes statistics
-on the device, `sharding` knows which device holds what, `order` numbers the writes, `jaxprs`
-evaluates a jaxpr anew, and `compat` has all that relies on the inside of JAX.
+The other modules serve those. `detached` and `pending` have the types of a write before and after
+`rewrite`. `steps` follows a step to its source, and `control_flow` keeps writes true where JAX
+rewrites a branch or a loop. `reduce` computes statistics on the device, `sharding` knows which
+device holds what, and `hosts` gives the names on which hosts agree. `jaxprs` evaluates a jaxpr
+anew, and `compat` has all that relies on the inside of JAX.
 
 `explain` stands apart from the write path. It finds the operation that made a NaN, with `origins`
 to follow each NaN through a jaxpr and `sites` to name the user's line.

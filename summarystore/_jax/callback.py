@@ -31,11 +31,11 @@ from jax.sharding import NamedSharding, PartitionSpec
 from summarystore._arrays import is_tracer
 from summarystore._errors import warn
 from summarystore._format.boxes import Shape
-from summarystore._jax import compat, jaxprs, order, reduce, sharding, unbatch
+from summarystore._jax import compat, hosts, jaxprs, reduce, sharding, unbatch
 from summarystore._jax.detached import DetachedSpec, DeviceValue, by_value
 from summarystore._jax.sharding import Partition, Tile
 from summarystore._jax.unbatch import LaneGroup, Shard
-from summarystore._write import queue
+from summarystore._write import order, queue
 from summarystore._write.failures import describe
 from summarystore._write.model import Flag, StatisticsRows, both
 
@@ -163,7 +163,7 @@ class _CallbackStager:
         shared_name = None
         if sharded or self._manual_axes:
             # The digest may have to ask the other hosts, which a callback must not do.
-            shared_name = str(order.digest(spec.name, [device.id for device in self._devices]))
+            shared_name = str(hosts.digest(spec.name, [device.id for device in self._devices]))
         self._host = _CallbackHost(
             spec=spec,
             lanes=lanes,
@@ -539,7 +539,7 @@ class _CallbackHost:
         # Devices run at their own pace, so the order that counts is the first device's.
         number = order.now() if device else order.of_callback(first, self.spec.is_ordered)
         if self.shared_name:
-            return number, order.shared_call_id(self.shared_name, device, first, last)
+            return number, hosts.shared_call_id(self.shared_name, device, first, last)
         # Unordered callbacks share their number, and still need ids of their own.
         return number, order.call_id(number if self.spec.is_ordered else order.now())
 

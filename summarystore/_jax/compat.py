@@ -27,8 +27,7 @@ from jax.extend.mlir.dialects import sdy, stablehlo
 from jax.interpreters import mlir
 
 from summarystore._errors import SummaryStoreError
-from summarystore._jax import order
-from summarystore._write import shutdown
+from summarystore._write import order, shutdown
 
 _INLINE_COPY_BYTES = 64 << 10  # JAX copies this much to a CPU device without another thread.
 

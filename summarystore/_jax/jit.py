@@ -1,27 +1,17 @@
-"""`jit` and `collect`, which have a function's writes leave it as extra outputs.
+"""`summarystore.jit`, which has a function's writes leave it as extra outputs.
 
 A callback slows every step, whether or not a write is due, and keeps a program from being cached or
-exported. An output does neither. Both functions here trace the user's function, and have `rewrite`
-evaluate it again. That gives the results and a `PendingWrites`, which `jit` stores by itself and
-`collect` returns.
+exported. An output does neither. A write takes this way:
 
-On its way a write meets one type for each scale:
-
-    DetachedSpec   a call in the code, with all that is static in it
-    Pending        that call's executions in one program. An `Outgoing` names each of its arrays
-    OutputPlan     the `Pending`s of a program. It is made once, when the program is traced
-    PendingWrites  that plan and the arrays of one run, as a pytree that a program can return
-    Write          one execution, on the host
+1. Once for each program, `Jitted._program` traces the user's function, which stages the writes.
+   `rewrite` evaluates it again, and gives the results, the writes' arrays and their `OutputPlan`.
+2. At each step, `Jitted.__call__` runs the program, and hands those arrays to `fetch`.
 """
 
-import dataclasses
 import functools
 import inspect
-import math
-import os
 import sys
 import types
-import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -31,11 +21,7 @@ import numpy as np
 from jax import jit as _jax_jit
 
 from summarystore._arrays import is_tracer, tracing
-from summarystore._errors import SummaryStoreError, warn
-from summarystore._jax import jaxprs, rewrite, sharding, steps
-from summarystore._jax.detached import DetachedSpec
-from summarystore._jax.pending import OutputPlan, StackAxis
-from summarystore._write.failures import describe
+from summarystore._jax import fetch, jaxprs, rewrite, steps
 from summarystore._write.model import is_multiple
 from summarystore._write.queue import wait_for_overfull_queues
 
@@ -45,7 +31,6 @@ _Argument = tuple[int | str, int]
 _PERIODS = ("every", "stats_every")
 
 _config: Any = jax.config
-_warned_unstored: weakref.WeakSet[DetachedSpec] = weakref.WeakSet()
 
 
 def jit(function: Callable[..., Any] | None = None, /, **options: Any) -> Any:
@@ -138,12 +123,12 @@ class Jitted:
             key = level, tuple(on_host)
             program = self._programs.get(key) or self._program(*key)
             try:
-                result, pending = program(*args, **kwargs)
+                result, (plan, arrays) = program(*args, **kwargs)
             except _NewArgumentsError:  # Nothing has run yet, so choose again.
                 continue
             self._programs[key] = program
-            if pending is not None:
-                pending.submit([np.int64(number) for number in on_host.values()])
+            if plan:
+                fetch.submit(plan, [*map(np.int64, on_host.values()), *arrays])
             return result
 
     def trace(self, *args: Any, **kwargs: Any) -> Any:
@@ -197,7 +182,7 @@ class Jitted:
             origins = steps.origins_in(jaxpr, (), [integers.get(id(x)) for x in jaxpr.consts])
             self._learn(jaxpr, origins)
             results, plan, arrays = rewrite.evaluate(jaxpr, origins, on_host, level)
-            return rebuild(results), plan and PendingWrites.of(plan, arrays)
+            return rebuild(results), (plan, arrays)
 
         options = dict(self._options)
         if "out_shardings" in options:
@@ -305,207 +290,7 @@ class _Stage:
         wait_for_overfull_queues()
         for argument, tag in self._narrowed.items():
             _check_fits(_leaf_at(argument, args, kwargs), tag)
-        result, pending = self._stage(*args, **kwargs)
-        if pending is not None:
-            pending.store()
+        result, (plan, arrays) = self._stage(*args, **kwargs)
+        if plan:
+            fetch.submit(plan, arrays)
         return result
-
-
-def collect(function: Callable[..., Any]) -> Callable[..., tuple[Any, "PendingWrites"]]:
-    """Make a function return its writes as a second result, which you store afterwards.
-
-    Use it where something other than `summarystore.jit` compiles the step: `nnx.jit`,
-    `eqx.filter_jit`, `pmap` or `jax.export`. Put it directly inside those, and outside `grad` and
-    `shard_map`. What is due is decided on the device, so every step reserves memory for all that it
-    might write.
-
-    Args:
-        function: A function that calls `Writer.write` or `Writer.tap`.
-
-    Returns:
-        A function that returns `(result, pending)`. Nothing is written until `pending.store()`,
-        so a `pending` that is dropped without that gives a `RuntimeWarning`.
-
-    Example:
-        ```python
-        @nnx.jit
-        @ss.collect
-        def train_step(writer, step, model, x):
-            loss = jnp.mean(model(x) ** 2)
-            writer.write(step, {"loss": loss})
-            return loss
-
-
-        loss, pending = train_step(writer, step, model, x)
-        pending.store()
-        ```
-    """
-
-    @functools.wraps(function, updated=())
-    def collected(*args: Any, **kwargs: Any) -> tuple[Any, PendingWrites]:
-        pending = PendingWrites(None, [])
-
-        def run(call: Callable[[], Any]) -> Any:
-            nonlocal pending
-            jaxpr, rebuild = jaxprs.trace(call)
-            results, plan, arrays = rewrite.evaluate(jaxpr, {}, (), 0)
-            if plan:
-                # Outside a trace these may be the caller's own arrays, which it is free to donate.
-                pending = PendingWrites.of(plan, arrays if tracing() else sharding.copies(arrays))
-            return rebuild(results)
-
-        result = jaxprs.with_nnx_state(run, lambda a: function(*a[0], **a[1]), (args, kwargs))
-        return result, pending.expecting_store()
-
-    return collected
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
-class _Collected:
-    """The static half of `PendingWrites`.
-
-    Attributes:
-        plan: What the arrays mean.
-        ndim: The first array's number of axes where it was collected, which shows any added since.
-        manual: The mesh axes that were manual there, as they are inside `pmap`.
-    """
-
-    plan: OutputPlan
-    ndim: int
-    manual: tuple[StackAxis, ...]
-
-
-_ELSEWHERE = _Collected(plan=OutputPlan(pendings=(), count=0), ndim=0, manual=())
-"""Stands for the writes of a program that another process has exported."""
-
-
-@jax.tree_util.register_pytree_node_class
-class PendingWrites:
-    """The writes that one call of a function has made, as a pytree of arrays."""
-
-    def __init__(self, collected: _Collected | None, arrays: Sequence[Any]) -> None:
-        self._collected, self.arrays = collected, list(arrays)
-        self._complaint: weakref.finalize | None = None
-
-    def expecting_store(self) -> "PendingWrites":
-        """Have this warn if it is dropped, or left at exit, before it is stored or passed on."""
-        if self._collected is not None and self._collected is not _ELSEWHERE:
-            spec = self._collected.plan.pendings[0].spec
-            self._complaint = weakref.finalize(self, _warn_unstored, spec)
-        return self
-
-    def _withdraw_complaint(self) -> None:
-        if self._complaint is not None:
-            self._complaint.detach()
-
-    @classmethod
-    def of(cls, plan: OutputPlan, arrays: Sequence[jax.Array]) -> "PendingWrites":
-        mesh = jax.sharding.get_abstract_mesh()
-        manual = tuple(StackAxis(length=mesh.shape[n], mesh_axis=n) for n in mesh.manual_axes)
-        return cls(_Collected(plan=plan, ndim=arrays[0].ndim, manual=manual), arrays)
-
-    def store(self) -> None:
-        """Hand the writes to their writers, without waiting for the device. Call it once.
-
-        Raises:
-            TypeError: It is called inside a traced function.
-            SummaryStoreError: The writes were collected inside a `shard_map`, or by a program
-                that another process has exported.
-        """
-        if any(map(is_tracer, self.arrays)):
-            raise TypeError("store() is for the host. Return `pending` from the traced function.")
-        self.submit(())
-
-    def submit(self, on_host: Sequence[np.int64]) -> None:
-        """Store the writes, given the values of the arguments that the host knows."""
-        if (collected := self._collected) is None:
-            return
-        if collected is _ELSEWHERE:
-            raise SummaryStoreError(
-                "These writes cannot be stored, since their writers stayed in the process that "
-                "exported the program. Export it in this process, or leave out store()."
-            )
-        self._withdraw_complaint()
-        plan, arrays = collected.plan, self.arrays
-        with jax.transfer_guard("allow"):
-            if not isinstance(arrays[0], jax.Array):
-                arrays = [jnp.asarray(array) for array in arrays]
-            if arrays[0].ndim > collected.ndim or collected.manual:
-                plan, arrays = _under_outer_axes(collected, arrays)
-            plan.submit([*on_host, *arrays])
-
-    def tree_flatten(self) -> tuple[list[Any], _Collected | None]:
-        self._withdraw_complaint()  # Whoever takes it apart makes another one, or has its arrays.
-        return self.arrays, self._collected
-
-    @classmethod
-    def tree_unflatten(cls, collected: _Collected | None, arrays: Sequence[Any]) -> "PendingWrites":
-        pending = cls(collected, arrays)
-        has_run = pending.arrays and isinstance(arrays[0], jax.Array) and not is_tracer(arrays[0])
-        return pending.expecting_store() if has_run else pending
-
-    def __repr__(self) -> str:
-        return f"<summarystore pending writes in {len(self.arrays)} array(s)>"
-
-
-def _warn_unstored(spec: DetachedSpec) -> None:
-    if spec not in _warned_unstored:
-        _warned_unstored.add(spec)
-        warn(
-            f"Writes that summarystore.collect returned were dropped: {describe(spec.tags)} "
-            f"from {spec.call_site.file}:{spec.call_site.line}. Call pending.store() after each "
-            "call of the step."
-        )
-
-
-def _under_outer_axes(collected: _Collected, arrays: list[Any]) -> tuple[OutputPlan, list[Any]]:
-    """Account for axes added after `collect`: those of `pmap` are devices, and others are loops."""
-    plan, manual = collected.plan, collected.manual
-    added = arrays[0].shape[: arrays[0].ndim - collected.ndim]
-    if len(added) < len(manual):
-        raise SummaryStoreError(
-            "These writes were collected inside a shard_map, which has not stacked them by device. "
-            "Put collect outside the shard_map."
-        )
-    if len(added) == 1 and manual and added[0] < manual[0].length:
-        from jax.experimental import multihost_utils
-
-        # pmap gives each host only its own rows.
-        mesh = jax.sharding.Mesh(sorted(jax.devices(), key=lambda d: d.process_index), "all")
-        arrays = multihost_utils.host_local_array_to_global_array(arrays, mesh, jax.P("all"))
-    lengths = added[: len(added) - len(manual)]
-    loops = [
-        StackAxis(length=length, stride=plan.count * math.prod(lengths[i + 1 :]), may_be_steps=True)
-        for i, length in enumerate(lengths)
-    ]
-    stacked = OutputPlan(
-        pendings=[pending.under((*loops, *manual)) for pending in plan.pendings],
-        marks=[mark.under((*loops, *manual)) for mark in plan.marks],
-        count=plan.count * math.prod(lengths),
-    )
-    return stacked, arrays
-
-
-# An exported program can be serialised, but its writers and names stay in this process. So it holds
-# only a token, by which this process finds them again.
-_exported: weakref.WeakValueDictionary[bytes, _Collected] = weakref.WeakValueDictionary()
-
-
-def _to_token(collected: _Collected | None) -> bytes:
-    if collected is None:
-        return b""
-    token = next((key for key, known in _exported.items() if known is collected), os.urandom(16))
-    _exported[token] = collected
-    return token
-
-
-def _from_token(token: bytes) -> _Collected | None:
-    return _exported.get(token, _ELSEWHERE) if token else None
-
-
-jax.export.register_pytree_node_serialization(
-    PendingWrites,
-    serialized_name="summarystore.Pending",
-    serialize_auxdata=_to_token,
-    deserialize_auxdata=_from_token,
-)

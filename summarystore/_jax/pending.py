@@ -1,38 +1,25 @@
-"""Queues writes whose arrays are still on the device, and fetches those that turn out to be due.
+"""Describes writes whose arrays are still on the device. `fetch` brings them to the host.
 
-A `Pending` is a `WriteSpec` with its arrays on the device. `rewrite` makes one of each write in a
-program, and `submit_eagerly` below makes one of an eager write. An `OutputPlan` lists those of one
-program, and its `submit` puts a `_Fetch` in each writer's queue without waiting for the device.
+There is one type for each scale:
 
-The queue later runs the fetch on a thread of its own. It reads the small controls first, asks the
-spec what was due, brings only those arrays to the host, and has `unbatch` make the `Write`s.
+    Outgoing     one array that leaves the program
+    Pending      one write in the code, with all of its executions in a run of the program
+    OutputPlan   all of a program's writes
 
-Among several processes, nothing here may look at whether an array is ready and then dispatch other
-work. The processes would answer differently, and pair their collectives wrongly.
+`rewrite` makes the plan of a program, once, when it is traced. `eager` makes one of a single write.
 """
 
-import bisect
 import dataclasses
 import itertools
-import math
-import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
-from summarystore._arrays import is_array, is_tracer
-from summarystore._cached import cached_property
 from summarystore._format.boxes import Shape
-from summarystore._jax import order, reduce, sharding, unbatch
+from summarystore._jax import reduce
 from summarystore._jax.detached import DetachedSpec, DeviceValue
-from summarystore._jax.unbatch import LaneGroup, Shard
-from summarystore._kinds import Value
-from summarystore._write import queue
-from summarystore._write.failures import describe
-from summarystore._write.model import Controls, Flag, Write, WriteSpec, both
-from summarystore._write.queue import ENTRY_BYTES, WriteQueue
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -60,7 +47,7 @@ class Outgoing:
     Attributes:
         array: The array, until it has a `number`. A cached plan must not keep tracers alive.
         axes: Its leading axes: those around the write, or only the outer ones of them.
-        number: Its place among the arrays that are given to `OutputPlan.submit`.
+        number: Its place among the arrays that are given to `fetch.submit`.
     """
 
     array: Any = None
@@ -170,455 +157,22 @@ def take_arrays(pendings: Sequence[Pending], first: int = 0) -> list[jax.Array]:
     return arrays
 
 
-# An eager write.
-
-
-def with_ready_arrays_on_host(
-    target: WriteQueue, spec: WriteSpec, controls: Controls
-) -> tuple[WriteSpec, dict[str, jax.Array]]:
-    """Return an eager call with numpy in place of the JAX arrays that can be read for free.
-
-    These are controls that are ready, and values that are ready and lie on one CPU device. If that
-    leaves nothing on a device, the write needs no copy there and no fetch.
-    """
-    known, traced = dict(spec.known), {}
-    for name, control in controls.items():
-        if _is_ready_here(control, f"An option for {describe(spec.tags)}"):
-            known[name] = sharding.whole(control).item()
-        else:
-            traced[name] = control
-    if "step" in controls and "step" in known and controls["step"].dtype.itemsize < 8:
-        target.failures.check_step(spec.tags[0], known["step"])
-    spec = dataclasses.replace(spec, known=known)
-    # With `keep`, the arrays are looked at anyway. A donated one would else show at the bad step.
-    if spec.is_never_due and "keep" not in controls:
-        return spec, traced
-
-    def viewed(array: Any, tag: str) -> Any:
-        if not (is_array(array) and _is_ready_here(array, repr(tag))):
-            return array
-        first, *others = array.sharding.device_set
-        return array if others or first.platform != "cpu" else sharding.whole(array)
-
-    values = [
-        value.with_arrays({name: viewed(x, value.tag) for name, x in value.arrays.items()})
-        for value in spec.values
-    ]
-    return dataclasses.replace(spec, values=values), traced
-
-
-def _is_ready_here(array: Any, label: str) -> bool:
-    if is_tracer(array):
-        raise TypeError(
-            f"{label} is a tracer that has escaped from its JAX transformation. Write it inside "
-            "the transformed function, or return it from there."
-        )
-    if array.is_deleted():
-        raise ValueError(
-            f"{label} has been deleted, as a donated array is. Write it before the call that "
-            "donates it."
-        )
-    return jax.process_count() == 1 and array.is_ready()
-
-
-def submit_eagerly(spec: DetachedSpec, operands: Sequence[jax.Array]) -> None:
-    """Queue a write outside any trace, without waiting for the device."""
-    controls, values = spec.split(operands)
-    lanes = np.shape(operands[0]) if controls else ()
-    pending = Pending(
-        spec=spec, lanes=lanes, controls={name: Outgoing(array=x) for name, x in controls.items()}
-    )
-    checks, measures = spec.checks_nonfinite, spec.statistics_due(spec.known) is not False
-    with jax.transfer_guard("allow"):
-        if spec.may_keep or spec.arrays_due(spec.known) is not False:
-            sent = map(reduce.to_send, spec.device_values, values)
-            pending.values = [[Outgoing(array=array) for array in arrays] for arrays in sent]
-        # The next step may donate the caller's arrays, so the queue holds copies on the device.
-        given = pending.small_arrays() + pending.value_arrays()
-        for each, copy in zip(given, sharding.copies([x.array for x in given]), strict=True):
-            each.array = copy
-
-        # One program can take only arrays that lie on the same devices.
-        by_devices: dict[object, dict[int, jax.Array]] = {}
-        for number, array in reduce.measured_arrays(spec, values).items():
-            placement = getattr(array, "sharding", None)
-            by_devices.setdefault(getattr(placement, "mesh", placement), {})[number] = array
-        for arrays in by_devices.values():
-            if checks and (flag := reduce.holds_nonfinite(spec, lanes, arrays)) is not False:
-                pending.nonfinite.append(Outgoing(array=flag))
-            if measures:
-                words = Outgoing(array=reduce.words(spec, lanes, arrays))
-                pending.statistics.append((words, reduce.WordDecoder.of(spec, arrays)))
-        OutputPlan(pendings=[pending], count=1, is_eager=True).submit(take_arrays([pending]))
-
-
-# Into the queue.
-
-
+@jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
 class OutputPlan:
     """What a program's list of extra outputs means. It is the same for each run of the program.
 
+    To JAX it is a pytree without leaves, so a compiled program can return it beside those outputs.
+
     Attributes:
         pendings: The program's writes.
         count: How many places they take in execution order.
-        marks: If the program has callbacks too, a `Pending` for each place where some begin. Its
-            one control, `order`, is the number that the host gave out just then.
+        callback_starts: If the program has callbacks too, a `Pending` for each place where some
+            begin. Its one control, `order`, is the number that the host gave out just then.
         is_eager: Whether this is an eager write, whose host values may differ between processes.
     """
 
     pendings: Sequence[Pending]
     count: int
-    marks: Sequence[Pending] = ()
+    callback_starts: Sequence[Pending] = ()
     is_eager: bool = False
-
-    def submit(self, arrays: list[Any]) -> None:
-        """Hand the outputs of one run to their writers, without waiting for the device."""
-        shared = next((array for array in arrays if not sharding.is_local(array)), None)
-        shared_id = None
-        if shared is not None:
-            self._recut(arrays)
-            spec, devices = self.pendings[0].spec, sorted(d.id for d in shared.sharding.device_set)
-            step = spec.known.get("step", 0)
-            shared_id = order.shared_call_id(repr((spec.name, devices)), -1, step, step)
-        last = next((array for array in reversed(arrays) if isinstance(array, jax.Array)), None)
-        reservation = order.Reservation(self.count, lambda: _has_run(last))
-
-        by_writer: dict[WriteQueue | int | None, list[Pending]] = {}
-        for pending in self.pendings:
-            writer, handle = pending.spec.known.get("writer"), pending.controls.get("writer")
-            if handle and not isinstance(arrays[handle.number], jax.Array):
-                writer = int(arrays[handle.number])
-            by_writer.setdefault(writer, []).append(pending)
-        for writer, pendings in by_writer.items():
-            if target := _queue_for(writer, pendings[0].spec):
-                used = [x for p in (*pendings, *self.marks) for x in p.small_arrays()]
-                used += [x for pending in pendings for x in pending.value_arrays()]
-                _Fetch(
-                    plan=self,
-                    pendings=pendings,
-                    arrays={each.number: arrays[each.number] for each in used},
-                    target=target,
-                    knows_writer=writer is not None,
-                    reservation=reservation,
-                    shared_id=shared_id,
-                    is_lead=shared is None or sharding.is_first_holder(shared),
-                ).enqueue()
-
-    def _recut(self, arrays: list[Any]) -> None:
-        """Move data between hosts until each has the small arrays, and whole items and lanes."""
-
-        def recut(together: list[Outgoing], may_cut: list[bool]) -> None:
-            moved = sharding.recut([arrays[each.number] for each in together], may_cut)
-            for each, array in zip(together, moved, strict=True):
-                arrays[each.number] = array
-
-        for pending in (*self.pendings, *self.marks):
-            for each in pending.small_arrays():
-                recut([each], [])
-            spec = pending.spec
-            for value, together in zip(spec.device_values, pending.values or (), strict=False):
-                recut(together, pending.may_cut(value))
-
-
-def _has_run(array: Any) -> bool:
-    try:
-        return array is None or bool(array.is_ready())
-    except jax.errors.JaxRuntimeError:  # The step has failed, which the fetch will report.
-        return True
-
-
-def _queue_for(writer: WriteQueue | int | None, spec: DetachedSpec) -> WriteQueue | None:
-    """Return the queue in which a write waits for the device.
-
-    If a step returns its writer, or `collect` is given one, the handle is itself an output. Reading
-    it here would make every step wait for the device. So the write takes its room in the queue
-    that was named last, and `_Fetch.run` hands it on if the handle turns out to name another.
-    """
-    if writer is not None:
-        return queue.resolve(writer, spec.tags)
-    for likeliest in queue.open_queues():
-        likeliest.holds_for_others = True
-        return likeliest
-    return queue.resolve(-1, spec.tags)  # No writer is open, which this records as an error.
-
-
-# Out of the queue.
-
-
-@dataclasses.dataclass(kw_only=True, eq=False)
-class _Fetch:
-    """One writer's outputs of one run of a program.
-
-    Attributes:
-        plan: What the program's outputs mean.
-        pendings: Those of its writes that go to this writer.
-        arrays: The outputs that they use, by number.
-        target: The queue that this waits in.
-        knows_writer: Whether that is sure to be the writer's queue.
-        reservation: The run's place in execution order.
-        shared_id: The id on which the hosts agree, if the outputs are spread over several.
-        is_lead: Whether this host stores what all of those hosts have alike.
-    """
-
-    plan: OutputPlan
-    pendings: Sequence[Pending]
-    arrays: dict[int, Any]
-    target: WriteQueue
-    knows_writer: bool
-    reservation: order.Reservation
-    shared_id: int | None
-    is_lead: bool
-
-    def __post_init__(self) -> None:
-        self._clock, self._is_dropped = time.time(), False
-        self._wholes: dict[int, np.ndarray] = {}
-        self._parts: dict[tuple[int, bool], list[tuple[Shape, np.ndarray]]] = {}
-        # For each spec, its values with their names frozen, or the error that prevented that.
-        self._values: dict[DetachedSpec, Sequence[Value] | BaseException] = {}
-
-    def enqueue(self) -> None:
-        """Take room in the queue. This is the last step on the caller's thread."""
-        for pending in self.pendings:
-            if pending.spec not in self._values:
-                self._values[pending.spec] = self._frozen_values(pending.spec)
-        summaries = sum([len(pending.values or ()) or 1 for pending in self.pendings])
-        size_bytes = sum(map(sharding.local_bytes, self.arrays.values())) + ENTRY_BYTES * summaries
-        if not self.target.put_fetch(self.run, size_bytes):
-            # Only the device knows what was due, and so what has been dropped. The large arrays
-            # are freed, and the fetch goes on with the small ones in order to count.
-            small = [x.number for p in (*self.pendings, *self.plan.marks) for x in p.small_arrays()]
-            self.arrays, self._parts = {number: self.arrays[number] for number in small}, {}
-            self._is_dropped = True
-            self.target.put_fetch(self.run, 0)
-
-    def _frozen_values(self, spec: DetachedSpec) -> Sequence[Value] | BaseException:
-        def fetch(position: int, member: int) -> list[np.ndarray]:
-            number = [value.position for value in spec.device_values].index(position)
-            found = [p.values[number][member] for p in self.pendings if p.spec is spec and p.values]
-            return [data for each in found for _, data in self._fetch_parts(each)]
-
-        try:
-            return unbatch.frozen_values(spec, fetch)
-        except (Exception, SystemExit) as error:  # It is reported once the step is known.
-            return error
-
-    def run(self) -> list[Write]:
-        """Wait for the device, and return the writes that were due. This never raises."""
-        try:
-            with jax.transfer_guard_device_to_host("allow"):
-                found = sorted(self._writes(), key=lambda each: each[0])
-            for _, target, write in found:
-                if target is not self.target:
-                    target.put_from_device(write)
-            return [write for _, target, write in found if target is self.target]
-        except Exception as error:  # Most likely the step itself has failed.
-            tags = [tag for pending in self.pendings for tag in pending.spec.tags]
-            self.target.failures.fail(tags, self.pendings[0].spec.known.get("step"), error)
-            return []
-
-    def _writes(self) -> Iterator[tuple[int, WriteQueue, Write]]:
-        """Yield each write that was due, after its place in the program and its queue."""
-        tables = {pending: self._controls(pending) for pending in self.pendings}
-        self._keep_bad_steps(tables)
-        if not self._is_dropped and jax.default_backend() != "cpu":
-            for pending, table in tables.items():
-                for each in pending.value_arrays() if _any(table["due"]) else ():
-                    sharding.start_copy(self.arrays[each.number])
-        jax.block_until_ready([x for x in self.arrays.values() if isinstance(x, jax.Array)][:1])
-
-        for pending, table in tables.items():
-            wanted = table["due"] | table["measured"]
-            if not _any(wanted):
-                continue
-            varying = {name: x for name, x in table.items() if isinstance(x, np.ndarray)}
-            is_layer = pending.layer_loops(table["step"])
-            for row, at in enumerate(itertools.product(*[range(x.length) for x in pending.loops])):
-                if np.ndim(wanted) and not wanted[row].any():
-                    continue
-                controls = table | {name: column[row] for name, column in varying.items()}
-                layers = tuple(itertools.compress(at, is_layer))
-                for group in unbatch.lane_groups(pending.spec, pending.lanes, controls):
-                    if target := self._target_of(group.controls["writer"], pending.spec, True):
-                        for write in self._writes_of(target, pending, at, layers, group):
-                            yield pending.offset_at(at), target, write
-
-    def _controls(self, pending: Pending) -> dict[str, Any]:
-        """Return the controls of all executions of a write, and what the spec says is due.
-
-        Each entry is a Python number, or an array in the shape (loop positions, devices, *lanes).
-        """
-        spec, table = pending.spec, dict(pending.spec.known)
-        table |= {name: self._column(pending, each) for name, each in pending.controls.items()}
-        for each in pending.taken:
-            table["when"] = both(table["when"], self._column(pending, each))
-        holds_nonfinite = spec.checks_nonfinite and spec.host_holds_nonfinite
-        for each in pending.nonfinite:
-            holds_nonfinite = holds_nonfinite | self._column(pending, each)
-        table["due"] = pending.values is not None and spec.arrays_due(table)
-        table["measured"] = pending.has_statistics and spec.statistics_due(table)
-        table["suspect"] = spec.due_if_admitted(table, spec.is_bad(table, holds_nonfinite))
-        return table
-
-    def _column(self, pending: Pending, each: Outgoing) -> Any:
-        array = self._fetch_whole(each)
-        if not array.ndim:
-            return array.item()
-        # An array that is the same in an inner loop or on all devices lacks those axes.
-        shape, own_ndim = (*[axis.length for axis in pending.axes], *pending.lanes), len(each.axes)
-        array = array if array.dtype == bool else array.astype(np.int64)
-        array = np.expand_dims(array, tuple(range(own_ndim, own_ndim + len(shape) - array.ndim)))
-        axes = pending.axes_in_order()
-        array = np.moveaxis(np.broadcast_to(array, shape), axes, range(len(axes)))
-        positions = math.prod(loop.length for loop in pending.loops)
-        devices = math.prod(size for _, size in pending.spec.manual)
-        return array.reshape(positions, devices, *pending.lanes)
-
-    def _keep_bad_steps(self, tables: dict[Pending, dict[str, Any]]) -> None:
-        """Mark as due the steps that `keep` or `on_nonfinite` asks for, within `max_nonfinite`.
-
-        A step that is kept has every iteration of its loops, since the cause is in a finite one.
-        """
-        kept: dict[str, set[tuple[Any, int]]] = {}
-        for pending, table in tables.items():
-            if not (spec := pending.spec).may_keep:
-                continue
-            is_beyond_schedule = spec.due_if_admitted(table, True)
-            lanes = np.broadcast(
-                table["writer"], table["step"], is_beyond_schedule, table["suspect"]
-            )
-            for writer, step, is_beyond, is_suspect in dict.fromkeys(lanes):
-                writer = int(writer) if isinstance(writer, np.integer) else writer
-                if not (is_beyond and (target := self._target_of(writer, spec, is_suspect))):
-                    continue
-                site, step = spec.call_site, int(step)
-                target.budgets.count(site, step)
-                if is_suspect and target.budgets.admit(site, step, is_lead=self.is_lead):
-                    kept.setdefault(spec.name, set()).add((writer, step))
-        for pending, table in tables.items() if kept else ():
-            for writer, step in kept.get(pending.spec.name, ()):
-                is_kept = (table["step"] == step) & (table["writer"] == writer) & table["when"]
-                table["due"] = table["due"] | (is_kept & (pending.values is not None))
-
-    def _target_of(self, handle: Any, spec: DetachedSpec, is_due: bool) -> WriteQueue | None:
-        """Return the queue that a `writer` control names. A closed one matters only if `is_due`."""
-        if self.knows_writer:
-            return self.target
-        return queue.resolve(handle, spec.tags) if is_due else queue.by_handle(handle)
-
-    def _writes_of(
-        self, target: WriteQueue, pending: Pending, at: Shape, layers: Shape, group: LaneGroup
-    ) -> Iterator[Write]:
-        """Yield this host's part of the call at a position of the loops, of which `layers` count.
-
-        In a call that hosts share, the arrays that only this host has make a second `Write`. It
-        names the host, so that a reader does not take them for shards of the others' arrays.
-        """
-        spec, values, step = pending.spec, self._values[pending.spec], group.controls["step"]
-        is_due, is_measured = bool(group.due.any()), bool(group.measured.any())
-        if isinstance(values, BaseException):
-            return target.failures.fail(spec.tags, step, values)
-        if (each := pending.controls.get("step")) and self.arrays[each.number].dtype.itemsize < 8:
-            try:
-                target.failures.check_step(spec.tags[0], step)
-            except OverflowError as error:  # The program's other writes may count otherwise.
-                return target.failures.fail(spec.tags, step, error)
-        if self._is_dropped:
-            rows = [row for _, decoder in pending.statistics for row in decoder.rows]
-            rows += spec.host_statistics.rows if is_measured and spec.host_statistics else ()
-            tags = spec.tags if is_due else list(dict.fromkeys([row.tag for row in rows]))
-            return target.failures.drop(tags, step)
-
-        first, offset = self.reservation.first(), pending.offset_at(at)
-        is_shared, indices = self.shared_id is not None, pending.device_indices(at)
-        for is_own in (False, True) if is_shared else (True,):
-            # A traced program's host values are constants, which all hosts have alike.
-            are_alike = is_shared and not self.plan.is_eager
-            has_host_values = self.is_lead and not is_own if are_alike else is_own
-            shards = list(self._shards(pending, indices, group, is_own)) if is_due else []
-            statistics = [
-                group.statistics(decoder, np.stack([self._fetch_whole(each)[i] for i in indices]))
-                for each, decoder in (pending.statistics if is_measured else ())
-                if self._is_local(each) == is_own and (is_own or self.is_lead)
-            ]
-            write = group.write(
-                target.job,
-                values=values,
-                shards=shards,
-                with_host_values=has_host_values and is_due,
-                statistics=[
-                    *statistics,
-                    spec.host_statistics if has_host_values and is_measured else None,
-                ],
-                call_id=(order.call_id(first) if self.shared_id is None else self.shared_id)
-                + offset,
-                order=self._order(first, offset),
-                clock=self._clock,
-            )
-            if write.values or write.statistics:
-                call = write.call.replace(
-                    at=layers if spec.at is None else write.call.at,
-                    host=jax.process_index() if is_shared and is_own else 0,
-                )
-                yield dataclasses.replace(write, call=call)
-
-    def _shards(
-        self, pending: Pending, indices: Sequence[Shape], group: LaneGroup, is_own: bool
-    ) -> Iterator[Shard]:
-        """Yield what each device wrote, of the arrays that are this host's own or of the others."""
-        spec, stacked_ndim = pending.spec, len(pending.axes)
-        for value, together in zip(spec.device_values, pending.values or (), strict=False):
-            if self._is_local(together[0]) != is_own:
-                continue
-            arrays = [self.arrays[each.number] for each in together]
-            shape = arrays[0].shape[stacked_ndim:]
-            in_shards = is_own and sharding.can_stay_in_shards(arrays, pending.may_cut(value))
-            all_parts = list(zip(*[self._fetch_parts(x, in_shards) for x in together], strict=True))
-            for (device, index), parts in itertools.product(enumerate(indices), all_parts):
-                start, first = parts[0]
-                inside: list[Any] = [i - s for i, s in zip(index, start, strict=False)]
-                if not all(0 <= i < n for i, n in zip(inside, first.shape, strict=False)):
-                    continue
-                shard = Shard(value=value, arrays=[data[(*inside, ...)] for _, data in parts])
-                if first.shape[stacked_ndim:] != shape:
-                    shard = dataclasses.replace(shard, shape=shape, start=start[stacked_ndim:])
-                tiled = shard.in_global_array(spec, device)
-                if tiled and (placed := group.place(tiled, device)):
-                    yield placed
-
-    def _order(self, first: int, offset: int) -> tuple[int, ...]:
-        """Return an execution's order. One that ran before a callback sorts just ahead of that."""
-        later = bisect.bisect(self._reached_marks, (offset,))
-        if later < len(self._reached_marks):
-            return self._reached_marks[later][1], offset
-        return (first + offset,)
-
-    @cached_property
-    def _reached_marks(self) -> list[tuple[int, int]]:
-        """The place in the program of each mark that was reached, and the number that it got."""
-        return sorted(
-            (mark.offset_at(at), int(number))
-            for mark in self.plan.marks
-            for at, number in np.ndenumerate(self._fetch_whole(mark.controls["order"]))
-            if number
-        )
-
-    def _is_local(self, each: Outgoing) -> bool:
-        return sharding.is_local(self.arrays[each.number])
-
-    def _fetch_whole(self, each: Outgoing) -> np.ndarray:
-        if each.number not in self._wholes:
-            self._wholes[each.number] = sharding.whole(self.arrays[each.number])
-        return self._wholes[each.number]
-
-    def _fetch_parts(
-        self, each: Outgoing, in_shards: bool = False
-    ) -> list[tuple[Shape, np.ndarray]]:
-        key = each.number, in_shards
-        if key not in self._parts:
-            self._parts[key] = sharding.local_parts(self.arrays[each.number], in_shards)
-        return self._parts[key]
-
-
-def _any(flag: Flag) -> bool:
-    return flag if isinstance(flag, bool) else bool(flag.any())

@@ -6,7 +6,7 @@ operands are the traced controls and then the values' arrays.
 
 What becomes of a staged write depends on who runs it. `summarystore.jit` finds it in the jaxpr, and
 `rewrite` turns it into outputs. `jax.jit` lowers it, and `callback` has it call the host. Under
-`grad` or `vmap` without any jit it is executed at once, as an eager write, by `pending`.
+`grad` or `vmap` without any jit it is executed at once, as an eager write, by `eager`.
 """
 
 import dataclasses
@@ -20,10 +20,10 @@ from jax.extend.core import JaxprEqn, Primitive
 from jax.interpreters import ad, batching, mlir
 
 from summarystore._arrays import is_tracer
-from summarystore._jax import callback, compat, control_flow, pending, sharding
+from summarystore._jax import callback, compat, control_flow, eager, sharding
 from summarystore._jax.detached import DetachedSpec, DeviceValue, detach
 from summarystore._kinds import Value
-from summarystore._write import model
+from summarystore._write import check, model
 from summarystore._write.model import Controls, WriteSpec
 
 
@@ -51,7 +51,7 @@ def _located(call: WriteSpec, controls: Controls) -> tuple[DetachedSpec, list[An
 
 
 def _execute(*operands: Any, spec: DetachedSpec) -> list[Any]:
-    pending.submit_eagerly(spec, operands)
+    eager.submit(spec, operands)
     return []
 
 
@@ -145,7 +145,7 @@ def gradients_of(tag: str, tree: Any) -> tuple[Any, list[Value]]:
     tree = jax.tree.map(distinct, tree)
     return tree, [
         value.as_gradient(f"{tag}/grad{value.tag[len(tag) :]}")
-        for value in model.flatten({tag: tree})
+        for value in check.flatten({tag: tree})
         if id(value.data) in differentiable
     ]
 

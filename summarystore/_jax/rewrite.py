@@ -32,12 +32,12 @@ from jax.sharding import PartitionSpec
 
 from summarystore._arrays import is_tracer
 from summarystore._errors import warn
-from summarystore._jax import compat, control_flow, jaxprs, order, reduce, steps
+from summarystore._jax import compat, control_flow, jaxprs, reduce, steps
 from summarystore._jax.detached import DetachedSpec
 from summarystore._jax.pending import Outgoing, OutputPlan, Pending, StackAxis, take_arrays
 from summarystore._jax.primitive import with_controls, write_p
 from summarystore._jax.steps import Inner, Origins
-from summarystore._write import queue
+from summarystore._write import order, queue
 from summarystore._write.model import Controls, Flag
 
 # Writes whose statistics are due together share these controls.
@@ -56,7 +56,7 @@ def evaluate(
         jaxpr: The traced function. Its arguments are among its constants.
         origins: Which variables are which arguments.
         on_host: The arguments that the host knows. They need not come back from the device, where
-            they have only 32 bits. The caller gives `OutputPlan.submit` their values in this order,
+            they have only 32 bits. The caller gives `fetch.submit` their values in this order,
             and then the arrays.
         level: A write whose step the host knows is left out if its period is longer than this.
     """
@@ -71,13 +71,15 @@ def evaluate(
         for words, decoder in pending.statistics:
             if words.array.ndim > len(words.axes) + len(pending.lanes) + 2:
                 words.array = reduce.merge_blocks(words.array, decoder.rows)
-    if not collector.marks:
+    if not collector.callback_starts:
         pendings = _with_joined_statistics(pendings)
     if all(x.array is None for p in pendings for x in p.small_arrays() + p.value_arrays()):
         # Some array must tell when the program has run, and on which hosts.
         pendings[0].taken.append(Outgoing(array=jnp.asarray(True)))
-    plan = OutputPlan(pendings=pendings, count=collector.count, marks=collector.marks)
-    return results, plan, take_arrays([*pendings, *collector.marks], first=len(on_host))
+    plan = OutputPlan(
+        pendings=pendings, count=collector.count, callback_starts=collector.callback_starts
+    )
+    return results, plan, take_arrays([*pendings, *collector.callback_starts], first=len(on_host))
 
 
 @dataclasses.dataclass(kw_only=True)
@@ -112,7 +114,7 @@ class _Collector:
 
     Attributes:
         pendings: The writes so far.
-        marks: As in `OutputPlan`.
+        callback_starts: As in `OutputPlan`.
         count: How many places those take in execution order.
     """
 
@@ -120,7 +122,7 @@ class _Collector:
         self, on_host: Mapping[Hashable, Outgoing], level: int, parent: "_Collector | None" = None
     ) -> None:
         self.pendings: list[Pending] = []
-        self.marks: list[Pending] = []
+        self.callback_starts: list[Pending] = []
         self.count = 0
         self._on_host, self._level, self._parent = on_host, level, parent
         self._is_in_scan: bool = parent is not None and parent._is_in_scan
@@ -339,7 +341,7 @@ class _Collector:
             number = compat.call_host(_next_number, [], like=jnp.uint32(0), ordered=True)
             controls = {"order": self._output(number)}
             spec = next(steps.specs_in(eqn))
-            self.marks.append(Pending(spec=spec, controls=controls, offset=self.count))
+            self.callback_starts.append(Pending(spec=spec, controls=controls, offset=self.count))
             self.count += 1
         function = _with_positions((), eqn) if is_loop_of_steps else None
         return function(*operands) if function else jaxprs.rebind(eqn, *operands)
@@ -366,12 +368,12 @@ class _Collector:
         for each, array in zip(child._outgoing, arrays, strict=True):
             each.array, each.axes = array, (*axes, *each.axes)
         self._outgoing += child._outgoing
-        for pending in (*child.pendings, *child.marks):
+        for pending in (*child.pendings, *child.callback_starts):
             pending.axes = (*axes, *pending.axes)
             pending.offset += self.count + shift
         if all(axis.length for axis in axes):  # A loop that never runs writes nothing.
             self.pendings += child.pendings
-            self.marks += child.marks
+            self.callback_starts += child.callback_starts
 
 
 def _schedule(controls: Controls, period: str) -> Hashable:

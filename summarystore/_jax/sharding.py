@@ -265,7 +265,8 @@ def local_parts(array: jax.Array, in_shards: bool) -> list[tuple[Shape, np.ndarr
 
     An array that is all on this host is one part, unless it is to stay `in_shards`.
     """
-    return [(start, np.asarray(data)) for start, data in _own_parts(array, in_shards)]
+    with jax.transfer_guard_device_to_host("allow"):
+        return [(start, np.asarray(data)) for start, data in _own_parts(array, in_shards)]
 
 
 def local_bytes(array: Any) -> int:

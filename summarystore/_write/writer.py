@@ -1,10 +1,11 @@
 """The public `Writer`, where every write begins.
 
-`Writer.write` has `model` check the call, and then sends it one of three ways:
+`Writer.write` has `check` make a `WriteSpec` of the call, and then sends it one of three ways:
 
-- Under a JAX trace, `_jax.primitive` stages it into the program.
-- With arrays that are still on a device, `_jax.pending` queues it without waiting for them.
-- With everything on the host, `_write_from_host` below copies it into the queue.
+- With everything on the host, `host` copies it into the queue.
+- With JAX arrays outside any trace, `_jax.eager` queues it without waiting for the device.
+- Under a trace, `_jax.primitive` stages it into the program, and this module's part is over. When
+  the program runs, the write leaves it by `_jax.jit`, or under `jax.jit` by `_jax.callback`.
 
 All three end in a `Write` in the writer's `queue.WriteQueue`, and there the caller's part ends. The
 queue's thread has `encode.WriteAppender` turn the `Write` into records, `log.Log` frames those, and
@@ -13,12 +14,10 @@ a sink from `_storage.sinks` appends the bytes to a file or uploads them.
 The modules of `_jax` import jax, so they are imported only once a JAX value has turned up.
 """
 
-import math
 import os
-import struct
 import time
 import weakref
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from types import TracebackType
 from typing import Any, Self, TypeVar
 
@@ -27,18 +26,14 @@ import numpy as np
 from summarystore import _arrays
 from summarystore._errors import SummaryStoreError
 from summarystore._format import records
-from summarystore._format.records import Call, Note, Scalars, ScalarValue
-from summarystore._jax import order
-from summarystore._kinds import Value
+from summarystore._format.records import Note
+from summarystore._jax import hosts
 from summarystore._storage import Location
-from summarystore._write import model, queue
+from summarystore._write import check, host, queue
 from summarystore._write.failures import describe
-from summarystore._write.model import HostValue, Write, WriteSpec
-from summarystore._write.queue import ENTRY_BYTES, QueueOptions, WriteQueue
+from summarystore._write.queue import QueueOptions, WriteQueue
 
 _Tree = TypeVar("_Tree")
-
-_pack_float = struct.Struct("<d").pack
 
 
 class Writer:
@@ -125,7 +120,7 @@ class Writer:
             compress=compress,
         )
         folder = Location(logdir, storage_options)
-        opened = WriteQueue(folder, options, job=order.job_of_next_writer(str(folder)))
+        opened = WriteQueue(folder, options, job=hosts.job_of_next_writer(str(folder)))
         opened.open()
         self._own(opened)
 
@@ -187,16 +182,18 @@ class Writer:
         target = self._queue if is_traced else self._resolved()
         if target is not None:
             _raise_if_unusable(target, values)
+            # Plain floats that are written eagerly and with no option, as a loss is, skip the rest.
             is_every_step = type(every) is int and every == 1
             has_options = not (at is None and when is None and stats_axis is None)
             has_checks = stats_every is not None or keep is not False or on_nonfinite is not False
             is_plain = is_every_step and not (is_traced or has_options or has_checks)
-            if is_plain and _queue_floats(target, step, values, wall_time):
+            if is_plain and host.write_floats(target, step, values, wall_time):
                 return
-        spec, controls = model.check_call(
+        # The step and the options are the call's controls. These are the ones that are JAX arrays.
+        spec, controls = check.check_call(
             target or self._handle,
             step,
-            model.flatten(values),
+            check.flatten(values),
             at=at,
             every=every,
             stats_every=stats_every,
@@ -212,8 +209,12 @@ class Writer:
             from summarystore._jax import primitive
 
             primitive.stage(spec, controls)
+        elif controls or not spec.is_on_host:
+            from summarystore._jax import eager
+
+            eager.write(target, spec, controls)
         else:
-            _write_eagerly(target, spec, controls)
+            host.write(target, spec)
 
     def tap(
         self,
@@ -275,7 +276,7 @@ class Writer:
 
             x, gradients = primitive.gradients_of(tag, x)
             writer = self._queue or self._handle
-            spec, controls = model.check_call(writer, step, gradients, **options)
+            spec, controls = check.check_call(writer, step, gradients, **options)
             if not spec.is_never_due:
                 x = primitive.watch_gradients(spec, controls, x)
         return _arrays.without_marks(x)
@@ -336,7 +337,7 @@ class Writer:
             TypeError: The step is not an integer.
             SummaryStoreError: The writer is closed or has failed, as for `write`.
         """
-        fields = {"event": records.RESTART, "step": int(model.check_controls((), step)["step"])}
+        fields = {"event": records.RESTART, "step": int(check.check_controls((), step)["step"])}
         target = self._resolved()
         _raise_if_unusable(target, {"the restart": step})
         target.put(lambda: Note(wall_time=time.time(), fields=fields), 0)
@@ -386,6 +387,8 @@ class Writer:
             return f"<summarystore.Writer {self._handle!r}>"
         state = " (closed)" if self._queue.is_closed else ""
         return f"<summarystore.Writer {str(self._queue.folder)!r}{state}>"
+
+    # The rest makes a writer a pickle and a pytree, and finds its queue again afterwards.
 
     def __reduce__(self) -> tuple[Any, ...]:
         found = self._queue or queue.by_handle(self._handle_number())
@@ -445,99 +448,6 @@ class Writer:
 _arrays.register(Writer, Writer._flatten, Writer._unflatten)
 
 
-def _queue_floats(
-    target: WriteQueue, step: object, values: object, wall_time: float | None
-) -> bool:
-    """Queue a call of plain floats, and return whether it did. Any other takes the general way.
-
-    This is the write path's only shortcut. Logging a loss is the commonest call by far, and the
-    general checks cost ten times as much as queueing it.
-    """
-    if not (type(values) is dict and values and type(step) is int and 0 <= step < 1 << 63):
-        return False
-    if wall_time is not None and not (type(wall_time) is float and math.isfinite(wall_time)):
-        return False
-    floats = []
-    for tag, x in values.items():
-        if not (type(tag) is str and tag and tag.isascii()):
-            return False
-        if type(x) is float or type(x) is np.float64:
-            floats.append(ScalarValue(tag=tag, dtype="float64", bits=_pack_float(x), number=x))
-        elif type(x) is np.float32:
-            floats.append(ScalarValue(tag=tag, dtype="float32", bits=x.tobytes(), number=float(x)))
-        else:
-            return False
-    number, now = order.now(), time.time()
-    call = Call(
-        job=target.job,
-        id=order.call_id(number),
-        count=len(floats),
-        step=step,
-        wall_time=now if wall_time is None else wall_time,
-        clock=now,
-        order=(number,),
-    )
-    # Unlike a list, a tuple does not make the garbage collector go through all objects more often.
-    scalars = Scalars(call=call, values=tuple(floats))
-    return target.put(lambda: scalars, ENTRY_BYTES * len(floats))
-
-
-def _write_eagerly(target: WriteQueue, spec: WriteSpec, controls: dict[str, Any]) -> None:
-    may_keep = spec.may_keep
-    if controls or not spec.is_on_host:
-        from summarystore._jax import detached, pending
-
-        spec, controls = pending.with_ready_arrays_on_host(target, spec, controls)
-    if may_keep and "step" in spec.known and spec.due_if_admitted(spec.known, True):
-        target.budgets.count(spec.call_site, spec.known["step"])
-    if spec.is_never_due:
-        return
-    if controls or not spec.is_on_host:
-        return pending.submit_eagerly(*detached.detach(spec, controls))
-    _write_from_host(target, spec)
-
-
-def _write_from_host(target: WriteQueue, spec: WriteSpec) -> None:
-    """Queue a call whose arrays and options are all on the host, so that all of it is known."""
-    known, failures, step = spec.known, target.failures, spec.known["step"]
-    is_bad = spec.is_bad(known, spec.checks_nonfinite and spec.host_holds_nonfinite)
-    stores_arrays = spec.arrays_due(known) or (
-        spec.due_if_admitted(known, is_bad) and target.budgets.admit(spec.call_site, step)
-    )
-    number = order.now()
-    call = spec.call(target.job, known, call_id=order.call_id(number), order=(number,))
-
-    if spec.statistics_due(known) and (measured := spec.host_statistics):
-        is_queued = target.put(lambda: Write(call=call, statistics=measured), ENTRY_BYTES)
-        if not (is_queued or stores_arrays):
-            failures.drop(spec.tags, step)
-
-    values = [model.freeze_names(value) for value in spec.values] if stores_arrays else []
-    for group, size_bytes in _groups(values, target.options.max_bytes):
-        # The caller may change its arrays as soon as we return, so the queue gets copies. They are
-        # made only once there is room, which keeps the memory within `max_queue_bytes`.
-        def copy(group: list[Value] = group) -> Write:
-            return Write(call=call, values=[HostValue(value=model.copied(v)) for v in group])
-
-        if not target.put(copy, size_bytes):
-            failures.drop([value.tag for value in group], step)
-
-
-def _groups(values: Sequence[Value], max_bytes: int) -> Iterator[tuple[list[Value], int]]:
-    """Cut a write that is larger than the queue, so that it is not copied all at once."""
-    group: list[Value] = []
-    total = 0
-    for value in values:
-        size = sum([array.nbytes for array in value.arrays.values()]) + ENTRY_BYTES
-        if group and total + size > max_bytes:
-            yield group, total
-            group, total = [], 0
-        group.append(value)
-        total += size
-    if group:
-        yield group, total
-
-
 def _raise_if_unusable(target: WriteQueue, values: object) -> None:
     if target.is_closed:
         raise SummaryStoreError(
@@ -552,9 +462,9 @@ def _check_capture(step: Any, prefix: object, options: Mapping[str, Any]) -> Non
     """Raise for a wrong call at once, and not only when the model runs."""
     if not isinstance(prefix, str):
         raise TypeError(f"The prefix is {prefix!r}. Pass a str, such as 'act'.")
-    if unknown := options.keys() - model.OPTIONS:
+    if unknown := options.keys() - check.OPTIONS:
         raise TypeError(f"capture() has no option {min(unknown)!r}. Pass those of tap().")
-    model.check_controls([prefix], step, **options)
+    check.check_controls([prefix], step, **options)
 
 
 def _unpickled(job: str, folder: Location, options: QueueOptions) -> Writer:
