@@ -13,13 +13,23 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from summarystore._arrays import tracing
 from summarystore._jax import jaxprs
 from summarystore._jax.origins import Origin, find_origin
-from summarystore._jax.sites import Line
+from summarystore._jax.sites import CodeLine, Site
 
 _OPERATORS = {"add": "+", "add_any": "+", "sub": "-", "mul": "*", "div": "/", "pow": "**"}
+_SINGULAR = "the matrix is singular, or nearly so"
+_REASONS = {
+    "gather": "an index is out of bounds",
+    "cholesky": "the matrix is not positive definite",
+    "triangular_solve": _SINGULAR,
+    "custom_linear_solve": _SINGULAR,
+}
+# An operation with one of these parameters mixes elements, as those of linear algebra do.
+_MIXING = {"axis", "dimension", "dimension_numbers", "window_dimensions", "fft_lengths"}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -100,7 +110,7 @@ def explain(f: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation 
 def _traced(f: Callable[..., Any], args: Any, kwargs: Any) -> tuple[Any, list[tuple[str, Any]]]:
     """Return the jaxpr of the call, and the name and value of each of its array arguments."""
     leaves, tree = jax.tree.flatten_with_path((args, kwargs))
-    is_array = [isinstance(leaf, jax.Array | np.ndarray | np.generic) for _, leaf in leaves]
+    is_array = [_is_traced(leaf) for _, leaf in leaves]
 
     def call(*arrays: Any) -> list[Any]:
         remaining = iter(arrays)
@@ -116,6 +126,13 @@ def _traced(f: Callable[..., Any], args: Any, kwargs: Any) -> tuple[Any, list[tu
         if ok
     ]
     return jax.make_jaxpr(call)(*(array for _, array in arguments)), arguments
+
+
+def _is_traced(leaf: object) -> bool:
+    if isinstance(leaf, np.ndarray | np.generic):
+        return leaf.dtype.kind not in "OSUMm"  # A batch may hold file names or dates.
+    # A Python NaN is traced too, so that it is named as an argument.
+    return isinstance(leaf, jax.Array) or (isinstance(leaf, float) and np.isnan(leaf))
 
 
 def _argument_name(f: Callable[..., Any], path: Any) -> str:
@@ -138,7 +155,8 @@ def _in_words(origin: Origin, element: int) -> Explanation:
     place = _place(first.site.at, index)
     if first.eqn is not None:
         op = first.eqn.primitive.name
-        lines = [f"{op} made the first {what}, {_pass(backward)}{place}: {_sum(first, index)}"]
+        where = _pass(first.site, backward)
+        lines = [f"{op} made the first {what}, {where}{place}: {_sum(first, index)}"]
     elif first.argument is not None:
         op, backward = "argument", False
         lines = [f"The argument {first.argument} already held {first.array[index]}{place}"]
@@ -147,10 +165,10 @@ def _in_words(origin: Origin, element: int) -> Explanation:
         lines = [f"A constant, or a value that the function closes over, held {first.array[index]}"]
         lines[0] += place
     line = first.site.line
-    lines += _quoted(line)
+    lines += _quoted(line) + _quoted(first.site.library_line, "inside ")
     if origin is not first and origin.eqn is not None:
         then = _sum(origin, _index(origin, origin.elements[0]))
-        where = _pass(origin.site.is_backward)
+        where = _pass(origin.site, origin.site.is_backward)
         lines.append(f"{origin.eqn.primitive.name} then made a NaN of it, {where}: {then}")
         same_line = _quoted(origin.site.line) == _quoted(line)
         lines += [] if same_line else _quoted(origin.site.line)
@@ -168,7 +186,9 @@ def _index(origin: Origin, element: int) -> tuple[int, ...]:
     return tuple(map(int, np.unravel_index(element, origin.array.shape)))
 
 
-def _pass(backward: bool) -> str:
+def _pass(site: Site, backward: bool) -> str:
+    if site.follows_gradient and not (backward or site.is_differentiated):
+        return "outside the forward and backward passes"  # An optimizer's update, most likely.
     return "in the backward pass" if backward else "in the forward pass"
 
 
@@ -178,19 +198,19 @@ def _place(at: tuple[int, ...], index: tuple[int, ...]) -> str:
     return ", at " + ", ".join(parts) if parts else ""
 
 
-def _quoted(line: Line | None) -> list[str]:
+def _quoted(line: CodeLine | None, lead: str = "") -> list[str]:
     if line is None:
         return []
-    file = line.file.removeprefix(os.getcwd() + os.sep)
+    file = line.file.rpartition("site-packages" + os.sep)[2].removeprefix(os.getcwd() + os.sep)
     text = linecache.getline(line.file, line.number).strip()
-    return [f"  {file}:{line.number} in {line.function}" + (f": {text}" if text else "")]
+    return [f"  {lead}{file}:{line.number} in {line.function}" + (f": {text}" if text else "")]
 
 
 def _elements(origin: Origin, index: tuple[int, ...]) -> list[Any] | None:
     """Return the operands of one element of the result, if the operation works by element."""
     assert origin.eqn is not None
-    mixes = {"axis", "dimension", "dimension_numbers", "window_dimensions"} & set(origin.eqn.params)
-    if mixes or jaxprs.is_call(origin.eqn) or origin.eqn.primitive.name == "cholesky":
+    is_algebra = hasattr(lax.linalg, f"{origin.eqn.primitive.name}_p")
+    if is_algebra or _MIXING & set(origin.eqn.params) or jaxprs.is_call(origin.eqn):
         return None
     if any(np.ndim(x) not in (0, len(index)) for x in origin.operands):
         return None
@@ -201,8 +221,8 @@ def _sum(origin: Origin, index: tuple[int, ...]) -> str:
     """Return the calculation with its numbers, such as `0.0 / 0.0`."""
     assert origin.eqn is not None
     name, dtype = origin.eqn.primitive.name, origin.array.dtype
-    if name == "gather":
-        return "an index is out of bounds"
+    if name in _REASONS and origin.infinity is None:
+        return _REASONS[name]
     elements = _elements(origin, index)
     if elements is None:
         floats = [np.asarray(x) for x in origin.operands if jnp.issubdtype(_dtype(x), jnp.inexact)]
@@ -217,7 +237,9 @@ def _sum(origin: Origin, index: tuple[int, ...]) -> str:
     else:
         function = dtype.name if name == "convert_element_type" else name
         said = f"{function}({', '.join(map(_number, elements))})"
-    if np.isinf(origin.array[index]) and 0 not in (elements or ()):
+    # Some float8 types have no Inf, and overflow to NaN.
+    overflows = np.isinf(origin.array[index]) or name == "convert_element_type"
+    if overflows and 0 not in (elements or ()):
         said += f", and {dtype.name} ends at {float(jnp.finfo(dtype).max):.5g}"
     return said
 
@@ -228,7 +250,7 @@ def _dtype(value: Any) -> Any:
 
 def _number(value: Any) -> str:
     value = np.asarray(value).item()
-    return repr(float(f"{value:.4g}")) if isinstance(value, float) else repr(value)
+    return repr(type(value)(f"{value:.4g}") if isinstance(value, float | complex) else value)
 
 
 def _advice(origin: Origin, index: tuple[int, ...], backward: bool) -> list[str]:

@@ -110,6 +110,7 @@ class _Run:
     def __init__(self, split: tuple[int, int] = (-1, 0)) -> None:
         self._split = split
         self._origins: list[Origin] = []
+        self._has_run_backward = False
 
     def origin_of_result(self, jaxpr: Any, arguments: Sequence[tuple[str, Any]]) -> Origin | None:
         given = [self._given(array, Site(), argument=name) for name, array in arguments]
@@ -137,7 +138,8 @@ class _Run:
         for eqn in body.eqns:
             if not eqn.outvars:
                 continue  # It is a write or a print, and must not happen again.
-            site = outer.of(eqn)
+            site = outer.of(eqn, follows_gradient=self._has_run_backward)
+            self._has_run_backward |= site.is_backward
             results = self._apply(eqn, [read(atom, site) for atom in eqn.invars], site)
             values.update(zip(eqn.outvars, results, strict=True))
             for x in eqn.invars:

@@ -247,3 +247,20 @@ def test_a_wrong_call_names_the_right_one():
         ss.explain(jnp.ones(2))
     with pytest.raises(TypeError, match="Call it from outside"):
         jax.jit(lambda x: ss.explain(jnp.log, x))(1.0)
+
+
+@pytest.mark.parametrize(
+    ("f", "x", "said"),
+    [
+        (jnp.fft.fft, np.complex64([3e38, 3e38]), "its operands are as large as 3e+38"),
+        (jnp.exp, np.complex64([100.1 + 1j]), "exp((100.1+1j))"),
+        (jnp.linalg.cholesky, -np.eye(2), "the matrix is not positive definite"),
+        (lambda a: lax.linalg.triangular_solve(a, a + 1), np.zeros((2, 2)), "is singular"),
+        (lambda x: x.astype(jnp.float8_e4m3fn), np.float32([500]), "float8_e4m3fn ends at 448"),
+        (lambda rate: jnp.ones(2) * rate, float("nan"), "The argument rate already held nan"),
+        (lambda b: jnp.log(b["x"]), {"x": np.zeros(1), "file": np.array(["a"])}, "log(0.0)"),
+    ],
+    ids=["fft", "complex", "cholesky", "solve", "float8", "python nan", "names in a batch"],
+)
+def test_the_reason_suits_the_operation_and_its_operands(f, x, said):
+    assert said in str(ss.explain(f, x))

@@ -63,3 +63,17 @@ def test_an_overflow_inside_an_equinox_layer_names_the_line_that_called_it():
     found = ss.explain(step, model, X.astype(np.float16))
     assert (found.op, found.backward) == ("dot_general", False)
     assert "in step: outputs = jax.vmap(model)(x)" in str(found)
+
+
+def test_a_nan_of_an_optimizer_names_the_line_inside_optax_and_no_pass():
+    optimiser = optax.adam(0.1, eps=0.0)
+
+    def step(w, state, x):
+        updates, _ = optimiser.update(jax.grad(lambda w: (x @ w).sum())(w), state)
+        return w + updates
+
+    w = jnp.ones(2)
+    said, ours, theirs = str(ss.explain(step, w, optimiser.init(w), X[1])).splitlines()
+    assert said.endswith("outside the forward and backward passes, at index [0]: 0.0 / 0.0")
+    assert "in step: updates, _ = optimiser.update" in ours
+    assert theirs.startswith("  inside optax/")
