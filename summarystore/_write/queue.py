@@ -14,7 +14,8 @@ callback only ever waits for storage, and never for a device.
 
 While storage is away, the background thread stands still inside the sink, and the queue fills up.
 A caller who waits, for room or for a request, gets an error once the outage is older than the
-deadline. The entries stay where they are, and are stored when storage is back.
+deadline. The entries stay where they are, and are stored when storage is back. Fetches go on
+meanwhile, since most of what a step has reserved for `keep` turns out not to be due.
 
 The background thread and `request` never wait for a lock. A signal handler can therefore drain the
 queue wherever it has interrupted a caller.
@@ -33,6 +34,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
 import msgspec
+import numpy as np
 
 from summarystore._errors import SummaryStoreError
 from summarystore._storage import DeletedError, Location, Outage
@@ -75,6 +77,7 @@ class _QueueEntry(msgspec.Struct, kw_only=True, gc=False):
     Attributes:
         items: What to store.
         size_bytes: The room that it takes, from when it is queued until it is in the log.
+        unused_bytes: How much of that room its fetch has given back, since less was due.
         fetch: Waits for a device, and returns the items. It is None once they are here.
         overtakes: Whether it goes ahead of the entries that are set aside.
         ignores_limit: Whether it gets in although there is no room.
@@ -84,6 +87,7 @@ class _QueueEntry(msgspec.Struct, kw_only=True, gc=False):
 
     items: Sequence[Storable] = ()
     size_bytes: int = 0
+    unused_bytes: int = 0
     fetch: Callable[[], Sequence[Write]] | None = None
     overtakes: bool = False
     ignores_limit: bool = False
@@ -128,6 +132,11 @@ class WriteQueue:
         self._work, self._hurry, self._room = Bell(), Bell(), Bell()
         self._added_bytes = 0
         self._is_overfull = False
+        self._unfetched: collections.deque[_QueueEntry] = collections.deque()
+        self._fetching = threading.Lock()  # This keeps the fetches in order, and guards the next.
+        self._unused_bytes = 0
+        # The background thread has a pool of its own, so that it waits for no lock of a caller's.
+        self._callers_fetcher = Pool(1, "summarystore-fetch")
         # Only the background thread changes the rest.
         self._released_bytes = self._aside_bytes = 0
         self._aside: collections.deque[_QueueEntry] = collections.deque()
@@ -195,12 +204,18 @@ class WriteQueue:
             if self.is_closed:
                 Failures.lose(f"A write was not stored: the writer for {self.folder} was closed.")
                 return True
+            # Fetches may make room, and the background thread starts none while storage is away.
+            if may_make_room := bool(self._unfetched) and not entry.overtakes:
+                self._callers_fetcher.submit(self._fetch_all)
             if not self.options.blocks:
                 return False
-            self._raise_if_overdue(waiting_since, "The queue is full, and takes no more writes. ")
+            if not may_make_room:
+                self._raise_if_overdue(
+                    waiting_since, "The queue is full, and takes no more writes. "
+                )
             # One ring wakes one caller, so others that would fit too look again by themselves.
             self._room.wait(_RECHECK_SECS)
-        self._wake(hurry=self._added_bytes - self._released_bytes >= self._hurry_bytes)
+        self._wake(hurry=self._is_heavy())
         if not self._running.locked():
             shutdown.opened(self)
             self._start()
@@ -213,7 +228,7 @@ class WriteQueue:
         with self._admitting:
             # Ctrl-C can come between appending an entry and counting it, and then more is
             # released than was added. In this order, an interrupt never takes room away.
-            released = self._released_bytes
+            released = self._released_bytes + self._unused_bytes
             added = self._added_bytes if self._added_bytes > released else released
             used = added - released - (self._aside_bytes if entry.overtakes else 0)
             # What is larger than the whole queue gets in when the queue is empty.
@@ -221,6 +236,8 @@ class WriteQueue:
             if self.is_closed or not (fits or entry.ignores_limit):
                 return False
             entry.items = (make(),) if make else ()
+            if entry.fetch:
+                self._unfetched.append(entry)
             self._inbox.append(entry)
             self._added_bytes = added + size_bytes
             return True
@@ -277,6 +294,9 @@ class WriteQueue:
                 handle = (handle + 1) % (1 << 31)
             self.handle = handle
 
+    def _is_heavy(self) -> bool:
+        return self._added_bytes - self._released_bytes - self._unused_bytes >= self._hurry_bytes
+
     def _wake(self, *, hurry: bool) -> None:
         self._work.ring()
         if hurry:
@@ -299,6 +319,24 @@ class WriteQueue:
         self._inbox.append(_QueueEntry(request="close"))
         self._run()
         shutdown.fail_if_untold([self])
+
+    # The fetching thread's side.
+
+    def _fetch_all(self) -> None:
+        with self._fetching:
+            while self._unfetched:
+                self._fetch(self._unfetched[0])
+
+    def _fetch(self, entry: _QueueEntry) -> None:
+        """Bring the oldest entry to the host, and give back the room of what was not due."""
+        try:
+            entry.items = writes = entry.fetch() if entry.fetch else ()
+            entry.unused_bytes = max(0, entry.size_bytes - _held_bytes(writes))
+            self._unused_bytes += entry.unused_bytes
+        finally:
+            self._unfetched.popleft().fetch = None
+            self._room.ring()
+            self._work.ring()
 
     # The background thread's side.
 
@@ -330,7 +368,7 @@ class WriteQueue:
             self._aside_bytes += entry.size_bytes
             self._room.ring()  # A callback may fit now.
             if entry.fetch:
-                fetcher.submit(self._fetch, entry)
+                fetcher.submit(self._fetch_all)
         while self._aside and self._aside[0].fetch is None:
             self._aside_bytes -= self._aside[0].size_bytes
             self._ready.append(self._aside.popleft())
@@ -342,17 +380,10 @@ class WriteQueue:
         while True:
             entry = self._ready.popleft()
             items += entry.items
-            size_bytes += entry.size_bytes
+            size_bytes += entry.size_bytes - entry.unused_bytes
             if entry.request or size_bytes >= self._hurry_bytes or not self._ready:
                 entry.items, entry.size_bytes = items, size_bytes
                 return entry
-
-    def _fetch(self, entry: _QueueEntry) -> None:
-        try:
-            entry.items = entry.fetch() if entry.fetch else ()
-        finally:
-            entry.fetch = None
-            self._work.ring()
 
     def _store(self, entry: _QueueEntry) -> None:
         """Hand an entry's items to the appender, meet its request, and give its room back."""
@@ -385,8 +416,7 @@ class WriteQueue:
             secs_to_flush = max(0, self._flush_time() - time.monotonic())
             secs = min(secs, secs_to_flush, self._appender.log.secs_to_push())
         if self._work.wait(secs if secs < threading.TIMEOUT_MAX else None):
-            is_light = self._added_bytes - self._released_bytes < self._hurry_bytes
-            self._hurry.wait(_LINGER_SECS if is_light and not self._is_awaited() else 0)
+            self._hurry.wait(0 if self._is_heavy() or self._is_awaited() else _LINGER_SECS)
 
     def _flush_time(self) -> float:
         """Return when, by `time.monotonic`, the oldest record will have waited for `flush_secs`."""
@@ -416,6 +446,14 @@ class WriteQueue:
             broken.__cause__ = error.__cause__ if is_ours else error
             self.failures.break_down(broken)
             self._appender.abandon()
+
+
+def _held_bytes(writes: Sequence[Write]) -> int:
+    """Return the memory that writes keep alive. One iteration of a loop is a view of them all."""
+    arrays = [x for write in writes for each in write.values for x in each.value.arrays.values()]
+    arrays += [write.statistics.values for write in writes if write.statistics]
+    owners = [x.base if isinstance(x.base, np.ndarray) else x for x in arrays]
+    return sum({id(x): x.nbytes for x in owners}.values()) + ENTRY_BYTES * len(arrays)
 
 
 # Finding the queue that a compiled write or a pickle names.

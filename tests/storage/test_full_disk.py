@@ -117,6 +117,26 @@ def test_a_step_under_our_jit_is_refused_before_it_runs(tmp_path, disk):
     assert_stored_once(tmp_path, accepted + 1)
 
 
+def test_steps_that_keep_nothing_go_on_while_the_disk_is_full(tmp_path, disk):
+    with ss.Writer(tmp_path, max_queue_bytes=1 << 20) as writer:
+
+        @ss.jit
+        def train(step, params):
+            writer.write(step, {"loss": params[0]})
+            writer.write(step, {"params": params}, every=None, keep=params[0] == 40)
+            return params + 1
+
+        params = train(0, jnp.zeros(1 << 16))
+        disk.fill()
+        for step in range(1, 60):
+            params = train(step, params)
+        disk.free()
+
+    reader = ss.Reader(tmp_path)
+    assert reader.steps("loss").tolist() == list(range(60))
+    assert reader.steps("params").tolist() == [40]
+
+
 def test_a_callback_stops_waiting_after_the_deadline_and_the_log_says_so(tmp_path, disk):
     writer = ss.Writer(tmp_path, max_queue_bytes=1 << 16)
     train = jax.jit(lambda step, x: writer.write(step, {"x": x}))
