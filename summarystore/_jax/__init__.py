@@ -16,7 +16,7 @@ rewrites a branch or a loop. `reduce` computes statistics on the device, `shardi
 device holds what, and `hosts` gives the names on which hosts agree. `jaxprs` evaluates a jaxpr
 anew, and `compat` has all that relies on the inside of JAX.
 
-`explain` stands apart from the write path. It finds the operation that made a NaN, with `origins`
+`explain` stands apart from the write path. It finds the operation that made a NaN, with `causes`
 to follow each NaN through a jaxpr and `sites` to name the user's line.
 
 Nearly every module imports jax, so import them only once a JAX value or trace has turned up.

@@ -72,46 +72,6 @@ def lower(ctx: Any, *operands: Any, spec: DetachedSpec) -> list[Any]:
     return []
 
 
-def _check_all_devices_write(
-    eqn: Any, write: Primitive, *, has_types: bool = True, doubtful: str | None = None
-) -> None:
-    """Refuse a write that only some devices of a shard_map may reach.
-
-    The devices write one summary between them, so those that get there would wait for the others.
-
-    Args:
-        eqn: The shard_map, or an equation inside it.
-        write: The write primitive.
-        has_types: Whether JAX's types say which values differ by device.
-        doubtful: The `cond` or `while_loop` around `eqn` whose predicate may differ, if any.
-    """
-    name = eqn.primitive.name
-    if eqn.primitive is write and doubtful:
-        spec = eqn.params["spec"]
-        differs = "differs" if has_types else "may, under pmap or check_vma=False, differ"
-        remedy = (
-            "Write outside the cond, with the predicate as `when`, or compile with "
-            "summarystore.jit or summarystore.collect."
-            if doubtful == "cond"
-            else "Use a scan with `when`, or a shard_map in which all devices share the predicate."
-        )
-        raise ValueError(
-            f"The write of {describe(spec.tags)} at {spec.call_site.file}:{spec.call_site.line} is "
-            f"inside a {doubtful} whose predicate {differs} by device. The devices that reach it "
-            f"would wait for the others for ever. {remedy}"
-        )
-    if name == "shard_map":
-        has_types = has_types and eqn.params["check_vma"]
-    elif name == "while" or (name == "cond" and not eqn.params.get("branches_platforms")):
-        tested = eqn.invars if name == "cond" else jaxprs.opened(eqn.params["cond_jaxpr"]).outvars
-        if not has_types or compat.varying_axes(tested[0].aval):
-            doubtful = "cond" if name == "cond" else "while_loop"
-    for jaxpr in jaxprs.within(eqn.params):
-        for inner in jaxprs.opened(jaxpr).eqns:
-            if inner.primitive is write or write in jaxprs.primitives_in(inner.params):
-                _check_all_devices_write(inner, write, has_types=has_types, doubtful=doubtful)
-
-
 class _CallbackStager:
     """Stages the calls of one write, in the program that it is being lowered into."""
 
@@ -350,6 +310,46 @@ class _CallbackStager:
         device = lax.with_sharding_constraint(jnp.arange(self._device_count), one_each)
         operands = [*small, device, *arrays.values()]
         compat.call_host(self._host.guarded(take, [*signals]), operands, partitioned=True)
+
+
+def _check_all_devices_write(
+    eqn: Any, write: Primitive, *, has_types: bool = True, doubtful: str | None = None
+) -> None:
+    """Refuse a write that only some devices of a shard_map may reach.
+
+    The devices write one summary between them, so those that get there would wait for the others.
+
+    Args:
+        eqn: The shard_map, or an equation inside it.
+        write: The write primitive.
+        has_types: Whether JAX's types say which values differ by device.
+        doubtful: The `cond` or `while_loop` around `eqn` whose predicate may differ, if any.
+    """
+    name = eqn.primitive.name
+    if eqn.primitive is write and doubtful:
+        spec = eqn.params["spec"]
+        differs = "differs" if has_types else "may, under pmap or check_vma=False, differ"
+        remedy = (
+            "Write outside the cond, with the predicate as `when`, or compile with "
+            "summarystore.jit or summarystore.collect."
+            if doubtful == "cond"
+            else "Use a scan with `when`, or a shard_map in which all devices share the predicate."
+        )
+        raise ValueError(
+            f"The write of {describe(spec.tags)} at {spec.call_site.file}:{spec.call_site.line} is "
+            f"inside a {doubtful} whose predicate {differs} by device. The devices that reach it "
+            f"would wait for the others for ever. {remedy}"
+        )
+    if name == "shard_map":
+        has_types = has_types and eqn.params["check_vma"]
+    elif name == "while" or (name == "cond" and not eqn.params.get("branches_platforms")):
+        tested = eqn.invars if name == "cond" else jaxprs.opened(eqn.params["cond_jaxpr"]).outvars
+        if not has_types or compat.varying_axes(tested[0].aval):
+            doubtful = "cond" if name == "cond" else "while_loop"
+    for jaxpr in jaxprs.within(eqn.params):
+        for inner in jaxprs.opened(jaxpr).eqns:
+            if inner.primitive is write or write in jaxprs.primitives_in(inner.params):
+                _check_all_devices_write(inner, write, has_types=has_types, doubtful=doubtful)
 
 
 def _warn_of_gather(value: DeviceValue, aval: Any) -> None:

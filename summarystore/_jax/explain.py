@@ -1,6 +1,6 @@
 """`summarystore.explain`, which names the operation and the line that made a NaN or an Inf.
 
-This module traces the function and puts the answer into words. `origins` finds the answer.
+This module traces the function and puts the answer into words. `causes` finds the answer.
 """
 
 import dataclasses
@@ -17,7 +17,7 @@ from jax import lax
 
 from summarystore._arrays import tracing
 from summarystore._jax import jaxprs
-from summarystore._jax.origins import Origin, find_origin
+from summarystore._jax.causes import Cause, find_cause
 from summarystore._jax.sites import CodeLine, Site
 
 _OPERATORS = {"add": "+", "add_any": "+", "sub": "-", "mul": "*", "div": "/", "pow": "**"}
@@ -103,7 +103,7 @@ def explain(f: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation 
         )
     jaxpr, arguments = _traced(f, args, kwargs)
     with jax.debug_nans(False), jax.debug_infs(False), np.errstate(all="ignore"):
-        found = find_origin(jaxpr, arguments)
+        found = find_cause(jaxpr, arguments)
         return None if found is None else _in_words(*found)
 
 
@@ -145,8 +145,8 @@ def _argument_name(f: Callable[..., Any], path: Any) -> str:
     return name + jax.tree_util.keystr(inner)
 
 
-def _in_words(origin: Origin, element: int) -> Explanation:
-    first = origin.first
+def _in_words(cause: Cause, element: int) -> Explanation:
+    first = cause.first
     index = _index(first, element)
     # JAX computes the factors of a derivative, such as 0.5 / sqrt(x), during the forward pass. Only
     # the backward pass uses them, and that is where a user would look.
@@ -166,12 +166,12 @@ def _in_words(origin: Origin, element: int) -> Explanation:
         lines[0] += place
     line = first.site.line
     lines += _quoted(line) + _quoted(first.site.library_line, "inside ")
-    if origin is not first and origin.eqn is not None:
-        then = _sum(origin, _index(origin, origin.elements[0]))
-        where = _pass(origin.site, origin.site.is_backward)
-        lines.append(f"{origin.eqn.primitive.name} then made a NaN of it, {where}: {then}")
-        same_line = _quoted(origin.site.line) == _quoted(line)
-        lines += [] if same_line else _quoted(origin.site.line)
+    if cause is not first and cause.eqn is not None:
+        then = _sum(cause, _index(cause, cause.elements[0]))
+        where = _pass(cause.site, cause.site.is_backward)
+        lines.append(f"{cause.eqn.primitive.name} then made a NaN of it, {where}: {then}")
+        same_line = _quoted(cause.site.line) == _quoted(line)
+        lines += [] if same_line else _quoted(cause.site.line)
     return Explanation(
         op=op,
         source=None if line is None else f"{line.file}:{line.number}",
@@ -182,8 +182,8 @@ def _in_words(origin: Origin, element: int) -> Explanation:
     )
 
 
-def _index(origin: Origin, element: int) -> tuple[int, ...]:
-    return tuple(map(int, np.unravel_index(element, origin.array.shape)))
+def _index(cause: Cause, element: int) -> tuple[int, ...]:
+    return tuple(map(int, np.unravel_index(element, cause.array.shape)))
 
 
 def _pass(site: Site, backward: bool) -> str:
@@ -206,26 +206,26 @@ def _quoted(line: CodeLine | None, lead: str = "") -> list[str]:
     return [f"  {lead}{file}:{line.number} in {line.function}" + (f": {text}" if text else "")]
 
 
-def _elements(origin: Origin, index: tuple[int, ...]) -> list[Any] | None:
+def _elements(cause: Cause, index: tuple[int, ...]) -> list[Any] | None:
     """Return the operands of one element of the result, if the operation works by element."""
-    assert origin.eqn is not None
-    is_algebra = hasattr(lax.linalg, f"{origin.eqn.primitive.name}_p")
-    if is_algebra or _MIXING & set(origin.eqn.params) or jaxprs.is_call(origin.eqn):
+    assert cause.eqn is not None
+    is_algebra = hasattr(lax.linalg, f"{cause.eqn.primitive.name}_p")
+    if is_algebra or _MIXING & set(cause.eqn.params) or jaxprs.is_call(cause.eqn):
         return None
-    if any(np.ndim(x) not in (0, len(index)) for x in origin.operands):
+    if any(np.ndim(x) not in (0, len(index)) for x in cause.operands):
         return None
-    return [np.broadcast_to(x, origin.array.shape)[index] for x in origin.operands]
+    return [np.broadcast_to(x, cause.array.shape)[index] for x in cause.operands]
 
 
-def _sum(origin: Origin, index: tuple[int, ...]) -> str:
+def _sum(cause: Cause, index: tuple[int, ...]) -> str:
     """Return the calculation with its numbers, such as `0.0 / 0.0`."""
-    assert origin.eqn is not None
-    name, dtype = origin.eqn.primitive.name, origin.array.dtype
-    if name in _REASONS and origin.infinity is None:
+    assert cause.eqn is not None
+    name, dtype = cause.eqn.primitive.name, cause.array.dtype
+    if name in _REASONS and cause.infinity is None:
         return _REASONS[name]
-    elements = _elements(origin, index)
+    elements = _elements(cause, index)
     if elements is None:
-        floats = [np.asarray(x) for x in origin.operands if jnp.issubdtype(_dtype(x), jnp.inexact)]
+        floats = [np.asarray(x) for x in cause.operands if jnp.issubdtype(_dtype(x), jnp.inexact)]
         sizes = [_number(np.abs(x).max(initial=0)) for x in floats]
         said = (
             f"its operands are as large as {' and '.join(sizes)}" if sizes else "it has no floats"
@@ -233,12 +233,12 @@ def _sum(origin: Origin, index: tuple[int, ...]) -> str:
     elif name in _OPERATORS:
         said = f" {_OPERATORS[name]} ".join(map(_number, elements))
     elif name == "integer_pow":
-        said = f"{_number(elements[0])} ** {origin.eqn.params['y']}"
+        said = f"{_number(elements[0])} ** {cause.eqn.params['y']}"
     else:
         function = dtype.name if name == "convert_element_type" else name
         said = f"{function}({', '.join(map(_number, elements))})"
     # Some float8 types have no Inf, and overflow to NaN.
-    overflows = np.isinf(origin.array[index]) or name == "convert_element_type"
+    overflows = np.isinf(cause.array[index]) or name == "convert_element_type"
     if overflows and 0 not in (elements or ()):
         said += f", and {dtype.name} ends at {float(jnp.finfo(dtype).max):.5g}"
     return said
@@ -253,16 +253,16 @@ def _number(value: Any) -> str:
     return repr(type(value)(f"{value:.4g}") if isinstance(value, float | complex) else value)
 
 
-def _advice(origin: Origin, index: tuple[int, ...], backward: bool) -> list[str]:
-    if origin.infinity is not None:
-        given = origin.infinity
+def _advice(cause: Cause, index: tuple[int, ...], backward: bool) -> list[str]:
+    if cause.infinity is not None:
+        given = cause.infinity
         source = f"the argument {given.argument}" if given.argument else "a constant"
         return [
             f"The infinity comes from {source}. If it is a mask and this is a softmax, every "
             "entry of the row is masked.",
             *_quoted(given.site.line),
         ]
-    if origin.eqn is not None and backward and 0 in (_elements(origin, index) or ()):
+    if cause.eqn is not None and backward and 0 in (_elements(cause, index) or ()):
         return [
             "The derivative of this line is not finite at zero. Keep its input away from zero: a "
             "`where` around its result does not protect the gradient."

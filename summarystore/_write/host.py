@@ -33,7 +33,8 @@ def write(target: WriteQueue, spec: WriteSpec) -> None:
     call = spec.call(target.job, known, call_id=order.call_id(number), order=(number,))
 
     if spec.statistics_due(known) and (measured := spec.host_statistics):
-        is_queued = target.put(lambda: Write(call=call, statistics=measured), ENTRY_BYTES)
+        size_bytes = ENTRY_BYTES + measured.values.nbytes
+        is_queued = target.put(lambda: Write(call=call, statistics=measured), size_bytes)
         if not (is_queued or stores_arrays):
             failures.drop(spec.tags, step)
 

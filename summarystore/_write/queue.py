@@ -146,11 +146,15 @@ class WriteQueue:
 
     def open(self) -> None:
         """Store a first file from the calling thread, so that a bad folder raises here."""
-        log = Log(self.folder, self.job, self._outage, self.options.compress)
-        log.open()
-        self._appender = WriteAppender(log, self.failures, self._is_awaited)
+        appender = self._new_appender()
+        appender.open()
+        self._appender = appender
         self._start()
         shutdown.opened(self)
+
+    def _new_appender(self) -> WriteAppender:
+        log = Log(self.folder, self.job, self._outage, self.options.compress)
+        return WriteAppender(log, self.failures, self._is_awaited)
 
     # The callers' side.
 
@@ -181,6 +185,7 @@ class WriteQueue:
         """Queue a write that a device has brought, ahead of those that still wait for one."""
         arrays = [array for each in write.values for array in each.value.arrays.values()]
         size_bytes = sum([array.nbytes for array in arrays]) + ENTRY_BYTES * max(1, len(arrays))
+        size_bytes += write.statistics.values.nbytes if write.statistics else 0
         entry = _QueueEntry(size_bytes=size_bytes, overtakes=True)
         try:
             # Past the deadline it does not wait at all, or the job would crawl from write to write.
@@ -388,8 +393,7 @@ class WriteQueue:
     def _store(self, entry: _QueueEntry) -> None:
         """Hand an entry's items to the appender, meet its request, and give its room back."""
         if entry.items and self._appender is None:
-            log = Log(self.folder, self.job, self._outage, self.options.compress)
-            self._appender = WriteAppender(log, self.failures, self._is_awaited)
+            self._appender = self._new_appender()
             self._guarded(WriteAppender.open)
         self._guarded(WriteAppender.add, entry.items)
         if entry.request == "flush":

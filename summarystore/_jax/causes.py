@@ -1,8 +1,8 @@
 """Runs a jaxpr one operation at a time, and follows each NaN and Inf back to where it was made.
 
 `explain` is built on this. Every element that is not finite carries a label, which is the number of
-its `Origin`. An operation hands the labels of its operands on to the elements that they reach, and
-is itself the origin of any others. A finite element has no label, so a NaN that `where` drops, or
+its `Cause`. An operation hands the labels of its operands on to the elements that they reach, and
+is itself the cause of any others. A finite element has no label, so a NaN that `where` drops, or
 the -inf of a mask that `exp` turns to zero, is forgotten there.
 
 There is no rule for each primitive. To learn which elements of a result depend on some elements of
@@ -29,7 +29,7 @@ _HARMLESS = 0.5  # Sums, roots, logarithms and powers of it are finite, and keep
 
 
 @dataclasses.dataclass(kw_only=True, eq=False)
-class Origin:
+class Cause:
     """Some NaNs or Infs that one operation made, or that an argument or a constant held.
 
     Attributes:
@@ -51,7 +51,7 @@ class Origin:
     eqn: JaxprEqn | None = None
     operands: Sequence[Any] = ()
     argument: str | None = None
-    infinity: "Origin | None" = None
+    infinity: "Cause | None" = None
     next_use: Site | None = None
 
     @property
@@ -61,8 +61,8 @@ class Origin:
         return self.eqn is None and bool(value == -np.inf if self.argument else np.isinf(value))
 
     @property
-    def first(self) -> "Origin":
-        """The origin to blame, which for a NaN is the overflow that led to it, if there was one."""
+    def first(self) -> "Cause":
+        """The cause to blame, which for a NaN is the overflow that led to it, if there was one."""
         return self if self.infinity is None or self.infinity.is_deliberate else self.infinity
 
 
@@ -77,47 +77,47 @@ class _Labelled:
         return np.full(np.shape(self.array), _FINITE) if self.labels is None else self.labels
 
 
-def find_origin(jaxpr: Any, arguments: Sequence[tuple[str, Any]]) -> tuple[Origin, int] | None:
+def find_cause(jaxpr: Any, arguments: Sequence[tuple[str, Any]]) -> tuple[Cause, int] | None:
     """Return what made the result of a jaxpr non-finite, or None if the result is finite.
 
-    The second value is the flat index of an element of `origin.first` that reaches the result.
+    The second value is the flat index of an element of `cause.first` that reaches the result.
     """
-    origin = _Run().origin_of_result(jaxpr, arguments)
-    if origin is None:
+    cause = _Run().cause_of_result(jaxpr, arguments)
+    if cause is None:
         return None
     # The operation may also have made NaNs that were dropped later, as in padding. So search for
     # the fewest leading elements that reach the result. Mostly the first does, at the first try.
-    first = origin.first
+    first = cause.first
     too_few, enough, count = 0, len(first.elements), 1
     while enough - too_few > 1:
-        again = _Run(split=(first.number, count)).origin_of_result(jaxpr, arguments)
+        again = _Run(split=(first.number, count)).cause_of_result(jaxpr, arguments)
         if again is not None and again.first.number == first.number:
             enough = count
         else:
             too_few = count
         count = (too_few + enough) // 2
-    return origin, int(first.elements[enough - 1])
+    return cause, int(first.elements[enough - 1])
 
 
 class _Run:
     """One evaluation of a jaxpr.
 
     Args:
-        split: The number of an origin, and how many of its elements to keep. The rest of them
-            become an origin of their own.
+        split: The number of a cause, and how many of its elements to keep. The rest of them
+            become a cause of their own.
     """
 
     def __init__(self, split: tuple[int, int] = (-1, 0)) -> None:
         self._split = split
-        self._origins: list[Origin] = []
+        self._causes: list[Cause] = []
         self._has_run_backward = False
 
-    def origin_of_result(self, jaxpr: Any, arguments: Sequence[tuple[str, Any]]) -> Origin | None:
+    def cause_of_result(self, jaxpr: Any, arguments: Sequence[tuple[str, Any]]) -> Cause | None:
         given = [self._given(array, Site(), argument=name) for name, array in arguments]
-        reaching = self._origins_in(self._evaluate(jaxpr, given, Site()))
+        reaching = self._causes_in(self._evaluate(jaxpr, given, Site()))
         return min(
             reaching,
-            key=lambda origin: (origin.is_deliberate, origin.first.number, not origin.infinity),
+            key=lambda cause: (cause.is_deliberate, cause.first.number, not cause.infinity),
             default=None,
         )
 
@@ -187,7 +187,7 @@ class _Run:
 
     def _operation(self, eqn: JaxprEqn, operands: list[_Labelled], site: Site) -> list[_Labelled]:
         """Run one operation, and label what is not finite in its results."""
-        for first in (origin.first for origin in self._origins_in(operands)):
+        for first in (cause.first for cause in self._causes_in(operands)):
             if first.next_use is None and (site.is_backward or site.line != first.site.line):
                 first.next_use = site
         results = _execute(eqn, [x.array for x in operands])
@@ -203,13 +203,13 @@ class _Run:
         unexplained = ~np.isfinite(array)
         made = {"site": site, "array": array, "eqn": eqn, "operands": [x.array for x in operands]}
         suspects = list(self._suspects(operands))
-        for origin, is_nan, places in suspects:
+        for cause, is_nan, places in suspects:
             if not unexplained.any():
                 break
             reached = unexplained & _reached(eqn, operands, places, which)
-            np.copyto(labels, origin.number, where=reached)
+            np.copyto(labels, cause.number, where=reached)
             if not is_nan:
-                self._add(labels, reached & np.isnan(array), infinity=origin, **made)
+                self._add(labels, reached & np.isnan(array), infinity=cause, **made)
             unexplained &= ~reached
         if suspects and unexplained.any():
             # A sort puts an Inf elsewhere than the NaN that stood in for it. What turns finite
@@ -224,25 +224,25 @@ class _Run:
 
     def _suspects(
         self, operands: list[_Labelled]
-    ) -> Iterator[tuple[Origin, bool, list[np.ndarray | None]]]:
-        """Yield each origin among the operands, whether these are NaNs, and where they are.
+    ) -> Iterator[tuple[Cause, bool, list[np.ndarray | None]]]:
+        """Yield each cause among the operands, whether these are NaNs, and where they are.
 
         The likeliest cause comes first: NaNs, then +Inf, then -Inf, then what was deliberate.
         """
         kinds = [None if x.labels is None else _kinds(np.asarray(x.array)) for x in operands]
-        origins = sorted(self._origins_in(operands), key=lambda origin: origin.first.number)
-        for deliberate, kind, origin in itertools.product((False, True), range(3), origins):
-            if origin.is_deliberate == deliberate:
+        causes = sorted(self._causes_in(operands), key=lambda cause: cause.first.number)
+        for deliberate, kind, cause in itertools.product((False, True), range(3), causes):
+            if cause.is_deliberate == deliberate:
                 places = [
-                    None if masks is None else masks[kind] & (x.labels == origin.number)
+                    None if masks is None else masks[kind] & (x.labels == cause.number)
                     for x, masks in zip(operands, kinds, strict=True)
                 ]
                 if any(place is not None and place.any() for place in places):
-                    yield origin, kind == 0, places
+                    yield cause, kind == 0, places
 
-    def _origins_in(self, values: Sequence[_Labelled]) -> list[Origin]:
+    def _causes_in(self, values: Sequence[_Labelled]) -> list[Cause]:
         found = {n for x in values if x.labels is not None for n in np.unique(x.labels).tolist()}
-        return [self._origins[number] for number in sorted(found - {_FINITE})]
+        return [self._causes[number] for number in sorted(found - {_FINITE})]
 
     def _given(self, value: Any, site: Site, argument: str | None = None) -> _Labelled:
         """Label an argument or a constant."""
@@ -255,13 +255,13 @@ class _Run:
         return _Labelled(array=value, labels=labels)
 
     def _add(self, labels: np.ndarray, where: np.ndarray, **fields: Any) -> None:
-        """Record a new origin for the elements in `where`, if there are any, and label them."""
+        """Record a new cause for the elements in `where`, if there are any, and label them."""
         elements = np.flatnonzero(where)
         number, count = self._split
-        for part in np.split(elements, [count] if number == len(self._origins) else []):
+        for part in np.split(elements, [count] if number == len(self._causes) else []):
             if len(part):
-                labels.flat[part] = len(self._origins)
-                self._origins.append(Origin(number=len(self._origins), elements=part, **fields))
+                labels.flat[part] = len(self._causes)
+                self._causes.append(Cause(number=len(self._causes), elements=part, **fields))
 
 
 def _execute(eqn: JaxprEqn, arrays: Sequence[Any]) -> list[Any]:
