@@ -45,7 +45,7 @@ def serve_growth(library: Library, query: Query) -> Json:
     """Say where magnitudes began to grow before the run's NaN or Inf, if they did."""
     run = library.run(query.text("run"))
     growth = run.remember("growth", lambda: run.reader.growth(run.name))
-    return growth and _place(growth)
+    return _place(growth) if growth else None
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
