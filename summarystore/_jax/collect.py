@@ -17,13 +17,12 @@ import jax
 import jax.numpy as jnp
 
 from summarystore._arrays import is_tracer, tracing
-from summarystore._errors import SummaryStoreError, warn
+from summarystore._errors import SummaryStoreError
 from summarystore._jax import fetch, jaxprs, rewrite, sharding
 from summarystore._jax.detached import DetachedSpec
 from summarystore._jax.pending import OutputPlan, StackAxis
-from summarystore._write.failures import describe
-
-_warned_unstored: weakref.WeakSet[DetachedSpec] = weakref.WeakSet()
+from summarystore._write import shutdown
+from summarystore._write.failures import Failures, describe
 
 
 def collect(function: Callable[..., Any]) -> Callable[..., tuple[Any, "PendingWrites"]]:
@@ -38,8 +37,9 @@ def collect(function: Callable[..., Any]) -> Callable[..., tuple[Any, "PendingWr
         function: A function that calls `Writer.write` or `Writer.tap`.
 
     Returns:
-        A function that returns `(result, pending)`. Nothing is written until `pending.store()`,
-        so a `pending` that is dropped without that gives a `RuntimeWarning`.
+        A function that returns `(result, pending)`. Nothing is written until `pending.store()`.
+        A `pending` that is dropped without that is lost data, for which the next `write`, `flush`
+        or `close` raises. To drop one on purpose, as after a warm-up, call `pending.discard()`.
 
     Example:
         ```python
@@ -103,13 +103,14 @@ class PendingWrites:
         self._complaint: weakref.finalize | None = None
 
     def expecting_store(self) -> "PendingWrites":
-        """Have this warn if it is dropped, or left at exit, before it is stored or passed on."""
+        """Make it an error to drop this, or leave it at exit, before it is stored or passed on."""
         if self._collected is not None and self._collected is not _ELSEWHERE:
             spec = self._collected.plan.pendings[0].spec
-            self._complaint = weakref.finalize(self, _warn_unstored, spec)
+            self._complaint = weakref.finalize(self, _report_unstored, spec)
         return self
 
-    def _withdraw_complaint(self) -> None:
+    def discard(self) -> None:
+        """Say that these writes are not wanted, so that dropping them is no error."""
         if self._complaint is not None:
             self._complaint.detach()
 
@@ -136,7 +137,7 @@ class PendingWrites:
                 "These writes cannot be stored, since their writers stayed in the process that "
                 "exported the program. Export it in this process, or leave out store()."
             )
-        self._withdraw_complaint()
+        self.discard()
         plan, arrays = collected.plan, self.arrays
         with jax.transfer_guard("allow"):
             if not isinstance(arrays[0], jax.Array):
@@ -146,7 +147,7 @@ class PendingWrites:
         fetch.submit(plan, list(arrays))
 
     def tree_flatten(self) -> tuple[list[Any], _Collected | None]:
-        self._withdraw_complaint()  # Whoever takes it apart makes another one, or has its arrays.
+        self.discard()  # Whoever takes it apart makes another one, or has its arrays.
         return self.arrays, self._collected
 
     @classmethod
@@ -159,14 +160,14 @@ class PendingWrites:
         return f"<summarystore pending writes in {len(self.arrays)} array(s)>"
 
 
-def _warn_unstored(spec: DetachedSpec) -> None:
-    if spec not in _warned_unstored:
-        _warned_unstored.add(spec)
-        warn(
-            f"Writes that summarystore.collect returned were dropped: {describe(spec.tags)} "
-            f"from {spec.call_site.file}:{spec.call_site.line}. Call pending.store() after each "
-            "call of the step."
-        )
+def _report_unstored(spec: DetachedSpec) -> None:
+    Failures.lose(
+        f"Writes that summarystore.collect returned were never stored: {describe(spec.tags)} from "
+        f"{spec.call_site.file}:{spec.call_site.line}. Call pending.store() after each call of the "
+        "step, or pending.discard() if you do not want them."
+    )
+    if shutdown.is_over:  # Python runs what finalizers are left after our own exit handler.
+        shutdown.fail_if_untold([])
 
 
 def _under_outer_axes(collected: _Collected, arrays: list[Any]) -> tuple[OutputPlan, list[Any]]:

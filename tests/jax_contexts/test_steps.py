@@ -1,7 +1,6 @@
 """What `summarystore.jit` makes of a step that the device computes, or that a loop counts."""
 
 import gc
-import warnings
 
 import jax
 import jax.numpy as jnp
@@ -172,19 +171,18 @@ def test_an_nnx_step_that_would_never_train_is_refused(writer, stored):
 
 
 @pytest.mark.parametrize("outer", [jax.jit, nnx.jit, lambda f: f], ids=["jit", "nnx", "eager"])
-def test_collected_writes_that_are_dropped_are_warned_of(writer, stored, outer):
+def test_collected_writes_that_are_dropped_are_an_error(writer, stored, outer):
     f = outer(ss.collect(lambda step: writer.write(step, {"x": 1.0})))
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        f(jnp.int32(0))[1].store()
-        jax.device_get(f(jnp.int32(1)))[1].store()
-        gc.collect()
-        assert caught == []
-        f(jnp.int32(2))
-        gc.collect()
+    f(jnp.int32(0))[1].store()
+    jax.device_get(f(jnp.int32(1)))[1].store()
+    f(jnp.int32(2))[1].discard()
+    gc.collect()
+    writer.flush()
 
-    (warning,) = caught
-    assert "'x'" in str(warning.message) and "pending.store()" in str(warning.message)
+    f(jnp.int32(3))
+    gc.collect()
+    with pytest.raises(ss.SummaryStoreError, match=r"never stored: 'x'.*pending\.store\(\)"):
+        writer.flush()
     assert stored("x") == [(0, 1), (1, 1)]
 
 

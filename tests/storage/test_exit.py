@@ -406,3 +406,12 @@ def test_jax_reaches_its_preemption_checkpoint_and_the_queue_is_drained(s3, orde
         assert second.stdout.readline() == checkpoint
         watchdog.cancel()
         scripts.eventually(lambda: "host1" in ss.Reader(s3.url).tags())
+
+
+@pytest.mark.slow
+def test_collected_writes_that_are_left_at_exit_fail_the_process(tmp_path):
+    script = """
+    with ss.Writer(logdir) as writer:
+        _, pending = ss.collect(lambda: writer.write(0, {"x": 1.0}))()
+    """
+    assert "never stored: 'x'" in scripts.run(script, tmp_path, status=120)[1]
