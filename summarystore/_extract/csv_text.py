@@ -14,7 +14,7 @@ import numpy as np
 from summarystore._format import dtypes
 from summarystore._read.grouping import Columns
 from summarystore._read.rows import SelectedRows
-from summarystore._read.scalars import scalar_blocks
+from summarystore._read.scalars import Curves, scalar_blocks
 from summarystore._read.statistics import statistics_blocks
 
 _ROWS_PER_BLOCK = 8192
@@ -27,14 +27,29 @@ _NEEDS_QUOTES = re.compile(r'[",;\t\r\n]')  # Some locales split on semicolons o
 
 def scalars(selected: SelectedRows) -> Iterator[bytes]:
     """Yield scalars.csv, which has every selected point at full precision."""
-    yield header(["tag", "step", "wall_time", "value"])
+    ats = _cells_of_ats(selected)
+    yield header(["tag", "step", "wall_time", "value", *([] if ats is None else ["at"])])
     for block in scalar_blocks(selected):
         # Each dtype is printed by itself, since no one dtype could hold all the others exactly.
         values = np.empty(len(block.steps), object)
         for positions, column in block.values:
             values[positions] = cells(column)
         tags = list(map(text, block.tags.tolist()))
-        yield rows([tags, cells(block.steps), cells(block.wall_times), values.tolist()])
+        columns = [tags, cells(block.steps), cells(block.wall_times), values.tolist()]
+        yield rows(columns if ats is None else [*columns, ats[block.ats].tolist()])
+
+
+def _cells_of_ats(selected: SelectedRows) -> np.ndarray | None:
+    """Return the cell for each of the run's `at`, or None if no curve was written in a loop.
+
+    That goes by the whole run, so that extractions with different filters have the same columns.
+    """
+    index = selected.index
+    if not any(index.ats.values):
+        return None
+    ats = np.array([text(spell_at(at)) for at in index.ats.values], object)
+    with_curves = np.flatnonzero(index.cached(Curves).lanes[index.entries["series"]])
+    return ats if any(ats[np.unique(index.column("at", with_curves))]) else None
 
 
 def scalars_fingerprint(selected: SelectedRows) -> tuple[str, int]:
@@ -42,8 +57,10 @@ def scalars_fingerprint(selected: SelectedRows) -> tuple[str, int]:
 
     This costs far less than making the file. Manifests hold hashes of it, so it must not change.
     """
-    digest, count = hashlib.sha256(), 0
+    digest, count, ats = hashlib.sha256(), 0, _cells_of_ats(selected)
     for block in scalar_blocks(selected):
+        if ats is not None:
+            digest.update("\0".join(ats[block.ats].tolist()).encode())
         count += len(block.steps)
         digest.update("\0".join(block.tags.tolist()).encode(errors="surrogatepass"))
         for column in (block.steps, block.wall_times, *(c for pair in block.values for c in pair)):

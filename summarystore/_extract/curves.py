@@ -20,6 +20,8 @@ from summarystore._extract.earlier import csv_rows
 from summarystore._read.rows import SelectedRows, select
 
 _TAG_AND_STEP = re.compile(rb'(?:(?:"[^"]*")+|[^,]*),(-?\d+),')
+# The cells that say which write a row is of: the tag, the step, and a scalar's time or else `at`.
+_WRITE = re.compile(rb'(?:(?:(?:"[^"]*")+|[^,]*),){0,3}')
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -37,12 +39,10 @@ class CurveFormat:
 
     Attributes:
         write, fingerprint: Its functions in `csv_text`.
-        value_cells: How many cells end a row with values. Those before say which write it is of.
     """
 
     write: Callable[[SelectedRows], Iterable[bytes]]
     fingerprint: Callable[[SelectedRows], tuple[str, int]]
-    value_cells: int
 
     def table(self, rows: SelectedRows) -> CurveTable:
         """Return the table of the selected rows."""
@@ -58,14 +58,15 @@ class CurveFormat:
         An earlier row goes only if the filters select it and `latest` or `current` leaves it out.
         """
         scope = select(rows.index, dataclasses.replace(rows.selection, latest=False, current=False))
-        steps = _by_step(earlier(), self.write(scope))
+        header = next(iter(self.write(rows)))
+        steps = _by_step(_with_columns(header, earlier()), self.write(scope))
         if all(old == new or Counter(old) <= Counter(new) for old, new in steps):
             return None
 
         # The content is kept in memory, as the earlier file cannot be read while it is replaced.
         whole = select(rows.index)
-        content, count, is_whole = bytearray(next(iter(self.write(rows)))), 0, True
-        files = earlier(), *map(self.write, (scope, rows, whole))
+        content, count, is_whole = bytearray(header), 0, True
+        files = _with_columns(header, earlier()), *map(self.write, (scope, rows, whole))
         for old, in_scope, selected, everything in _by_step(*files):
             wanted = _in_order_of(everything, selected + self._outside(old, in_scope, everything))
             content += b"".join(wanted)
@@ -88,11 +89,20 @@ class CurveFormat:
         array's own statistics at first, and later the row that was measured on the device.
         """
         left = Counter(old) - Counter(in_scope)
-        writes, known = {self._write_of(row) for row in in_scope}, set(everything)
-        return [r for r in left.elements() if r in known or self._write_of(r) not in writes]
+        writes, known = {_write_of(row) for row in in_scope}, set(everything)
+        return [r for r in left.elements() if r in known or _write_of(r) not in writes]
 
-    def _write_of(self, row: bytes) -> bytes:
-        return row.rsplit(b",", self.value_cells)[0]
+
+def _write_of(row: bytes) -> bytes:
+    return _WRITE.findall(row)[0]
+
+
+def _with_columns(header: bytes, file: Iterable[bytes]) -> Iterator[bytes]:
+    """Yield a file's rows, with an empty `at` if the run has gained that column since."""
+    rows = csv_rows(file)
+    missing = b"," * (header.count(b",") - next(rows, header).count(b","))
+    yield header
+    yield from (row[:-1] + missing + b"\n" for row in rows)
 
 
 def _by_step(*files: Iterable[bytes]) -> Iterator[list[list[bytes]]]:
@@ -127,10 +137,8 @@ def _in_order_of(everything: list[bytes], rows: list[bytes]) -> list[bytes]:
 SCALARS = CurveFormat(
     write=csv_text.scalars,
     fingerprint=csv_text.scalars_fingerprint,
-    value_cells=1,
 )
 STATISTICS = CurveFormat(
     write=csv_text.statistics,
     fingerprint=csv_text.statistics_fingerprint,
-    value_cells=len(csv_text.MEASURES),
 )

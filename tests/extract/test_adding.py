@@ -132,3 +132,20 @@ def test_extractions_of_each_layer_or_job_add_up_to_the_whole(tmp_path, log):
         for value in values:
             ss.extract(log, tmp_path / name, **{name: value})
         assert tree(tmp_path / name) == tree(tmp_path / "whole")
+
+
+def test_scalars_that_were_written_in_a_loop_keep_their_layer(tmp_path):
+    def extracted(**filters):
+        ss.extract(tmp_path / "log", tmp_path / "out", **filters)
+        return (tmp_path / "out/scalars.csv").read_text().splitlines()
+
+    with ss.Writer(tmp_path / "log") as writer:
+        writer.write(0, {"loss": 1.5}, wall_time=5)
+        writer.flush()
+        assert extracted(live=True) == ["tag,step,wall_time,value", "loss,0,5.0,1.5"]
+        for at in [0, (1, 2)]:
+            writer.write(1, {"gain": 2.0}, at=at, wall_time=6)
+
+    extracted(at=0)
+    rows = ["tag,step,wall_time,value,at", "loss,0,5.0,1.5,", "gain,1,6.0,2.0,0"]
+    assert extracted(at=(1, 2)) == extracted() == [*rows, 'gain,1,6.0,2.0,"1,2"']
