@@ -40,7 +40,7 @@ class PieceOf(TypedDict):
 
 
 class ManifestLine(TypedDict):
-    """One line of the manifest, as docs/extract.md describes it. Keys are written as they came."""
+    """One line of the manifest, as in docs/reference/files.md. Keys are written as they came."""
 
     path: str
     run: str

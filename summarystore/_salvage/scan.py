@@ -24,7 +24,7 @@ three kinds of evidence:
   is followed by something like a header.
 - **Content.** A real chain carries on the clock, tags and steps of the records on either side.
 
-The bytes do not always settle the question, and docs/recovery.md lists the cases that remain.
+The bytes do not always settle the question, and docs/limits.md lists the cases that remain.
 Memory stays within a few blocks plus the largest record, and time is linear in the file's size.
 """
 

@@ -2,13 +2,13 @@
 
 import pytest
 
-from support.docs import PAGES, examples, run
+from support.docs import PAGES, check, examples
 
 pytestmark = pytest.mark.peers
 
 
 @pytest.mark.parametrize(
-    "page", [p for p in PAGES if examples(p, peers=True)], ids=lambda p: p.name
+    "page", [p for p in PAGES if examples(p, peers=True)[0]], ids=lambda p: p.name
 )
 def test_the_examples_run(page, tmp_path):
-    run(examples(page, peers=True), tmp_path)
+    check(*examples(page, peers=True), tmp_path)

@@ -126,7 +126,7 @@ def test_an_outage_loses_nothing_and_memory_stays_bounded(bucket, proxied):
             scripts.eventually(lambda enough=enough: proxy.requests >= enough)
         proxy.outage = None
         output, _ = scripts.finish(process)
-    assert int(output) < (32 + 384) << 20  # docs/buckets.md states this constant.
+    assert int(output) < (32 + 384) << 20  # docs/guides/hosts.md states this constant.
     assert_stored_once(bucket.url, 150, 1 << 20)
     bucket.empty()
 
