@@ -256,7 +256,7 @@ def test_a_wrong_call_names_the_right_one():
         (jnp.exp, np.complex64([100.1 + 1j]), "exp((100.1+1j))"),
         (jnp.linalg.cholesky, -np.eye(2), "the matrix is not positive definite"),
         (lambda a: lax.linalg.triangular_solve(a, a + 1), np.zeros((2, 2)), "is singular"),
-        (lambda x: x.astype(jnp.float8_e4m3fn), np.float32([500]), "float8_e4m3fn ends at 448"),
+        (lambda x: x.astype(jnp.float8_e4m3fn), np.float32([1e4]), "float8_e4m3fn ends at 448"),
         (lambda rate: jnp.ones(2) * rate, float("nan"), "The argument rate already held nan"),
         (lambda b: jnp.log(b["x"]), {"x": np.zeros(1), "file": np.array(["a"])}, "log(0.0)"),
     ],
