@@ -4,6 +4,7 @@ import os
 import shutil
 import subprocess
 import sys
+import zipfile
 
 import numpy as np
 import pytest
@@ -11,6 +12,8 @@ import pytest
 from support import missing
 from support.docs import ROOT
 from support.tensorboard import tensorboard
+
+pytestmark = pytest.mark.slow
 
 PROGRAM = """
 import importlib.util, sys
@@ -41,19 +44,37 @@ def copy_of_the_checkout(folder):
     return folder
 
 
-@pytest.mark.parametrize("origin", ["wheel", "git"])
-def test_writing_browsing_and_extracting_work(tmp_path, origin, monkeypatch):
-    monkeypatch.delenv("XLA_FLAGS")  # They suit the tests' jax, and a user's may be another.
-    uv = shutil.which("uv", path=os.path.dirname(sys.executable)) or missing("uv")
+@pytest.fixture(scope="module")
+def uv():
+    return shutil.which("uv", path=os.path.dirname(sys.executable)) or missing("uv")
+
+
+@pytest.fixture(scope="module")
+def wheel(uv, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("wheel")
+    source = copy_of_the_checkout(folder / "source")
+    run(uv, "build", "--wheel", "--out-dir", folder, cwd=source)
+    shutil.rmtree(source)
+    (wheel,) = folder.glob("*.whl")
+    return wheel
+
+
+def test_installing_from_git_gives_the_files_of_the_wheel(uv, wheel, tmp_path):
     source = copy_of_the_checkout(tmp_path / "source")
-    requirement = f"summarystore @ git+{source.as_uri()}"
-    if origin == "wheel":
-        run(uv, "build", "--wheel", "--out-dir", tmp_path, cwd=source)
-        (requirement,) = tmp_path.glob("*.whl")
+    install = uv, "pip", "install", "--python", sys.executable, "--no-deps", "--target", "site"
+    run(*install, f"summarystore @ git+{source.as_uri()}", cwd=tmp_path)
+
+    with zipfile.ZipFile(wheel) as files:
+        for name in files.namelist():
+            if not name.endswith(".dist-info/RECORD"):  # An installer adds to it.
+                assert (tmp_path / "site" / name).read_bytes() == files.read(name), name
+
+
+def test_writing_browsing_and_extracting_work(uv, wheel, tmp_path, monkeypatch):
+    monkeypatch.delenv("XLA_FLAGS")  # They suit the tests' jax, and a user's may be another.
     commands = tmp_path / "venv/bin"
     run(uv, "venv", "--python", sys.executable, "venv", cwd=tmp_path)
-    run(uv, "pip", "install", "--python", commands / "python", requirement, cwd=tmp_path)
-    shutil.rmtree(source)
+    run(uv, "pip", "install", "--python", commands / "python", wheel, cwd=tmp_path)
 
     run(commands / "python", "-c", PROGRAM, cwd=tmp_path)
     run(commands / "summarystore", "extract", "log", "out", cwd=tmp_path)
