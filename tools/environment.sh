@@ -40,9 +40,10 @@ environment() {
     "$bin/python" -m pip install --quiet --disable-pip-version-check --no-deps \
       "$(grep -o 'torch==[0-9.]*' "$root/pyproject.toml")"
   fi
-  # With bytecode, as pip leaves it. Where Python may not write any, each import would compile.
-  (cd "$root" && "$bin/uv" pip install --quiet --compile-bytecode --python "$bin/python" \
-    --editable "$project" --group "$group" --constraints "$lock")
+  # Where Python may not write bytecode, each import would compile its module again. Elsewhere it
+  # is cheaper to leave that to the first import, since most modules are never imported.
+  (cd "$root" && "$bin/uv" pip install --quiet ${PYTHONDONTWRITEBYTECODE:+--compile-bytecode} \
+    --python "$bin/python" --editable "$project" --group "$group" --constraints "$lock")
   echo "$stamp" >"$folder/stamp"
 }
 
