@@ -110,10 +110,16 @@ def test_a_broken_pool_is_an_error_that_keeps_what_was_done(log, out, expected):
 
 def test_workers_that_write_to_disks_of_their_own_are_noticed(log, out):
     class OtherMachine(ThreadPoolExecutor):
-        def submit(self, task, root, jobs):
-            return super().submit(task, root / "their disk", jobs)
+        def submit(self, *task):
+            return super().submit(leave_nothing_here, *task)
 
-    with OtherMachine() as executor, pytest.raises(ss.SummaryStoreError, match="shared file"):
+    def leave_nothing_here(function, *arguments):
+        result = function(*arguments)
+        for path in [*out.glob("w/*.npy"), *out.glob("out/**/*.png")]:
+            path.unlink()
+        return result
+
+    with OtherMachine(1) as executor, pytest.raises(ss.SummaryStoreError, match="shared file"):
         ss.extract(log, out, executor=executor)
 
 
