@@ -141,6 +141,6 @@ def test_every_kind_of_tag_in_other_writers_logs_opens(tab):
             tab.change(run=run, tag=tag)
             expect(tab.frame.get_by_role("heading", level=1)).to_have_text(tag)
             tab.settle()
-            failures = tab.frame.locator(".failure:visible, .card + .bad, .sheet > .bad")
+            failures = tab.frame.locator(".failure:visible, .card > .bad")
             assert [t for t in failures.all_inner_texts() if "is empty" not in t] == [], (run, tag)
         assert "summarystore route" not in server.log.read_text()
