@@ -204,7 +204,9 @@ def _is_part_of(sign: Sign, failure: Failure, cause: Sign | None, *, is_fatal: b
     margin = _margin(sign)
     if sign.step > (failure.step if failure.end is None else failure.end) + margin:
         return is_fatal
-    if cause and (sign.rule == "growth" or sign.step >= cause.step):
+    if cause and sign.rule == "growth":
+        return True
+    if cause and cause.is_strong and sign.step >= cause.clear_step:
         return True
     if sign.rule == "range" and sign.place in failure.places and failure.end is None:
         return True

@@ -333,7 +333,8 @@ def _keeps_pace(logs: np.ndarray, least: float) -> bool:
     """Whether it grows by a steady factor from its very start, and so never had a level."""
     half = len(logs) // 2
     first, second = _gain(logs[: half + 1]), _gain(logs[half:])
-    return first + second >= least and 3 * second >= 2 * first > 0
+    noise = float(np.median(np.abs(np.diff(logs, 2)))) / 2  # Around that pace.
+    return first + second >= max(least, 6 * noise) and 3 * second >= 2 * first > 0
 
 
 def _gain(logs: np.ndarray) -> float:

@@ -85,6 +85,20 @@ def test_the_example_that_made_the_loss_jump_is_named(tmp_path):
     )
 
 
+def test_noisy_examples_are_not_blamed_for_a_nan_and_hide_no_spike(tmp_path):
+    rng = np.random.default_rng(0)
+    with ss.Writer(tmp_path) as writer:
+        for step in range(101):
+            losses = 4 * rng.normal(size=256) ** 2 + {60: 200, 100: np.nan}.get(step, 0)
+            writer.write(step, {"loss": losses.mean()})
+            writer.write(step, {"example_loss": losses}, stats_axis=0, **ALONE)
+    findings = ss.Reader(tmp_path).check()
+    assert [(f.rule, f.step, f.growth) for f in findings] == [
+        ("spike", 60, None),
+        ("nonfinite", 100, None),
+    ]
+
+
 def test_a_spike_and_a_later_drift_are_two_findings(tmp_path):
     model(tmp_path, 300, lambda step: 20 if step == 50 else 1.03 ** max(0, step - 149))
     assert found(tmp_path) == [
