@@ -80,7 +80,8 @@ def explain(f: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation 
         **kwargs: Its keyword arguments, likewise.
 
     Returns:
-        The explanation, or None if the whole result is finite.
+        The explanation, or None if the whole result is finite. What `f` changes in place in an nnx
+        model counts as part of its result.
 
     Raises:
         TypeError: `f` is not a function, or `explain` is called inside a JAX transformation.
@@ -118,7 +119,11 @@ def _traced(f: Callable[..., Any], args: Any, kwargs: Any) -> tuple[Any, list[tu
         traced = [next(remaining) if ok else leaf for (_, leaf), ok in pairs]
         # This makes nnx models anew, so `f` may change them and the caller's stay as they were.
         args, kwargs = jax.tree.unflatten(tree, traced)
-        return [x for x in jax.tree.leaves(f(*args, **kwargs)) if isinstance(x, jax.Array)]
+        result = f(*args, **kwargs)
+        # What `f` has changed in place, as an nnx optimizer does, is a result too.
+        given = set(map(id, arrays))
+        changed = [x for x in jax.tree.leaves((args, kwargs)) if id(x) not in given]
+        return [x for x in jax.tree.leaves((result, changed)) if isinstance(x, jax.Array)]
 
     arguments = [
         (_argument_name(f, path), jnp.asarray(leaf))
@@ -160,6 +165,7 @@ def _in_words(cause: Cause, element: int) -> Explanation:
     elif first.argument is not None:
         op, backward = "argument", False
         lines = [f"The argument {first.argument} already held {first.array[index]}{place}"]
+        lines.append("If an earlier step made it, keep and explain the inputs of that step.")
     else:
         op = "constant"
         lines = [f"A constant, or a value that the function closes over, held {first.array[index]}"]

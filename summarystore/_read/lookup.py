@@ -132,12 +132,14 @@ def tags_of(runs: Iterable[RunIndex]) -> set[str]:
     return set().union(*(index.tags for index in runs))
 
 
-def _check_job(runs: Sequence[RunIndex], job: str | None) -> None:
+def _check_job(
+    runs: Sequence[RunIndex], job: str | None, error: type[Exception] = KeyError
+) -> None:
     if job is None or any(job in index.jobs.numbers for index in runs):
         return
     jobs = [name for index in runs for name in index.cached(Restarts).jobs]
     if job not in jobs:
-        raise KeyError(f"There is no job {job!r}. status(run).jobs lists them: {listed(jobs)}.")
+        raise error(f"There is no job {job!r}. status(run).jobs lists them: {listed(jobs)}.")
 
 
 def select_runs(runs: Mapping[str, RunIndex], selection: Selection) -> dict[str, SelectedRows]:
@@ -154,12 +156,13 @@ def select_runs(runs: Mapping[str, RunIndex], selection: Selection) -> dict[str,
 
 
 def check_selection(selection: Selection, indexes: Sequence[RunIndex]) -> None:
-    """Raise SummaryStoreError if a filter on tags, kinds or steps matches in none of the runs."""
+    """Raise SummaryStoreError if a filter matches in none of the runs."""
+    _check_job(indexes, selection.job, SummaryStoreError)
     tags = tags_of(indexes)
     require_matches("tag", (*(selection.tags or ()), *selection.exclude), tags)
     if selection.exclude and not any(map(selection.has_tag, tags)):
         raise SummaryStoreError("Every selected tag is also excluded. Exclude less.")
-    if selection.kinds is None and selection.steps is None:
+    if selection.kinds is None and selection.steps is None and selection.at is None:
         return
     infos = [info for index in indexes for info in index.cached(contents.describe_run)]
     infos = [info for info in infos if selection.has_tag(info.tag)]
@@ -168,9 +171,14 @@ def check_selection(selection: Selection, indexes: Sequence[RunIndex]) -> None:
     require_matches("kind", selection.kinds, kinds)
     curves = curves if selection.has_kind(_kinds.SCALAR) else set()
     infos = [info for info in infos if selection.has_kind(info.kind) or info.tag in curves]
-    if not infos or selection.steps is None:
+    if not infos or (selection.steps is None and selection.at is None):
         return
     if not any(contents.describe(select(index, selection)) for index in indexes):
+        if selection.at is not None:
+            raise SummaryStoreError(
+                f"Nothing that is selected was written at the position {selection.at}. Leave out "
+                "that filter, or take a position from the `at` of Reader.statistics."
+            )
         first, last = min(info.first_step for info in infos), max(info.last_step for info in infos)
         abandoned = ", or a restart abandoned it" if selection.current else ""
         raise SummaryStoreError(

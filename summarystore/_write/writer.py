@@ -305,7 +305,8 @@ class Writer:
             **options: Those of `write`, such as `every`, `stats_every` and `stats_axis`.
 
         Returns:
-            An object to call, or to `apply`, as you would the model.
+            An object to call, or to `apply`, as you would the model. Give the model itself to
+            `grad` and to an optimizer, and capture it inside the loss function.
 
         Raises:
             TypeError: The prefix, the step or an option has the wrong type, or is unknown.

@@ -107,7 +107,8 @@ def test_a_nan_in_the_batch_is_named_as_an_argument():
         ss.explain(loss, jnp.ones(3), batch={"x": x}),
     ):
         assert (found.op, found.source, found.index) == ("argument", None, (2, 1))
-        assert str(found) == "The argument batch['x'] already held nan, at index [2, 1]"
+        said = str(found).splitlines()[0]
+        assert said == "The argument batch['x'] already held nan, at index [2, 1]"
 
 
 def test_a_harmless_nan_in_the_same_array_is_not_blamed():

@@ -39,9 +39,9 @@ def test_an_nnx_step_is_explained_backwards_and_its_model_stays_as_it_was():
             lengths = jnp.sqrt((model(x) ** 2).sum(-1))
             return lengths.mean()
 
-        grads = nnx.grad(loss_of)(model)
+        loss, grads = nnx.value_and_grad(loss_of)(model)
         optimiser.update(model, grads)
-        return grads
+        return loss  # It is finite. Only the model shows the NaN.
 
     before = np.array(model.kernel[...])
     found = ss.explain(step, model, optimiser, X)

@@ -342,3 +342,11 @@ def test_any_error_ends_in_a_message_unless_a_traceback_is_asked_for(
     monkeypatch.setenv("SUMMARYSTORE_DEBUG", "1")
     with pytest.raises(type(error)):
         run("verify", log)
+
+
+@pytest.mark.parametrize(
+    ("option", "said"), [("--job", "There is no job '7'"), ("--at", "at the position (7,)")]
+)
+def test_a_job_or_layer_that_is_not_there_is_an_error(log, tmp_path, option, said):
+    status, _, errors = run("extract", log, tmp_path / "out", option, "7")
+    assert status == 1 and said in errors
