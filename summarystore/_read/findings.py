@@ -12,13 +12,15 @@ import itertools
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 
+import numpy as np
+
 from summarystore import _kinds
 from summarystore._read import contents, nonfinite, places, rules
 from summarystore._read.nonfinite import Failure
 from summarystore._read.places import Place, Role, describe_place
 from summarystore._read.rows import SelectedRows, select
 from summarystore._read.rules import Rule, Sign
-from summarystore._read.scalars import Curves
+from summarystore._read.scalars import Curves, curve_columns
 from summarystore._read.selection import Selection
 from summarystore._read.summary import Summary
 
@@ -359,6 +361,14 @@ def _first_place(rows: SelectedRows, failure: Failure) -> Summary:
     return min(contents.first_nonfinite(of_rows), key=lambda row: row.at, default=first)
 
 
+def _worst_lane(rows: SelectedRows, tag: str, step: int) -> str | None:
+    """Return the curve with the largest value, if the tag is a number under `vmap` or `pmap`."""
+    if len(rows.index.cached(Curves).of_tag.get(tag, ())) < 2:
+        return None
+    curves = curve_columns([rows.narrow(tag, step)], None, ["tag"])
+    return curves["tag"][np.abs(curves["value"]).argmax()] if len(curves["tag"]) else None
+
+
 def _worded(
     rows: SelectedRows,
     rule: Rule,
@@ -370,6 +380,8 @@ def _worded(
 ) -> Finding:
     also = tuple(other for other in dict.fromkeys(touched) if other != place)
     kept = _kept_tags(rows, step) if rule in ("nonfinite", "spike") else ()
+    if rule in ("nonfinite", "spike") and (lane := _worst_lane(rows, place[0], step)):
+        clauses = [*clauses, f"the worst lane is {lane}"]
     if len(also) > 1:
         clauses = [*clauses, f"it reached {len(also):,} other places"]
     elif also and not any(clause.startswith(f"{describe_place(*also[0])} ") for clause in clauses):

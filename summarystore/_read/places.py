@@ -52,6 +52,7 @@ def _words(pattern: str) -> re.Pattern[str]:
 _REWARD = _words("reward|rew|return|advantage|episode|episodic")
 _LOSS_SCALE = _words("loss scale|loss scaling|grad scale|scaler")
 _LOSS = _words(r"\w*loss|losses|cost|nll|xent|cross ?entropy|perplexity|ppl|mse")
+_DATA = _words("batch|input|example|image|label|target")
 _HELD_OUT = _words("val|valid|validation|eval|evaluation|test|dev")
 _GRADIENT = _words("grad|gradient|gradnorm|gnorm|update")
 _MAGNITUDE = _words("norm|rms|std|max|absmax|logit|act|activation|param|weight")
@@ -89,8 +90,9 @@ def describe_place(tag: str, at: Sequence[int]) -> str:
     """Return a place as a message names it, such as "act/mlp at layer 3"."""
     if not at:
         return tag
-    # A loss has rows for the examples of a batch, or for seeds, more often than for layers.
-    axis = "index" if _LOSS.search(_in_words(tag.rpartition("/")[2])) else "layer"
+    # A loss or a batch has rows for examples, or for seeds, more often than for layers.
+    last = _in_words(tag.rpartition("/")[2])
+    axis = "index" if _LOSS.search(last) or _DATA.fullmatch(last) else "layer"
     return f"{tag} at {axis} {at[0]}" if len(at) == 1 else f"{tag} at {tuple(at)}"
 
 

@@ -271,3 +271,20 @@ def test_a_network_that_trains_has_only_the_faults_that_were_planted(tmp_path):
             assert reader.first_nonfinite()  # The loss scaler did overflow.
         else:
             assert trial.is_hit(reader, trial.Convolutional, case, seed=0), reader.check()
+
+
+@pytest.mark.slow
+def test_a_loss_under_vmap_names_the_seed(tmp_path):
+    import jax
+
+    losses = 1 + 0.01 * np.random.default_rng(0).normal(size=(100, 4)).astype(np.float32)
+    losses[50, 1], losses[80:, 2] = 50, np.nan
+    with ss.Writer(tmp_path) as writer:
+        train_step = ss.jit(jax.vmap(lambda step, x: writer.write(step, {"loss": x}), (None, 0)))
+        for step, of_seeds in enumerate(losses):
+            train_step(step, of_seeds)
+
+    spike, nan = ss.Reader(tmp_path).check()
+    assert (spike.step, nan.step) == (50, 80)
+    assert "the worst lane is loss/1" in spike.message
+    assert "the worst lane is loss/2" in nan.message
