@@ -261,12 +261,13 @@ def test_a_full_queue_drops_and_counts_only_what_was_due(tmp_path, programs):
     with pytest.warns(RuntimeWarning, match="dropped"), ss.Writer(tmp_path, **options) as writer:
         writer.write(0, {"stall": stall})
         x = jnp.zeros(1 << 20)
-        for step in range(20):
+        # Three due steps fill the queue. One that is not due would give its room back at some time.
+        for step in [0, 2, *range(4, 22)]:
             x = f(jnp.int32(step), x)
         stall.released.set()
 
     assert (x[0], programs("<lambda>"), writer.dropped) == (20, 1, 8)
-    assert ss.Reader(tmp_path).steps("x").tolist() == [0, 2]
+    assert ss.Reader(tmp_path).steps("x").tolist() == [0, 2, 4]
 
 
 def test_a_sharded_step_exports_for_a_tpu_with_no_host_call_or_gather(writer, stored, mesh):
