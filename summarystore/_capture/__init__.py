@@ -49,6 +49,7 @@ def tap(tag: str, x: _Tree) -> _Tree:
         def attend(scores):
             return jax.nn.softmax(ss.tap("scores", scores))
 
+
         with ss.Writer("runs/tapped") as writer:
             writer.capture(0, attend)(jnp.ones((4, 8)))  # Records "act/scores".
         ```

@@ -142,6 +142,7 @@ class Kind:
             def content(self, tag):
                 return ss.Content(self.data, {"unit": self.unit}, item_ndim=2)
 
+
         writer.write(step, {"path": Track(points)})
         ```
     """

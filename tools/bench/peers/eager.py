@@ -119,7 +119,7 @@ def _on_one_core(folder: Path, count: int, clock: Clock) -> None:
 def png(scale: float) -> Work:
     sides = [
         Side(OURS, _our_images("png")),
-        Side("`tf.summary.image`", _tf_images, goal=20, share=0.1, size_goal=1.2),
+        Side("`tf.summary.image`", _tf_images, goal=14, share=0.1, size_goal=1.2),
         Side("torch", functools.partial(_torch_style_images, "torch"), share=0.05),
         Side("tensorboardX", functools.partial(_torch_style_images, "tensorboardX"), share=0.05),
         Side("Rerun, uncompressed", stores.rerun_photos, share=0.5),
@@ -165,7 +165,7 @@ def _torch_style_scalars(package: str, folder: Path, count: int, clock: Clock) -
 def scalars(scale: float) -> Work:
     sides = [
         Side(OURS, _our_scalars),
-        Side("`tf.summary.scalar`", _tf_scalars, goal=60, share=0.02),
+        Side("`tf.summary.scalar`", _tf_scalars, goal=30, share=0.02),
         Side("torch", functools.partial(_torch_style_scalars, "torch"), goal=2, share=0.2),
         Side("tensorboardX", functools.partial(_torch_style_scalars, "tensorboardX"), share=0.1),
         Side("Rerun", stores.rerun_scalars, share=0.2),

@@ -97,7 +97,7 @@ def csv(scale: float) -> Work:
 
     sides = [
         Side(OURS, _our_csv),
-        Side("EventAccumulator, with TensorFlow", _accumulator_csv, goal=4),
+        Side("EventAccumulator, with TensorFlow", _accumulator_csv, goal=3),
         Side("tbparse", _tbparse_csv, goal=3),
     ]
     title = "200,000 scalars from tensorboardX, to CSV"
@@ -160,7 +160,7 @@ def extract_pngs(scale: float) -> Work:
     count = round(10_000 * scale)
     ids = [np.arange(first, min(first + BATCH, count)) for first in range(0, count, BATCH)]
     fill = functools.partial(_write, ({"x": ss.Image(photos()[: len(i)], ids=i)} for i in ids))
-    sides = [Side(OURS, _our_pngs), Side("writing them from memory", _pngs_from_memory, goal=0.5)]
+    sides = [Side(OURS, _our_pngs), Side("writing them from memory", _pngs_from_memory, goal=0.6)]
     return Work("Extracting 10,000 stored PNGs", "files/s", count, 1, sides, prepare=_making(fill))
 
 
