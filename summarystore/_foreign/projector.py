@@ -170,7 +170,7 @@ def parse_vectors(data: bytes) -> np.ndarray:
 
 def _numbers(lines: Sequence[str]) -> np.ndarray:
     if any(line.count('"') % 2 for line in lines):
-        raise ValueError("An open quote would join two lines.")
+        raise ValueError("A line has a quotation mark that is not closed.")
     return np.loadtxt(lines, np.float64, comments=None, delimiter="\t", quotechar='"', ndmin=2)
 
 

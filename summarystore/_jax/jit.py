@@ -234,9 +234,9 @@ def _check_fits(leaf: object, tag: str) -> None:
         if changed.size:
             raise OverflowError(
                 f"The step of {tag!r} comes from an argument that holds {changed[0]}, which JAX "
-                "would cut to 32 bits. A step keeps 64 only if the function is called without "
-                "lower() and hands it to write() unchanged. Else count in larger units, or enable "
-                "x64."
+                "would cut to 32 bits. To keep all 64 bits, hand the argument to write() "
+                "unchanged, and call the function without lower(). Or count in larger units, or "
+                "enable x64."
             )
 
 

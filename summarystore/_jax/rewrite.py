@@ -416,8 +416,8 @@ def _without_derivative(arrays: list[Any]) -> list[Any]:
 @_without_derivative.defjvp
 def _refuse_derivative(primals: Any, tangents: Any) -> Any:
     raise TypeError(
-        "A function with a custom derivative writes inside summarystore.collect, which has left "
-        "that derivative behind. Put collect outside grad: collect(grad(f))."
+        "The result of summarystore.collect cannot be differentiated here, because a function with "
+        "a custom derivative writes inside it. Put collect outside grad: collect(grad(f))."
     )
 
 

@@ -129,5 +129,5 @@ class StatisticsBody(Body):
     def read(self, index: Any) -> Any:
         raise SummaryStoreError(
             f"Only statistics of {self._row.tag!r} were kept here, which `stats` gives. To keep "
-            "the array, write it with every=N, or with on_nonfinite=True."
+            "the array, write it with every=N, keep= or on_nonfinite=True."
         )

@@ -571,7 +571,7 @@ class Reader:
         runs = self._runs(run) if self.log.runs else []
         if not any(tag in index.tags for index in runs):
             if close := nearest(tag, lookup.tags_of(runs), cutoff=0.8):
-                lookup.warn(f"There is no tag {tag!r}, so nothing is done. Is it {close!r}?")
+                lookup.warn(f"There is no tag {tag!r}, so no item counts as done. Is it {close!r}?")
             return set()
         rows = Lookup(self.log.runs, run, tag, Selection()).only()
         self.log.check_writes(rows)  # If that finds damage, the run gets a new index.

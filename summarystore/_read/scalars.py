@@ -203,7 +203,7 @@ def _read_lanes(summary: Summary, lanes: int) -> tuple[bytes, np.ndarray]:
 
 
 def _not_a_scalar(tag: str) -> CorruptDataError:
-    return CorruptDataError(f"{tag!r} is called a scalar, and is not one.")
+    return CorruptDataError(f"{tag!r} is damaged: it is stored as a scalar, but is not one number.")
 
 
 def curve_columns(

@@ -39,7 +39,7 @@ def read_tree(rows: SelectedRows, tag: str, like: Any) -> Any:
 
     if like is None:
         if measured:
-            lookup.warn(f"{where} lacks {listed(sorted(measured))}, with only statistics.")
+            lookup.warn(f"{where} lacks {listed(sorted(measured))}: only statistics were kept.")
         if chosen.column("torn").any():
             lookup.warn(f"{where} may lack leaves, since its write is damaged. See `losses`.")
         return _nested(leaves, tag)
