@@ -55,6 +55,7 @@ PRELOADED = ["summarystore._write", "summarystore._read", "s3fs", "PIL.Image", "
 INPUTS_PER_KILL = 40
 DEADLINE_SECS = 1.0
 STEPS_AFTER_OUTAGE = 20
+REFUSALS = 2  # An outage ends once so many writes have been refused.
 
 
 class Log(NamedTuple):
@@ -137,13 +138,15 @@ def outlasting_job(log: Log, seed: int, report: Connection) -> None:
         log.path, storage_options=log.options, flush_secs=0.02, max_queue_bytes=16 << 20
     )
     report.send(os.getpid())
-    steps_left = None
+    steps_left, refusals = None, 0
     for step in itertools.count():
         arrays = arrays_at(seed, step)
         try:
             writer.write(step, {**arrays, "image": ss.Image(arrays["image"])})
         except ss.SummaryStoreError:
-            steps_left = STEPS_AFTER_OUTAGE
+            # Smaller writes may still fit, so the job must not end before the outage does.
+            refusals += 1
+            steps_left = STEPS_AFTER_OUTAGE if refusals >= REFUSALS else None
             report.send((step, False))
             continue
         report.send((step, True))
@@ -169,7 +172,7 @@ def interrupt_storage(log: Log, seed: int) -> collections.Counter[str]:
             used = sum(file.stat().st_size for file in Path(log.path).iterdir())
             full = used + chance.randrange(1 << 20)
             resource.prlimit(process, resource.RLIMIT_FSIZE, (full, limits[1]))
-        while sum(not is_accepted for _, is_accepted in heard) < 2:
+        while sum(not is_accepted for _, is_accepted in heard) < REFUSALS:
             heard.append(reports.recv())
         if log.proxy:
             log.proxy.outage = None

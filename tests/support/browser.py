@@ -181,15 +181,15 @@ class Tab:
 
         return eval(self.copy("Python"), {"ss": ss, "np": np, "pd": pd})
 
-    def run_command(self, folder):
-        """Runs the copied command in `folder`, and gives what it prints."""
+    def run_command(self, folder, status=0):
+        """Runs the copied command in `folder`, checks its status, and gives what it prints."""
         printed = ""
         for is_joint, words in itertools.groupby(shlex.split(self.copy("command")), "&&".__eq__):
             if not is_joint:
                 program, *arguments = words
                 with contextlib.chdir(folder):
                     result = command.run(*arguments)
-                assert (program, result.status) == ("summarystore", 0), result.err
+                assert (program, result.status) == ("summarystore", status), result.err
                 printed += result.out
         return printed
 

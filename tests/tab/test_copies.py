@@ -165,7 +165,7 @@ def test_the_table_of_runs_is_what_its_command_prints(restarted, tmp_path):
     restarted.write({0: {"accuracy": 0.5}}, "other")
 
     def shown():
-        return [(row[1], float(row[2].split()[0])) for row in tab.rows()]
+        return [(row[1], float(row[3].split()[0])) for row in tab.rows()]
 
     tab = restarted.open(view="runs", runs="^run")
     assert shown() == printed_rows(tab, tmp_path) == [("run", 103), ("run2", 53), ("run10", 201)]
@@ -185,7 +185,7 @@ def test_runs_of_several_log_directories_are_all_copied(tab, tmp_path):
             writer.write(0, {"loss": loss})
     with tensorboard(None, f"--logdir_spec=x:{tmp_path}/a,y:{tmp_path}/b") as server:
         tab.open(server, alone=True, view="runs")
-        assert [row[1:3] for row in tab.rows()] == [["x/run", "1.0"], ["y/run", "2.0"]]
+        assert [(row[1], row[3]) for row in tab.rows()] == [("x/run", "1.0"), ("y/run", "2.0")]
         assert printed_rows(tab, tmp_path) == [("run", 1), ("run", 2)]
         assert tab.evaluate_python()["value"].tolist() == [1, 2]
 

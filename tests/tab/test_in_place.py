@@ -19,7 +19,7 @@ def test_new_data_leaves_the_table_of_runs_as_it_was_left(runs):
         tab = runs.open("r0", view="runs")
         sheet, menu = tab.labelled("Table of runs"), tab.labelled("Which value of loss")
         expect(tab.labelled("All runs")).to_have_js_property("indeterminate", True)
-        assert [row[2] for row in tab.rows()[:2]] == ["2.0", "1.0 at step 0"]
+        assert [row[3] for row in tab.rows()[:2]] == ["2.0", "1.0 at step 0"]
         tab.frame.locator(".shared summary").click()
         menu.click()
         scrolled = sheet.evaluate("sheet => sheet.scrollTop")

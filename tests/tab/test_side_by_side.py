@@ -1,5 +1,3 @@
-import subprocess
-
 import numpy as np
 import pytest
 from playwright.sync_api import expect
@@ -99,9 +97,7 @@ def test_a_rename_pairs_a_port_and_a_click_on_its_jump_opens_the_difference(runs
     assert [(tag, int(layer)) for tag, layer, *_ in shown] == [(e.tag, *e.at) for e in copied]
     assert [float(row[2]) for row in shown] == [float(f"{e.relative:.1e}") for e in copied]
     assert [row[3:] for row in shown] == [[], [], [], ["jump"], [], []]
-    with pytest.raises(subprocess.CalledProcessError) as differs:
-        tab.run_command(tmp_path)
-    assert "The error jumps at step 0: blocks/down at layer 1" in differs.value.stdout
+    assert "The error jumps at step 0: blocks/down at layer 1" in tab.run_command(tmp_path, 4)
 
     bars = [bar.bounding_box()["width"] for bar in tab.frame.locator(".error-bar i").all()]
     decades = np.log10([error.relative for error in copied])
