@@ -8,7 +8,6 @@ those rows, and they settle equal scalars in bulk. `gaps` then measures each pai
 
 import dataclasses
 import functools
-import glob
 import itertools
 import math
 import os
@@ -27,9 +26,9 @@ from summarystore._kinds import Histogram, dialects
 from summarystore._read import grouping
 from summarystore._read.contents import describe
 from summarystore._read.grouping import Columns
-from summarystore._read.lookup import check_selection
+from summarystore._read.lookup import check_selection, tags_of
 from summarystore._read.losses import Loss
-from summarystore._read.patterns import Patterns, listed, require_matches
+from summarystore._read.patterns import Patterns, escape_names, listed, require_matches
 from summarystore._read.reader import Reader, open_log
 from summarystore._read.rows import SelectedRows, select
 from summarystore._read.selection import Selection, Steps
@@ -288,14 +287,22 @@ class Comparison:
         self._unreadable: list[Loss] = []
         self._shown: tuple[_PairedRows, int] | None = None  # The rows and step of `errors`.
         self.run_names = _pair_runs(a, b, selection, pair)
-        self._a = _Side("A", a, [name for name, _ in self.run_names], selection, rename)
-        self._b = _Side("B", b, [name for _, name in self.run_names], selection, {})
-        patterns = (*(selection.tags or ()), *selection.exclude)
-        require_matches("tag", patterns, {*self._a.tags.values(), *self._b.tags.values()})
+        self._a = _Side("A", a, [name for name, _ in self.run_names], rename)
+        self._b = _Side("B", b, [name for _, name in self.run_names], {})
+        # The user's patterns are for the tags of both logs, after the renaming.
+        tags = {*self._a.tags.values(), *self._b.tags.values()}
+        require_matches("tag", (*(selection.tags or ()), *selection.exclude), tags)
         check_selection(
             dataclasses.replace(selection, tags=None, exclude=()),
             [*self._a.indexes.values(), *self._b.indexes.values()],
         )
+        self._selection = dataclasses.replace(
+            selection,
+            tags=escape_names(selection.tags, tags),
+            exclude=escape_names(selection.exclude, tags),
+        )
+        self._a.select(self._selection)
+        self._b.select(self._selection)
 
     def differences(
         self, *, only_a: Callable[[Unmatched], None], only_b: Callable[[Unmatched], None]
@@ -355,7 +362,7 @@ class Comparison:
 
     def damage(self) -> list[Loss]:
         """Return the damage that is known in the selected parts, each saying which log it is in."""
-        found = [*self._a.damage(), *self._b.damage()]
+        found = [*self._a.damage(self._selection), *self._b.damage(self._selection)]
         known = {(loss.run, loss.tag, loss.step) for loss in found}
         found += [loss for loss in self._unreadable if (loss.run, loss.tag, loss.step) not in known]
         return list(dict.fromkeys(found))
@@ -470,8 +477,8 @@ def _pair_runs(
         for reader, run in zip((a, b), pair, strict=True):
             reader.tags(run)  # This raises the reader's own error for a run that is not there.
         return [pair]
-    require_matches("run", selection.runs, {*a.runs(), *b.runs()})
-    in_a, in_b = (list(filter(selection.has_run, reader.runs())) for reader in (a, b))
+    chosen = require_matches("run", selection.runs, {*a.runs(), *b.runs()})
+    in_a, in_b = (list(chosen.intersection(reader.runs())) for reader in (a, b))
     if len(in_a) == len(in_b) == 1:  # A run's folder is often named for the time that it began.
         return [(in_a[0], in_b[0])]
     return [(run, run) for run in sorted({*in_a, *in_b})]
@@ -557,29 +564,22 @@ class _Side:
     """
 
     def __init__(
-        self,
-        label: str,
-        reader: Reader,
-        runs: Sequence[str],
-        selection: Selection,
-        rename: Mapping[str, str],
+        self, label: str, reader: Reader, runs: Sequence[str], rename: Mapping[str, str]
     ) -> None:
         self._label, self._reader = label, reader
         self.indexes = {run: reader.log.runs[run] for run in runs if run in reader.log.runs}
-        own = {tag for index in self.indexes.values() for tag in index.tags}
+        own = tags_of(self.indexes.values())
         self._names = pairing.new_names(rename, own)
         self.tags = {tag: self._names[tag].tag if tag in self._names else tag for tag in own}
-        if self._names and (selection.tags is not None or selection.exclude):
-            # The user's patterns are for the new names, and the index has the old ones.
-            chosen = [glob.escape(old) for old, new in self.tags.items() if selection.has_tag(new)]
-            selection = dataclasses.replace(selection, tags=tuple(chosen), exclude=())
-        self._selection = dataclasses.replace(selection, runs=None)
-
         self._values: dict[str, SelectedRows] = {}
         self.summaries: dict[str, Sequence[Summary]] = {}
         self.settings: dict[str, Sequence[Summary]] = {}
+
+    def select(self, selection: Selection) -> None:
+        """Choose the writes to compare. The selection has the tags' new names."""
+        own_tags = [old for old, new in self.tags.items() if selection.has_tag(new)]
         for run, index in self.indexes.items():
-            rows = select(index, self._selection)
+            rows = select(index, selection, own_tags)
             is_setting = rows.column("kind") == index.kinds.numbers.get(_kinds.HPARAMS, -1)
             self._values[run] = dataclasses.replace(rows, entries=rows.entries[~is_setting])
             self.summaries[run] = list_summaries(self._values[run])
@@ -601,11 +601,14 @@ class _Side:
             summary = self.summaries[run][rows["summary"][row]]
         return dtypes.from_name(summary.source_dtype) if summary.source_dtype else summary.dtype
 
-    def damage(self) -> list[Loss]:
+    def damage(self, selection: Selection) -> list[Loss]:
+        """Return the damage to the selected parts. The selection has the tags' new names."""
         return [
             dataclasses.replace(loss, reason=f"{loss.reason} (in {self._label})")
-            for loss in self._reader.log.losses(self._selection)
+            for loss in self._reader.losses
             if loss.run in self.indexes
+            and (loss.tag is None or selection.has_tag(self.tags.get(loss.tag, loss.tag)))
+            and (loss.step is None or selection.has_step(loss.step))
         ]
 
     def outline(self) -> _Outline:

@@ -10,7 +10,7 @@ import numpy as np
 
 from summarystore._errors import SummaryStoreError
 from summarystore._format import dtypes
-from summarystore._read.patterns import matches, require_matches
+from summarystore._read.patterns import require_matches
 from summarystore._read.reader import Reader
 from summarystore._read.selection import Selection
 
@@ -66,13 +66,13 @@ def tabulate_sweep(reader: Reader, selection: Selection, metrics: Sequence[str])
     Raises:
         SummaryStoreError: A pattern matches no run or no scalar.
     """
-    require_matches("run", selection.runs, reader.runs())
+    chosen = require_matches("run", selection.runs, reader.runs())
     settings = {run: reader.hparams(run) for run in reader.runs()}
     parts = _hparams_folders(reader, settings)
     for run, folders in parts.items():
         settings[run] = settings[run] | settings[folders[0]]
-    joined = {folder for run in filter(selection.has_run, parts) for folder in parts[run]}
-    runs = [run for run in reader.runs() if selection.has_run(run) and run not in joined]
+    joined = {folder for run in chosen.intersection(parts) for folder in parts[run]}
+    runs = [run for run in reader.runs() if run in chosen and run not in joined]
     sources = {run: [run, *parts.get(run, ())] for run in runs}
     return Sweep(
         runs=runs,
@@ -144,18 +144,18 @@ def _results(
         parts = [reader.scalars(name, run, current=current)["value"] for run in holders]
         return np.concatenate(parts) if parts else np.zeros(0)
 
-    names = sorted(set().union(*curves.values()))
+    names = set[str]().union(*curves.values())
     table: _Table = {}
     for metric in metrics:
         pattern, colon, reduction = metric.rpartition(":")
         if not colon or reduction not in _REDUCTIONS:  # A tag may hold a colon of its own.
             pattern, reduction = metric, "last"
         try:
-            require_matches("scalar", [pattern], names)
+            matching = require_matches("scalar", [pattern], names)
         except SummaryStoreError as error:
             hint = " After the colon goes min, max or last." if ":" in pattern else ""
             raise SummaryStoreError(f"{error}{hint}") from None
-        for name in [pattern] if pattern in names else [n for n in names if matches(n, pattern)]:
+        for name in sorted(matching):
             table[f"{name}:{reduction}"] = {
                 row: _reduce(found, reduction) for row in sources if len(found := values(name, row))
             }

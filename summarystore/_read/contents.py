@@ -82,14 +82,13 @@ def describe(rows: SelectedRows) -> list[TagInfo]:
     return sorted(found, key=lambda info: (info.tag, info.kind))
 
 
-def describe_run(index: RunIndex) -> list[TagInfo]:
-    """Return `describe` of a whole run. Call it through `index.cached`."""
-    return describe(select(index))
+def describe_run(index: RunIndex, *, current: bool = False) -> list[TagInfo]:
+    """Return `describe` of a whole run, which is worked out only once for each index."""
+    return index.cached(_describe_run, current=current)
 
 
-def describe_current(index: RunIndex) -> list[TagInfo]:
-    """Return `describe_run`, without what a restart abandoned."""
-    return describe(select(index, Selection(current=True)))
+def _describe_run(index: RunIndex, *, current: bool) -> list[TagInfo]:
+    return describe(select(index, Selection(current=current)))
 
 
 def describe_statistics(rows: SelectedRows) -> list[TagInfo]:

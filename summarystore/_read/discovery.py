@@ -53,7 +53,6 @@ class Finder:
         self._seen: object = None
         self._listing = Listing()
         self._types: dict[tuple[str, str], FileType] = {}
-        self._files: dict[tuple[str, str, int], EventFile] = {}
 
     def find(self, *, may_be_missing: bool) -> Listing:
         """List the root. If nothing has changed, the result is the same object as last time."""
@@ -86,7 +85,7 @@ class Finder:
         head = file.location.read(0, min(file.size_bytes, sniff.HEAD_BYTES))
         archive = None if sniff.opens_with_a_record(head) else archives.listed(file, head)
         if archive is None:
-            return Listing(files=self._event_files([file]), is_one_file=True)
+            return Listing(files=[_event_file(file)], is_one_file=True)
         losses = [_unreached(".", file.relative, flaw) for flaw in archive.flaws]
         listing = self._of_tree(archive.members, losses, None)
         if not listing.files:
@@ -113,7 +112,7 @@ class Finder:
         others = [entry for entry in others if types.get(entry.relative) != FileType.EVENTS]
 
         losses = list(unreached)
-        files = self._event_files(_without_links(logs) if folder else _measured(logs, losses))
+        files = list(map(_event_file, _without_links(logs) if folder else _measured(logs, losses)))
         beside = _sidecars(others, types, {file.run for file in files}, folder)
 
         configs = [entry.relative for entry in others if _base_name(entry) == projector.CONFIG]
@@ -149,19 +148,15 @@ class Finder:
         self._types = {key: self._types[key] for key in candidates}
         return types | {name: file_type for (name, _), file_type in self._types.items()}
 
-    def _event_files(self, entries: Iterable[Listed]) -> list[EventFile]:
-        """An unchanged file stays the same object, and so keeps the damage noticed in it."""
-        known, self._files = self._files, {}
-        for entry in entries:
-            key = entry.relative, entry.version, entry.size_bytes
-            self._files[key] = known.get(key) or EventFile(
-                location=entry.location,
-                name=entry.relative,
-                run=_run(entry),
-                size_bytes=entry.size_bytes,
-                version=entry.version,
-            )
-        return list(self._files.values())
+
+def _event_file(entry: Listed) -> EventFile:
+    return EventFile(
+        location=entry.location,
+        name=entry.relative,
+        run=_run(entry),
+        size_bytes=entry.size_bytes,
+        version=entry.version,
+    )
 
 
 def _base_name(entry: Listed) -> str:

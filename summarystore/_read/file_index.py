@@ -127,7 +127,7 @@ def index_file(listed: EventFile, previous: FileIndex | None, *, check: bool) ->
 
 
 def _is_current(indexed: FileIndex, listed: EventFile) -> bool:
-    return (indexed.listed is listed or indexed.listed == listed) and not indexed.error
+    return indexed.listed == listed and not indexed.error
 
 
 # From an index.

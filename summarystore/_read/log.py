@@ -13,7 +13,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from summarystore._errors import SummaryStoreError
-from summarystore._read import discovery, file_index, lookup, losses, status
+from summarystore._read import discovery, file_index, lookup, losses
 from summarystore._read.file_index import FileIndex
 from summarystore._read.files import map_files
 from summarystore._read.losses import Loss
@@ -23,9 +23,6 @@ from summarystore._read.selection import Selection, relevant
 from summarystore._read.sidecars import Sidecar
 from summarystore._storage import Location
 
-# Other writers flush every two minutes.
-_QUIET_SECS = 150
-
 
 class OpenLog:
     """The files under one path, and the runs that they make.
@@ -33,6 +30,7 @@ class OpenLog:
     Attributes:
         runs: The runs' indexes, sorted by name. A refresh replaces the dict and never changes it,
             so threads read it without the lock.
+        grew_at: The `time.monotonic()` at which a refresh last saw each run grow.
     """
 
     def __init__(self, root: Location, *, live: bool) -> None:
@@ -40,30 +38,29 @@ class OpenLog:
         self.runs: dict[str, RunIndex] = {}
         self._finder, self._listing = discovery.Finder(root), discovery.Listing()
         self._files: dict[str, FileIndex] = {}
-        self._is_settled = False  # Whether every file of the listing has been taken in.
-        self._grew_at: dict[str, float] = {}
+        self.grew_at: dict[str, float] = {}
         self._lock = threading.Lock()
 
     def refresh(self) -> bool:
         """Take in what was written since the last time, and return whether anything changed."""
         with self._lock:
             listing = self._finder.find(may_be_missing=self.live)
-            if listing is self._listing and self._is_settled:
+            if listing is self._listing and not any(each.error for each in self._files.values()):
                 return False
-            self._listing, self._is_settled = listing, False
-            changed = self._update(file_index.index_files(self.root, listing.files, self._files))
-            self._is_settled = not any(indexed.error for indexed in self._files.values())
+            files = file_index.index_files(self.root, listing.files, self._files)
+            if listing.is_one_file and files[0].is_decoy:
+                raise SummaryStoreError(
+                    f"{self.root} is not an event file. Pass an event file, a folder or a URL."
+                )
+            changed = self._join_runs(files)
+            self._listing = listing
             return changed
 
-    def _update(self, everything: list[FileIndex]) -> bool:
+    def _join_runs(self, everything: list[FileIndex]) -> bool:
         """Group the files into runs and extend each one's index. Return whether any changed."""
         found = [indexed for indexed in everything if not indexed.is_decoy]
         if found and (error := found[0].error) and all(indexed.error for indexed in found):
             raise error
-        if self._listing.is_one_file and not found:
-            raise SummaryStoreError(
-                f"{self.root} is not an event file. Pass an event file, a folder or a URL."
-            )
         found.sort(key=lambda indexed: indexed.file.run)
         by_run = itertools.groupby(found, lambda indexed: indexed.file.run)
         runs = {name: self._extended(name, list(files)) for name, files in by_run}
@@ -75,8 +72,8 @@ class OpenLog:
         old = self.runs.get(name) or RunIndex(name)
         if [indexed.tables for indexed in old.files] == [indexed.tables for indexed in files]:
             return old
-        if old.files and status.size_bytes(files) > status.size_bytes(old.files):
-            self._grew_at[name] = time.monotonic()
+        if old.files and size_bytes(files) > size_bytes(old.files):
+            self.grew_at[name] = time.monotonic()
         # Chunks that are still to come look like missing ones, so any damage shows them all.
         is_damaged = any(indexed.losses for indexed in files)
         hide = self.live and losses.is_being_written(files) and not is_damaged
@@ -99,7 +96,9 @@ class OpenLog:
         """Return the damage that is known so far, less what lies outside the selection."""
         of_runs = (self.losses_of(index, live=self.live) for index in self.runs.values())
         found = list(itertools.chain(self._listing.losses, *of_runs))
-        return relevant(selection, found) if selection else found
+        if selection is None:
+            return found
+        return relevant(lookup.with_exact_names(self.runs, selection), found)
 
     def losses_of(self, index: RunIndex, *, live: bool) -> list[Loss]:
         """Return the known damage to one run. With `live`, leave out what may yet be written."""
@@ -130,14 +129,9 @@ class OpenLog:
 
     def _check(self, check: Callable[[FileIndex], FileIndex]) -> None:
         with self._lock:
-            self._update(map_files(self.root, check, list(self._files.values())))
+            self._join_runs(map_files(self.root, check, list(self._files.values())))
 
-    def status(self, index: RunIndex) -> status.RunStatus:
-        """Return how a run stands."""
-        shown, grew_at = set(self.losses_of(index, live=True)), self._grew_at.get(index.name)
-        return status.of_run(
-            index,
-            live=self.live,
-            is_growing=grew_at is not None and time.monotonic() - grew_at < _QUIET_SECS,
-            at_the_end=tuple(x for x in self.losses_of(index, live=False) if x not in shown),
-        )
+
+def size_bytes(files: Sequence[FileIndex]) -> int:
+    """Return what the files take in storage."""
+    return sum(indexed.listed.size_bytes for indexed in files)

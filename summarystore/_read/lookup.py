@@ -1,8 +1,8 @@
-"""Finds the runs and tags that a caller named, and says what there is if one is absent.
+"""Finds the runs and tags that a `Selection` names, and says what there is if one is absent.
 
-Each of the reader's methods makes a `Lookup` of its arguments, so they all select in the same way.
-It turns globs into exact names, and has `select` (rows.py) pick their rows of each run. The
-commands select with `select_runs`, for which any filter that matches nothing is an error.
+The reader's methods select with `select_named`, which turns globs into exact names and has `select`
+(rows.py) pick their entries. The commands select with `select_runs`, for which any filter that
+matches nothing is an error.
 """
 
 import dataclasses
@@ -15,6 +15,7 @@ from summarystore._errors import SummaryStoreError
 from summarystore._read import contents, statistics
 from summarystore._read.patterns import (
     Patterns,
+    escape_names,
     listed,
     patterns,
     require_matches,
@@ -30,93 +31,34 @@ from summarystore._read.selection import Selection
 _STEPS_SHOWN = 5
 
 
-class Lookup:
-    """What one call of a `Reader` method selects.
+def select_named(
+    runs: Mapping[str, RunIndex], selection: Selection, *, required: bool = True
+) -> list[SelectedRows]:
+    """Return what is selected of each named run that has one of the named tags.
 
-    Args:
-        runs: All runs of the log.
-        run: The caller's name or glob of runs, or several.
-        tag: The same for tags.
-        selection: The caller's other filters.
-        required: A name that matches nothing is a `KeyError`. Otherwise it is a warning.
-        of_curves: `tag` may also name the curves of lanes.
-
-    Attributes:
-        names: The exact tags or curves that `tag` stands for, or None for all.
-        rows: What is selected of each run that has one of them.
-        labels: Which of the columns "run" and "tag" a result needs, because the caller asked for
-            several. It goes by the form of the arguments, so it does not change as a log grows.
+    A tag that matches nothing is a `KeyError` if it is `required`, and otherwise a warning.
     """
-
-    def __init__(
-        self,
-        runs: Mapping[str, RunIndex],
-        run: Patterns,
-        tag: Patterns,
-        selection: Selection,
-        *,
-        required: bool = False,
-        of_curves: bool = False,
-    ) -> None:
-        chosen = find_runs(runs, run)
-        _check_job(chosen, selection.job)
-        known = [index.cached(Curves).askable if of_curves else index.tags for index in chosen]
-        self.names, unknown = resolve(patterns("tag", tag), known)
-        if unknown and (required or any(known)):
-            message = no_such("tag", unknown, set[str]().union(*known))
-            if required:
-                raise KeyError(message)
-            warn(message)
-
-        self.rows: list[SelectedRows] = []
-        for index, has in zip(chosen, known, strict=True):
-            tags = None if self.names is None else self.names & has
-            if tags and of_curves:
-                tags = index.cached(Curves).tags_behind(tags)
-            if tags or not self.names:
-                self.rows.append(select(index, selection, tags))
-        is_one = {
-            "run": run is None or (isinstance(run, str) and run in runs),
-            "tag": isinstance(tag, str) and self.names == {tag},
-        }
-        self.labels = [name for name in is_one if not is_one[name]]
-
-    def only(self) -> SelectedRows:
-        """Return the rows of the one run that would do, or raise ValueError."""
-        if len(self.rows) == 1:
-            return self.rows[0]
-        if not self.rows:
-            raise ValueError("No run was found. If the log is being written, call refresh().")
-        what = f"have the tag {listed(sorted(self.names))}" if self.names else "would do"
-        runs = listed(rows.run for rows in self.rows)
-        raise ValueError(f"{len(self.rows)} runs {what}: {runs}. Name one with run=.")
-
-    def labelled(self) -> list[SelectedRows]:
-        """Return the rows for a result with `labels`. Several runs must have been asked for."""
-        return self.rows if "run" in self.labels and self.rows else [self.only()]
-
-    def curves(self) -> list[str]:
-        """Return the curves that `names` has, with the lanes of its tags."""
-        of_runs = (rows.index.cached(Curves).among(self.names or ()) for rows in self.rows)
-        return [name for names in of_runs for name in names]
-
-    def require_curves(self) -> None:
-        """Raise KeyError if there is no such curve. If one was named, keep only its runs."""
-        curves, asked = self.curves(), listed(sorted(self.names or ()))
-        if self.names and not curves:
-            raise KeyError(f"{asked} holds no scalars. Use get(), summaries() or statistics().")
-        if self.names and "tag" not in self.labels:
-            names = self.names
-            self.rows = [r for r in self.rows if r.index.cached(Curves).tags_of.keys() & names]
-            if not self.rows:
-                raise KeyError(
-                    f"{asked} has a curve for each lane: ask for {curves[0]!r} to {curves[-1]!r}, "
-                    f"or for all of them with [{asked}]."
-                )
+    chosen = find_runs(runs, selection.runs, selection.job)
+    tags = _find_tags(selection.tags, [index.tags for index in chosen], required=required)
+    having = [index for index in chosen if not tags or not tags.isdisjoint(index.tags)]
+    return [select(index, selection, tags) for index in having]
 
 
-def find_runs(runs: Mapping[str, RunIndex], run: Patterns) -> list[RunIndex]:
-    """Return the runs that the caller named, sorted, or raise KeyError."""
+def only(selected: Sequence[SelectedRows]) -> SelectedRows:
+    """Return the rows of the one run that would do, or raise ValueError."""
+    if len(selected) == 1:
+        return selected[0]
+    if not selected:
+        raise ValueError("No run was found. If the log is being written, call refresh().")
+    tags, runs = selected[0].selection.tags, listed(rows.run for rows in selected)
+    what = f"have the tag {listed(tags)}" if tags else "would do"
+    raise ValueError(f"{len(selected)} runs {what}: {runs}. Name one with run=.")
+
+
+def find_runs(
+    runs: Mapping[str, RunIndex], run: Patterns, job: str | None = None
+) -> list[RunIndex]:
+    """Return the runs that the caller named, sorted. Raises KeyError for an unknown run or job."""
     names, unknown = resolve(patterns("run", run), [runs])
     for name in unknown:
         message = no_such("run", [name], runs)
@@ -124,7 +66,31 @@ def find_runs(runs: Mapping[str, RunIndex], run: Patterns) -> list[RunIndex]:
             raise KeyError(message)
         if runs:  # A glob may be waiting for the runs of a live log to appear.
             warn(message)
-    return [runs[name] for name in (runs if names is None else sorted(names))]
+    chosen = [runs[name] for name in (runs if names is None else sorted(names))]
+    if job is not None:
+        _require_job(chosen, job, KeyError)
+    return chosen
+
+
+def _find_tags(
+    given: Sequence[str] | None, known: Sequence[Collection[str]], *, required: bool
+) -> set[str] | None:
+    """The exact names that the patterns stand for, or None for all. `known` has each run's."""
+    names, unknown = resolve(given, known)
+    if unknown and (required or any(known)):
+        message = no_such("tag", unknown, set[str]().union(*known))
+        if required:
+            raise KeyError(message)
+        warn(message)
+    return names
+
+
+def _require_job(runs: Sequence[RunIndex], job: str, error: type[Exception]) -> None:
+    if any(job in index.jobs.numbers for index in runs):
+        return
+    jobs = [name for index in runs for name in index.cached(Restarts).jobs]
+    if job not in jobs:
+        raise error(f"There is no job {job!r}. status(run).jobs lists them: {listed(jobs)}.")
 
 
 def tags_of(runs: Iterable[RunIndex]) -> set[str]:
@@ -132,14 +98,41 @@ def tags_of(runs: Iterable[RunIndex]) -> set[str]:
     return set().union(*(index.tags for index in runs))
 
 
-def _check_job(
-    runs: Sequence[RunIndex], job: str | None, error: type[Exception] = KeyError
-) -> None:
-    if job is None or any(job in index.jobs.numbers for index in runs):
-        return
-    jobs = [name for index in runs for name in index.cached(Restarts).jobs]
-    if job not in jobs:
-        raise error(f"There is no job {job!r}. status(run).jobs lists them: {listed(jobs)}.")
+# Curves, which may also be named by their lanes, as in "loss/0".
+
+
+def select_curves(
+    runs: Mapping[str, RunIndex], selection: Selection, *, required: bool
+) -> tuple[list[SelectedRows], set[str] | None]:
+    """As `select_named`, and also return the names of curves and tags that were asked for."""
+    chosen = find_runs(runs, selection.runs, selection.job)
+    of_runs = [index.cached(Curves) for index in chosen]
+    names = _find_tags(selection.tags, [each.askable for each in of_runs], required=required)
+    selected = [
+        select(index, selection, names and curves.tags_behind(names))
+        for index, curves in zip(chosen, of_runs, strict=True)
+        if not names or not names.isdisjoint(curves.askable)
+    ]
+    return selected, names
+
+
+def curves_among(selected: Sequence[SelectedRows], names: Collection[str]) -> list[str]:
+    """Return the runs' curves that have one of these names, or are lanes of such a tag."""
+    return [name for rows in selected for name in rows.index.cached(Curves).among(names)]
+
+
+def with_curve(selected: Sequence[SelectedRows], name: str) -> list[SelectedRows]:
+    """Return those runs in which `name` is one curve, and not a tag with several lanes."""
+    if found := [rows for rows in selected if name in rows.index.cached(Curves).tags_of]:
+        return found
+    lanes = curves_among(selected, [name])
+    raise KeyError(
+        f"{name!r} has a curve for each lane: ask for {lanes[0]!r} to {lanes[-1]!r}, "
+        f"or for all of them with [{name!r}]."
+    )
+
+
+# The commands' filters.
 
 
 def select_runs(runs: Mapping[str, RunIndex], selection: Selection) -> dict[str, SelectedRows]:
@@ -149,22 +142,31 @@ def select_runs(runs: Mapping[str, RunIndex], selection: Selection) -> dict[str,
         SummaryStoreError: One of the filters matches nothing. A typo must not pass for an empty
             result, so the error says what exists.
     """
+    selection = with_exact_names(runs, selection)
     require_matches("run", selection.runs, runs)
     chosen = [index for name, index in runs.items() if selection.has_run(name)]
     check_selection(selection, chosen)
     return {index.name: select(index, selection) for index in chosen}
 
 
+def with_exact_names(runs: Mapping[str, RunIndex], selection: Selection) -> Selection:
+    """Return a selection in which the name of a run or tag of this log matches only itself."""
+    selection = dataclasses.replace(selection, runs=escape_names(selection.runs, runs))
+    tags = tags_of(index for name, index in runs.items() if selection.has_run(name))
+    return dataclasses.replace(selection, tags=escape_names(selection.tags, tags))
+
+
 def check_selection(selection: Selection, indexes: Sequence[RunIndex]) -> None:
     """Raise SummaryStoreError if a filter matches in none of the runs."""
-    _check_job(indexes, selection.job, SummaryStoreError)
+    if selection.job is not None:
+        _require_job(indexes, selection.job, SummaryStoreError)
     tags = tags_of(indexes)
     require_matches("tag", (*(selection.tags or ()), *selection.exclude), tags)
     if selection.exclude and not any(map(selection.has_tag, tags)):
         raise SummaryStoreError("Every selected tag is also excluded. Exclude less.")
     if selection.kinds is None and selection.steps is None and selection.at is None:
         return
-    infos = [info for index in indexes for info in index.cached(contents.describe_run)]
+    infos = [info for index in indexes for info in contents.describe_run(index)]
     infos = [info for info in infos if selection.has_tag(info.tag)]
     curves = {each.tag for index in indexes for each in index.series.values if each.curve_count}
     kinds = {info.kind for info in infos} | {_kinds.SCALAR for info in infos if info.tag in curves}
@@ -187,10 +189,13 @@ def check_selection(selection: Selection, indexes: Sequence[RunIndex]) -> None:
         )
 
 
-def why_absent(rows: SelectedRows, tag: str, tags: Collection[str], step: int) -> str:
-    """Say what there is under `tags`, when the `rows` of one step have no array of them."""
+# Saying what there is instead.
+
+
+def why_absent(rows: SelectedRows, tag: str, step: int) -> str:
+    """Say what there is under `tag`, when its `rows` of one step have no array."""
     wanted = rows.selection
-    of_tags = select(rows.index, dataclasses.replace(wanted, steps=None, at=None), tags)
+    of_tags = select(rows.index, dataclasses.replace(wanted, steps=None, at=None), rows.tags)
     there = statistics.list_summaries(of_tags.narrow(steps=step), statistics=True)
     ats = {summary.at for summary in there}
     if ats and wanted.at is not None:
@@ -209,7 +214,7 @@ def why_absent(rows: SelectedRows, tag: str, tags: Collection[str], step: int) -
             f"Only statistics of {tag!r} were kept at step {step}, which statistics() gives. "
             + (f"Its arrays were kept at {kept}." if kept else "Write it with every=N to keep it.")
         )
-    if len(select(rows.index, Selection(steps=step, at=wanted.at), tags).entries):
+    if len(select(rows.index, Selection(steps=step, at=wanted.at), rows.tags).entries):
         return f"Only another job wrote {tag!r} at step {step}. Leave out current= and job=."
     if not kept and len(contents.distinct_steps(of_tags)):
         return f"{tag!r} has nothing at step {step}, and only statistics at other steps."

@@ -229,7 +229,7 @@ def _sum_up(stretches: list[_BadStretch]) -> Passing | None:
 
 def abandoned_failures(rows: SelectedRows) -> list[tuple[SelectedRows, Nonfinite]]:
     """Return each job whose failure a restart abandoned, with what its NaNs and Infs come to."""
-    if not any(info.nonfinite for info in rows.index.cached(contents.describe_run)):
+    if not any(info.nonfinite for info in contents.describe_run(rows.index)):
         return []
     found = [(job, find_nonfinite(job)) for job in places.abandoned_jobs(rows)]
     return [

@@ -1,18 +1,22 @@
 """Matches the names of runs, tags and kinds, and says what there is when nothing matches.
 
-A pattern is a name or a glob. The reader and all the commands match and report through this file.
+A pattern is a name or a glob, and a name that exists stands only for itself: real tags such as
+"x[0]" are also globs, and that one would match "x0". `resolve` applies this rule at once, and
+`escape_names` keeps it in patterns that are matched later.
 """
 
 import difflib
 import fnmatch
 import functools
+import glob
 import re
 from collections.abc import Callable, Collection, Iterable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 from summarystore._errors import SummaryStoreError
 
 Patterns = str | Iterable[str] | None
+_Given = TypeVar("_Given", tuple[str, ...], tuple[str, ...] | None)
 
 
 def patterns(argument: str, given: Patterns) -> tuple[str, ...] | None:
@@ -41,39 +45,39 @@ def matcher(given: tuple[str, ...] | None) -> Callable[[str], bool]:
     return lambda name: name in exact or match(name) is not None
 
 
-def matches(name: str, pattern: str) -> bool:
-    """Return whether a name equals the pattern or matches it as a glob."""
-    return matcher((pattern,))(name)
-
-
 def resolve(
     given: Sequence[str] | None, known: Sequence[Collection[str]]
 ) -> tuple[set[str] | None, list[str]]:
-    """Return the names that the patterns stand for, and the patterns that match nothing.
-
-    A name that exists stands only for itself, since a real one such as "x[0]" is also a glob.
-    """
+    """Return the `known` names that the patterns stand for, and the patterns that match none."""
     if given is None:
         return None, []
     found = {name for name in given if any(name in names for names in known)}
     unknown = []
-    if globs := sorted(set(given) - found):
+    if globs := [pattern for pattern in dict.fromkeys(given) if pattern not in found]:
         existing = set[str]().union(*known)
-        for glob in globs:
-            found.update(matching := list(filter(matcher((glob,)), existing)))
+        for pattern in globs:
+            found.update(matching := list(filter(matcher((pattern,)), existing)))
             if not matching:
-                unknown.append(glob)
+                unknown.append(pattern)
     return found, unknown
 
 
-def require_matches(noun: str, given: Iterable[str] | None, names: Iterable[str]) -> None:
-    """Raise SummaryStoreError, saying what exists, if a pattern matches none of `names`."""
+def escape_names(given: _Given, names: Collection[str]) -> _Given:
+    """Return the patterns, with each that is one of `names` as a glob that matches only itself."""
+    if given is None:
+        return None
+    return tuple(glob.escape(pattern) if pattern in names else pattern for pattern in given)
+
+
+def require_matches(noun: str, given: Sequence[str] | None, names: Iterable[str]) -> set[str]:
+    """Return the names that the patterns stand for. Raises SummaryStoreError if one has none."""
     existing = set(names)
-    for pattern in given or ():
-        if not any(map(matcher((pattern,)), existing)):
-            raise SummaryStoreError(
-                f"No {noun} matches {pattern!r}. {what_exists(noun, pattern, existing)}"
-            )
+    found, unknown = resolve(given, [existing])
+    if unknown:
+        raise SummaryStoreError(
+            f"No {noun} matches {unknown[0]!r}. {what_exists(noun, unknown[0], existing)}"
+        )
+    return existing if found is None else found
 
 
 def what_exists(noun: str, pattern: str, existing: Collection[str]) -> str:

@@ -217,7 +217,8 @@ def abandoned_jobs(rows: SelectedRows) -> Iterator[SelectedRows]:
     restarts = rows.index.cached(Restarts)
     for job in restarts.jobs if restarts.happened else ():
         if rows.selection.job in (None, job):
-            own = select(rows.index, dataclasses.replace(rows.selection, job=job, current=False))
+            selection = dataclasses.replace(rows.selection, job=job, current=False)
+            own = select(rows.index, selection, rows.tags)
             if contents.describe(own) != contents.describe(own.current()):
                 yield own
 

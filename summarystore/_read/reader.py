@@ -1,18 +1,25 @@
 """The public `Reader`, where every read starts.
 
-Opening a log indexes it, and reads no values:
+`Reader(path).get("x", 3).read()` goes through these files, each of which hands on to the next.
+Opening the log indexes it, and reads no values:
 
-1. `OpenLog.refresh` (log.py) lists the files and gets a `FileIndex` of each, from the file's own
-   index if it has one, and else from its records.
-2. `RunIndex.extend` (run_index.py) joins a run's files into columns, with an entry per summary.
+1. log.py keeps the index up to date. It takes the next three steps.
+2. discovery.py lists the event files.
+3. file_index.py learns what each file holds, from the file's own index or else from its records.
+4. run_index.py joins a run's files into columns, with an entry for each summary.
 
-Each method then selects, and turns what it selected into its result:
+`get` describes what it wants as a `Selection`, and finds it:
 
-3. `Lookup` (lookup.py) finds the runs and tags that were named, and `select` (rows.py) picks the
-   entries that the `Selection` (selection.py) describes.
-4. `summary_at` (summary.py) makes a `Summary` of an entry, and `Summary.read` fetches and decodes
-   the chunks that it needs (chunks.py). The other results each come from the file of their name:
-   scalars.py, items.py, statistics.py and tree.py. contents.py describes a selection as a whole.
+5. lookup.py finds the runs and tags that were named.
+6. rows.py picks their entries at the wanted steps.
+7. summary.py makes a `Summary` of one entry.
+
+`read` is the first to fetch data:
+
+8. chunks.py finds the chunks that are needed, fetches them and decodes them.
+
+The other methods share steps 1 to 6, and then go to the file of their name: scalars.py, items.py,
+statistics.py or tree.py.
 """
 
 from __future__ import annotations
@@ -41,13 +48,13 @@ from summarystore._read.contents import TagInfo
 from summarystore._read.findings import Findings, Growth
 from summarystore._read.items import Items
 from summarystore._read.log import OpenLog
-from summarystore._read.lookup import Lookup
+from summarystore._read.lookup import only, select_named
 from summarystore._read.losses import Loss
-from summarystore._read.patterns import Patterns, nearest
+from summarystore._read.patterns import Patterns, listed, nearest
 from summarystore._read.rows import SelectedRows, select
 from summarystore._read.run_index import RunIndex
 from summarystore._read.selection import At, Selection, Steps
-from summarystore._read.status import RunStatus
+from summarystore._read.status import RunStatus, run_status
 from summarystore._read.summary import Summaries, Summary, summary_at
 from summarystore._read.tree import read_tree
 from summarystore._storage import Location
@@ -131,8 +138,8 @@ class Reader:
             run: A run, a glob or several. By default, all runs.
             current: Leave out what a restart abandoned.
         """
-        describe = contents.describe_current if current else contents.describe_run
-        return [info for index in self._runs(run) for info in index.cached(describe)]
+        of_runs = (contents.describe_run(index, current=current) for index in self._runs(run))
+        return [info for infos in of_runs for info in infos]
 
     def status(self, run: str | None = None) -> RunStatus:
         """Return a run's jobs, how much they abandoned, and how the run ends.
@@ -145,7 +152,7 @@ class Reader:
             first_attempt = reader.scalars("loss", job=reader.status().jobs[0])
             ```
         """
-        return self.log.status(self._only(run))
+        return run_status(self.log, self._only(run))
 
     def steps(
         self,
@@ -167,9 +174,9 @@ class Reader:
             current: Leave out what a restart abandoned.
             job: Keep only what this job wrote.
         """
-        selection = Selection(steps=steps, at=at, current=current, job=job)
-        found = Lookup(self.log.runs, run, tag, selection)
-        return grouping.union(map(contents.distinct_steps, found.rows))
+        selection = Selection(runs=run, tags=tag, steps=steps, at=at, current=current, job=job)
+        selected = select_named(self.log.runs, selection, required=False)
+        return grouping.union(map(contents.distinct_steps, selected))
 
     def get(
         self,
@@ -200,13 +207,12 @@ class Reader:
             attention = reader.get("act/attention", 100, at=3).read()
             ```
         """
-        selection = Selection(steps=[step], at=at, current=current, job=job)
-        found = Lookup(self.log.runs, run, tag, selection, required=True)
-        rows, tags = found.only(), sorted(found.names or ())
-        if len(tags) != 1:
-            raise ValueError(f"get() takes one tag, and {tag!r} is {len(tags)}. Use summaries().")
+        selection = Selection(runs=run, tags=tag, steps=[step], at=at, current=current, job=job)
+        rows = only(select_named(self.log.runs, selection))
+        if (count := len(rows.tags)) != 1:
+            raise ValueError(f"get() takes one tag, and {tag!r} is {count}. Use summaries().")
         if not len(rows.entries):
-            raise KeyError(lookup.why_absent(rows, tag, tags, step))
+            raise KeyError(lookup.why_absent(rows, tag, step))
         # Entries are in order of writing, so the last is the newest.
         return summary_at(rows.index, rows.current_if_any().entries.item(-1))
 
@@ -261,10 +267,10 @@ class Reader:
         tags = [name for name in self.tags(run) if f"{name}/".startswith(f"{tag}/")]
         if not tags:
             raise KeyError(lookup.no_such("tag", [tag], self.tags(run)))
-        selection = Selection(steps=[step], at=at, current=current, job=job)
-        rows = Lookup(self.log.runs, run, tags, selection).only()
+        selection = Selection(runs=run, tags=tags, steps=[step], at=at, current=current, job=job)
+        rows = only(select_named(self.log.runs, selection))
         if not len(rows.entries):
-            raise KeyError(lookup.why_absent(rows, tag, tags, step))
+            raise KeyError(lookup.why_absent(rows, tag, step))
         return read_tree(rows, tag, like)
 
     def summaries(
@@ -300,10 +306,19 @@ class Reader:
                 print(summary.tag, summary.step, summary.stats.max)
             ```
         """
-        wanted = Selection(steps=steps, kinds=kind, at=at, job=job, latest=latest, current=current)
+        selection = Selection(
+            runs=run,
+            tags=tag,
+            steps=steps,
+            kinds=kind,
+            at=at,
+            job=job,
+            latest=latest,
+            current=current,
+        )
         of_runs = (
             statistics.list_summaries(rows.of_named_kinds(), statistics=kind is not None)
-            for rows in Lookup(self.log.runs, run, tag, wanted).rows
+            for rows in select_named(self.log.runs, selection, required=False)
         )
         return Summaries([part for of_run in of_runs for part in of_run.parts])
 
@@ -330,10 +345,10 @@ class Reader:
             current: Leave out what a restart abandoned.
             job: Keep only what this job wrote.
         """
-        selection = Selection(steps=steps, at=at, current=current, job=job)
-        found = Lookup(self.log.runs, run, tag, selection)
-        names = dict.fromkeys(name for rows in found.rows for name in scalars.curve_names(rows))
-        return sorted(names) if "tag" in found.labels else list(names)
+        selection = Selection(runs=run, tags=tag, steps=steps, at=at, current=current, job=job)
+        selected = select_named(self.log.runs, selection, required=False)
+        names = dict.fromkeys(name for rows in selected for name in scalars.curve_names(rows))
+        return list(names) if _is_one_tag(tag, selected) else sorted(names)
 
     def scalars(
         self,
@@ -368,10 +383,17 @@ class Reader:
             plt.plot("step", "value", data=reader.scalars("loss"))
             ```
         """
-        selection = Selection(steps=steps, at=at, current=current, job=job)
-        found = Lookup(self.log.runs, run, tag, selection, required=True, of_curves=True)
-        found.require_curves()
-        return scalars.curve_columns(found.labelled(), found.names, found.labels)
+        selection = Selection(runs=run, tags=tag, steps=steps, at=at, current=current, job=job)
+        selected, names = lookup.select_curves(self.log.runs, selection, required=True)
+        if names and not lookup.curves_among(selected, names):
+            asked = listed(sorted(names))
+            raise KeyError(f"{asked} holds no scalars. Use get(), summaries() or statistics().")
+        labels = ["tag"]
+        if isinstance(tag, str) and names == {tag}:
+            selected, labels = lookup.with_curve(selected, tag), []
+        if self._asks_for_runs(run, selected):
+            return scalars.curve_columns(selected, names, ["run", *labels])
+        return scalars.curve_columns([only(selected)], names, labels)
 
     def frame(
         self,
@@ -416,13 +438,14 @@ class Reader:
         if kind not in (None, _kinds.SCALAR, _kinds.STATISTICS):
             raise ValueError(f"kind is {kind!r}. Pass 'scalar' or 'statistics', or use table().")
         tag, run = tags if tag is None else tag, runs if run is None else run
-        selection = Selection(steps=steps, at=at, current=current, job=job)
-        found = Lookup(self.log.runs, run, tag, selection, of_curves=kind != _kinds.STATISTICS)
-        if kind is None and tag != "*" and found.names and not found.curves():
-            kind = "statistics"
+        selection = Selection(runs=run, tags=tag, steps=steps, at=at, current=current, job=job)
         if kind == _kinds.STATISTICS:
-            return notebook.frame(self._statistics(found.rows, ["run", "tag"]))
-        return notebook.frame(scalars.curve_columns(found.rows, found.names, ["run", "tag"]))
+            selected = select_named(self.log.runs, selection, required=False)
+        else:
+            selected, names = lookup.select_curves(self.log.runs, selection, required=False)
+            if kind or tag == "*" or not names or lookup.curves_among(selected, names):
+                return notebook.frame(scalars.curve_columns(selected, names, ["run", "tag"]))
+        return notebook.frame(self._statistics(selected, ["run", "tag"]))
 
     def statistics(
         self,
@@ -458,9 +481,12 @@ class Reader:
             plt.plot("step", "rms", data=reader.statistics("act/attention", at=0))
             ```
         """
-        selection = Selection(steps=steps, at=at, current=current, job=job)
-        found = Lookup(self.log.runs, run, tag, selection, required=True)
-        return self._statistics(found.labelled(), found.labels)
+        selection = Selection(runs=run, tags=tag, steps=steps, at=at, current=current, job=job)
+        selected = select_named(self.log.runs, selection)
+        labels = [] if _is_one_tag(tag, selected) else ["tag"]
+        if self._asks_for_runs(run, selected):
+            return self._statistics(selected, ["run", *labels])
+        return self._statistics([only(selected)], labels)
 
     def _statistics(self, selected: list[SelectedRows], labels: list[str]) -> dict[str, np.ndarray]:
         """Return the columns of `statistics`, and warn if reading them met damaged rows."""
@@ -510,8 +536,8 @@ class Reader:
             print(len(photos), photos.names[0], photos[0].shape)
             ```
         """
-        selection = Selection(steps=steps, at=at, current=current, job=job)
-        return Items(Lookup(self.log.runs, run, tag, selection, required=True).only())
+        selection = Selection(runs=run, tags=tag, steps=steps, at=at, current=current, job=job)
+        return Items(only(select_named(self.log.runs, selection)))
 
     def table(
         self,
@@ -547,10 +573,10 @@ class Reader:
             worst = pd.DataFrame(reader.table("out")).nsmallest(5, "psnr")
             ```
         """
-        selection = Selection(steps=steps, at=at, current=current, job=job)
-        found = Lookup(self.log.runs, run, tag, selection, required=True)
-        chosen = Items(found.only())
-        return ({"tag": chosen.tags} if "tag" in found.labels else {}) | chosen.table()
+        selection = Selection(runs=run, tags=tag, steps=steps, at=at, current=current, job=job)
+        selected = select_named(self.log.runs, selection)
+        chosen = Items(only(selected))
+        return ({} if _is_one_tag(tag, selected) else {"tag": chosen.tags}) | chosen.table()
 
     def done(self, tag: str, run: str | None = None) -> set[str]:
         """Return the names of the items whose whole write is intact, for a restarted job to skip.
@@ -573,7 +599,7 @@ class Reader:
             if close := nearest(tag, lookup.tags_of(runs), cutoff=0.8):
                 lookup.warn(f"There is no tag {tag!r}, so no item counts as done. Is it {close!r}?")
             return set()
-        rows = Lookup(self.log.runs, run, tag, Selection()).only()
+        rows = only(select_named(self.log.runs, Selection(runs=run, tags=tag)))
         self.log.check_writes(rows)  # If that finds damage, the run gets a new index.
         return items.intact_names(select(self.log.runs[rows.run], tags=[tag]))
 
@@ -632,9 +658,8 @@ class Reader:
                 print(finding.rule, finding.step, finding.tag, finding.at, finding.kept)
             ```
         """
-        selection = Selection(tags=tag, steps=steps, at=at, current=current, job=job)
-        found = Lookup(self.log.runs, run, selection.tags, selection, required=True)
-        return findings.check(found.rows)
+        selection = Selection(runs=run, tags=tag, steps=steps, at=at, current=current, job=job)
+        return findings.check(select_named(self.log.runs, selection))
 
     def first_nonfinite(
         self,
@@ -662,8 +687,8 @@ class Reader:
             The summaries whose order cannot be told apart, or none if all values are finite. One
             of which only statistics were kept has `stats`, and cannot be read.
         """
-        selection = Selection(steps=steps, at=at, current=current, job=job)
-        selected = Lookup(self.log.runs, run, tag, selection, required=True).rows
+        selection = Selection(runs=run, tags=tag, steps=steps, at=at, current=current, job=job)
+        selected = select_named(self.log.runs, selection)
         found = [summary for rows in selected for summary in contents.first_nonfinite(rows)]
         step = min((summary.step for summary in found), default=None)
         return [summary for summary in found if summary.step == step]
@@ -690,9 +715,8 @@ class Reader:
             current: Leave out what a restart abandoned.
             job: Keep only what this job wrote.
         """
-        selection = Selection(tags=tag, steps=steps, at=at, current=current, job=job)
-        selected = Lookup(self.log.runs, run, selection.tags, selection, required=True).only()
-        rows, found = nonfinite.leading(selected)
+        selection = Selection(runs=run, tags=tag, steps=steps, at=at, current=current, job=job)
+        rows, found = nonfinite.leading(only(select_named(self.log.runs, selection)))
         return findings.find_growth(rows, found.failure) if found.failure else None
 
     @property
@@ -717,8 +741,8 @@ class Reader:
         return f"<summarystore.Reader {self._title()}>"
 
     def _repr_html_(self) -> str:
-        of_runs = (index.cached(contents.describe_run) for index in self._runs(None))
-        return notebook.table(self._title(), (i for infos in of_runs for i in infos), self.losses)
+        infos = (info for index in self._runs(None) for info in contents.describe_run(index))
+        return notebook.table(self._title(), infos, self.losses)
 
     def _title(self) -> str:
         count = sum(len(index.listed) for index in self._runs(None))
@@ -732,7 +756,20 @@ class Reader:
         return lookup.find_runs(self.log.runs, run)
 
     def _only(self, run: str | None) -> RunIndex:
-        return Lookup(self.log.runs, run, None, Selection()).only().index
+        return only(select_named(self.log.runs, Selection(runs=run))).index
+
+    def _asks_for_runs(self, run: Patterns, selected: list[SelectedRows]) -> bool:
+        """Whether `run` is a glob or a list, so that the result needs the column "run".
+
+        This goes by the argument's form, so that a result keeps its columns as the log grows.
+        """
+        is_one = run is None or (isinstance(run, str) and run in self.log.runs)
+        return bool(selected) and not is_one
+
+
+def _is_one_tag(tag: Patterns, selected: list[SelectedRows]) -> bool:
+    """Whether `tag` is a tag's own name, and not a glob or a list."""
+    return isinstance(tag, str) and any(tag in rows.tags for rows in selected)
 
 
 def open_log(

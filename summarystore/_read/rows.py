@@ -28,13 +28,14 @@ def select(
     Args:
         index: The run.
         selection: Its `runs` are not looked at, and neither are its filters on items.
-        tags: If given, only the tags with exactly these names are considered.
+        tags: Exact names, which take the place of the selection's `tags` and `exclude`.
     """
-    if selection.tags is not None or selection.exclude:
-        tags = filter(selection.has_tag, index.tags if tags is None else tags)
-    entries, statistics_tags = index.listed, index.statistics_tags
+    if tags is None and (selection.tags is not None or selection.exclude):
+        tags = filter(selection.has_tag, index.tags)
+    names, entries, statistics_tags = index.tags, index.listed, index.statistics_tags
     if tags is not None:
-        numbers = index.tag_numbers(tags)
+        names = names.intersection(tags)
+        numbers = index.tag_numbers(names)
         entries = index.entries_of(numbers)
         statistics_tags = grouping.among(numbers, statistics_tags)
     if selection.kinds is not None:
@@ -66,6 +67,7 @@ def select(
     return SelectedRows(
         index=index,
         selection=selection,
+        tags=names,
         entries=entries,
         statistics_tags=statistics_tags,
         step_filters=(steps,),
@@ -79,6 +81,7 @@ class SelectedRows:
     Rows of statistics have no entries, so they are filtered when their blocks are read.
 
     Attributes:
+        tags: Those of the run's tags that were chosen, whether or not other filters left any rows.
         entries: The numbers of the selected entries of `index`, by step and order of writing.
         statistics_tags: The sorted numbers of the tags that may have selected rows of statistics.
         step_filters: That of the selection, and then those that `narrow` has added.
@@ -86,6 +89,7 @@ class SelectedRows:
 
     index: RunIndex
     selection: Selection
+    tags: frozenset[str]
     entries: np.ndarray
     statistics_tags: np.ndarray
     step_filters: tuple[_StepFilter, ...]
@@ -101,18 +105,24 @@ class SelectedRows:
 
     def narrow(self, tags: Patterns = None, steps: Steps = None) -> SelectedRows:
         """Return the part that has one of these exact tags, and one of these steps."""
-        entries, statistics_tags, filters = self.entries, self.statistics_tags, self.step_filters
-        if (names := patterns("tags", tags)) is not None:
+        rows = self
+        if (given := patterns("tags", tags)) is not None:
             # By way of the tags' own entries, so that narrowing to each tag in turn stays linear.
-            numbers = self.index.tag_numbers(names)
-            entries = grouping.among(self.index.entries_of(numbers), entries)
-            statistics_tags = grouping.among(numbers, statistics_tags)
+            numbers = self.index.tag_numbers(given)
+            rows = dataclasses.replace(
+                rows,
+                tags=rows.tags.intersection(given),
+                entries=grouping.among(self.index.entries_of(numbers), rows.entries),
+                statistics_tags=grouping.among(numbers, rows.statistics_tags),
+            )
         if steps is not None:
-            filters += (_StepFilter(Selection(steps=steps).steps),)
-            entries = entries[filters[-1].has(self.index.column("step", entries))]
-        return dataclasses.replace(
-            self, entries=entries, statistics_tags=statistics_tags, step_filters=filters
-        )
+            wanted = _StepFilter(Selection(steps=steps).steps)
+            rows = dataclasses.replace(
+                rows,
+                entries=rows.entries[wanted.has(rows.column("step"))],
+                step_filters=(*rows.step_filters, wanted),
+            )
+        return rows
 
     def arrays(self) -> SelectedRows:
         """Return the part that is neither scalars nor rows of statistics."""

@@ -38,8 +38,10 @@ _FIRST_STEP, _PAST_LAST_STEP = -(2**63), 2**63
 class Selection:
     """Describes a part of a log, as the commands' filters do. What is None lets everything through.
 
-    A pattern is a name or a glob. It also matches its own exact text, since real names hold
-    brackets. A selection is frozen and hashable, and `dataclasses.replace` makes a changed copy.
+    A pattern is a name or a glob. Real names hold brackets, so a name that exists in the log is
+    never taken as a glob. `has_run` and `has_tag` see no log, and accept either reading.
+
+    A selection is frozen and hashable, and `dataclasses.replace` makes a changed copy.
 
     Args:
         runs: A pattern for the names of runs, or several.
@@ -176,7 +178,7 @@ class Selection:
         """
         rows = np.arange(len(table["step"])) if among is None else among
         if self.names is not None:
-            rows = rows[named(self.names, table["name"][rows])]
+            rows = rows[named(self.names, table["name"])[rows]]
         if self.search is not None:
             # A column before "name" is the tag, which `Reader.table` adds and no item holds.
             texts = (table[name] for name in itertools.dropwhile("name".__ne__, table))

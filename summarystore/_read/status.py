@@ -1,17 +1,22 @@
 """Says how a run stands, for `Reader.status`: its jobs, what they abandoned, and how it ends."""
 
 import dataclasses
+import time
 from collections.abc import Sequence
 from typing import Literal
 
 from summarystore._read import contents
 from summarystore._read.file_index import FileIndex
+from summarystore._read.log import OpenLog, size_bytes
 from summarystore._read.losses import Loss
 from summarystore._read.restarts import Restarts
 from summarystore._read.rows import select
 from summarystore._read.run_index import RunIndex
 
 End = Literal["finished", "writing", "broken", "unfinished"]
+
+# Other writers flush every two minutes.
+_QUIET_SECS = 150
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -37,24 +42,21 @@ class RunStatus:
     last_write: float | None
 
 
-def of_run(
-    index: RunIndex, *, live: bool, is_growing: bool, at_the_end: tuple[Loss, ...]
-) -> RunStatus:
-    """Return a run's status. `at_the_end` is the damage that further writing could make good."""
-    restarts = index.cached(Restarts)
+def run_status(log: OpenLog, index: RunIndex) -> RunStatus:
+    """Return how one of the log's runs stands."""
+    restarts, grew_at = index.cached(Restarts), log.grew_at.get(index.name)
+    is_growing = grew_at is not None and time.monotonic() - grew_at < _QUIET_SECS
+    # This is the damage that further writing could make good.
+    certain = set(log.losses_of(index, live=True))
+    at_the_end = tuple(loss for loss in log.losses_of(index, live=False) if loss not in certain)
     return RunStatus(
         jobs=tuple(restarts.jobs),
         abandoned=_count_abandoned(index),
         end=_end(index, is_growing=is_growing, has_lost_its_end=bool(at_the_end)),
-        held_back=at_the_end if live else (),
+        held_back=at_the_end if log.live else (),
         size_bytes=size_bytes(index.files),
         last_write=restarts.last_write,
     )
-
-
-def size_bytes(files: Sequence[FileIndex]) -> int:
-    """Return what the files take in storage."""
-    return sum(indexed.listed.size_bytes for indexed in files)
 
 
 def _count_abandoned(index: RunIndex) -> int:

@@ -16,7 +16,7 @@ import numpy as np
 
 from summarystore._errors import SummaryStoreError
 from summarystore._format import dtypes
-from summarystore._read.patterns import matcher
+from summarystore._read.patterns import escape_names, matcher
 
 _OPERATORS: dict[str, Callable[[Any, Any], Any]] = {
     "<": operator.lt,
@@ -135,9 +135,11 @@ def _not_understood(part: str) -> ValueError:
 
 
 def named(patterns: Iterable[str], names: Iterable[str | None]) -> np.ndarray:
-    """Return a mask of the items' names that one of the patterns matches. None matches none."""
-    match = matcher(tuple(map(composed, patterns)))
-    return np.array([name is not None and match(composed(name)) for name in names], bool)
+    """Return a mask of the items' names that one of the patterns stands for. None matches none."""
+    names = list(map(composed, names))
+    wanted = tuple(map(composed, patterns))
+    match = matcher(escape_names(wanted, set(wanted).intersection(names)))
+    return np.array([name is not None and match(name) for name in names], bool)
 
 
 def containing(text: str, columns: Iterable[np.ndarray], length: int) -> np.ndarray:
