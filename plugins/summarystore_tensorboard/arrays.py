@@ -156,7 +156,11 @@ def serve_floats(library: Library, query: Query) -> Response:
     size = math.prod(summary.shape) // (1 if item is None else summary.count)
     if size > _MAX_FLOATS:
         raise RequestError(413, f"That is {size} values, and a view gets at most {_MAX_FLOATS}.")
-    array = widen(read_member(found, query.optional("member") or "", item))
+    try:
+        array = widen(read_member(found, query.optional("member") or "", item))
+    except ValueError as error:  # This is how `read` refuses items that make no single array.
+        message = f"{summary.tag!r} has items of their own sizes: pass item."
+        raise RequestError(400, message) from error
     if array.dtype.kind not in "biuf":
         raise RequestError(400, f"That array of {summary.tag!r} holds no real numbers.")
     array = array[query.index("index", array.shape)]

@@ -322,9 +322,9 @@ def _same_place(
     """Pair the repeats of a step in order of writing, and items by their place among all those."""
     summary = mine.summary
     at = summary.at if summary.at and tag.is_layered else None
-    ours = mine.run.reader.summaries(
-        mine.run.name, summary.tag, summary.step, at=at, job=summary.job
-    )
+    # A job that went back over a step has its own abandoned writes there.
+    is_current = current and not mine.is_abandoned()
+    ours = mine.run.writes_beside(summary, at=at, current=is_current, job=summary.job)
     earlier = ours[: ours.index(summary)]
     at = layer or at  # A renamed tag may have its layer in its name on one side.
     theirs = run.reader.summaries(run.name, tag.name, step, at=at, current=current)

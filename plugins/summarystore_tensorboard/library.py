@@ -276,10 +276,23 @@ class RunSnapshot:
         place = f"step {step}, layer {layer_text(layer)}" if layer else f"step {step}"
         raise RequestError(404, f"Run {self.label!r} has no {tag.name!r} at {place}.")
 
+    def writes_beside(
+        self,
+        summary: ss.Summary,
+        *,
+        at: tuple[int, ...] | None = None,
+        current: bool = False,
+        job: str | None = None,
+    ) -> Sequence[ss.Summary]:
+        """Return the writes of a summary's tag and step. Rows of statistics are counted apart."""
+        kind = STATISTICS if summary.kind == STATISTICS else None
+        return self.reader.summaries(
+            self.name, summary.tag, summary.step, kind=kind, at=at, current=current, job=job
+        )
+
     def locate(self, summary: ss.Summary) -> "Located":
         """Find which of the writes of its tag and step a summary is."""
-        kind = STATISTICS if summary.kind == STATISTICS else None
-        writes = self.reader.summaries(self.name, summary.tag, summary.step, kind=kind)
+        writes = self.writes_beside(summary)
         (attempt,) = self._attempts([summary], writes)
         return Located(run=self, summary=summary, attempt=attempt, attempts=len(writes))
 
@@ -388,19 +401,16 @@ class Located:
         run, summary = self.run, self.summary
         if not run.status.abandoned:
             return False
-        place: dict[str, Any] = {"steps": summary.step, "at": summary.at, "job": summary.job}
         if item is None:
-            kind = STATISTICS if summary.kind == STATISTICS else None
-            return not run.reader.summaries(run.name, summary.tag, kind=kind, current=True, **place)
+            return summary not in run.writes_beside(summary, at=summary.at, current=True)
 
-        def current_items() -> dict[int, np.ndarray]:
-            items = run.reader.items(summary.tag, run.name, current=True, **place)
+        def current_positions() -> dict[int, np.ndarray]:
+            items = run.reader.items(summary.tag, run.name, steps=summary.step, current=True)
             bounds = items.numbers.searchsorted(np.arange(1, len(items.summaries)))
-            return dict(
-                zip(map(hash, items.summaries), np.split(items.positions, bounds), strict=False)
-            )
+            positions = np.split(items.positions, bounds)
+            return dict(zip(map(hash, items.summaries), positions, strict=False))
 
-        kept = run.remember(("current items", summary.tag, *place.values()), current_items)
+        kept = run.remember(("current items", summary.tag, summary.step), current_positions)
         return item not in kept.get(hash(summary), ())
 
     def name(self, item: int | None) -> str | None:

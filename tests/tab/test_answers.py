@@ -170,3 +170,44 @@ def test_every_digit_of_the_mean_of_large_integers_is_true(tmp_path):
     write(tmp_path, [(0, {"x": np.array([0, 2**62 + 1, 2**62 + 2, 2**62 + 2])})])
     facts = TabRoutes(tmp_path).json("slice", run=".", tag="x", step=0, axes="-1,-1,0")
     assert facts["finite"]["exact"]["mean"] == f"{3 * 2**60 + 1}.25"
+
+
+def test_a_write_that_its_own_job_went_back_over_is_marked_as_abandoned(tmp_path):
+    with ss.Writer(tmp_path) as writer:
+        for is_restart in False, True:
+            if is_restart:
+                writer.mark_restart(1)
+            writer.write(1, {"kept": np.ones(2)})
+            writer.write(1, {"watched": np.ones(2)}, stats_every=1, every=None)
+    routes = TabRoutes(tmp_path)
+    for tag in "kept", "watched":
+        writes = [routes.json("summary", run=".", tag=tag, step=1, attempt=n) for n in (0, 1)]
+        assert [write["abandoned"] for write in writes] == [True, False]
+
+
+def test_a_job_that_went_back_pairs_its_current_write_with_the_other_runs(tmp_path):
+    with ss.Writer(tmp_path / "a") as writer:
+        writer.write(1, {"x": np.zeros(2)})
+        writer.mark_restart(1)
+        writer.write(1, {"x": np.ones(2)})
+    write(tmp_path / "b", [(1, {"x": np.full(2, value)}) for value in (1.0, 2.0)])
+    place = {"run": "a", "tag": "x", "step": 1, "current": ""}
+    other = TabRoutes(tmp_path).json("counterpart", **place, vs_run="b", vs_step="same")
+    assert other["summary"]["attempt"] == 0
+
+
+def test_a_row_of_statistics_has_the_last_kept_array_as_its_counterpart(tmp_path):
+    with ss.Writer(tmp_path) as writer:
+        for step in range(2):
+            writer.write(step, {"x": np.ones(2)}, stats_every=1, every=2)
+    other = TabRoutes(tmp_path).json("counterpart", run=".", tag="x", step=1, vs_step="previous")
+    assert (other["summary"]["step"], other["summary"]["kind"]) == ("0", "tensor")
+
+
+def test_items_of_their_own_sizes_are_given_as_floats_only_one_at_a_time(tmp_path):
+    sizes = np.array([[2, 3], [3, 1]])
+    write(tmp_path, [(0, {"x": ss.Image(np.zeros((2, 3, 3, 1), np.uint8), sizes=sizes)})])
+    routes, place = TabRoutes(tmp_path), {"run": ".", "tag": "x", "step": 0}
+    assert routes.get("floats", **place, item=1).headers["X-Shape"] == "[3, 1, 1]"
+    refusal = routes.get("floats", **place)
+    assert refusal.status_code == 400 and "pass item" in refusal.text
