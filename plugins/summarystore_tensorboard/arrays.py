@@ -127,12 +127,9 @@ def serve_npy(library: Library, query: Query) -> Response:
         dropped = [axis for axis in range(len(box)) if axis not in order]
         return array.transpose(dropped + order)
 
-    def read_through() -> None:
-        for piece in boxes:
-            shown.exact(piece)
-
     # A failure must be met before the response starts, while it can still be explained.
-    shown.stored.found.run.arrays.get(("readable", shown.key(box)), read_through)
+    for piece in boxes[1:]:
+        shown.exact(piece)
     arrays = map(read, boxes)
     first = next(arrays)
     header = io.BytesIO()
@@ -176,7 +173,8 @@ class ShownArray:
     Attributes:
         part: What to draw of a complex number; or "lost", which is 1 in each hole and else 0.
         with_holes: Whether damaged values are holes, and not a failure.
-        dtype: The dtype of a difference, if it is not to be made of 64-bit floats.
+        dtype: The dtype of a difference, if it is not to be made of 64-bit floats. `object`
+            stands for integers that int64 may not hold, which are drawn as such floats.
     """
 
     stored: "StoredArray"
@@ -221,25 +219,21 @@ class ShownArray:
         sides, holes = self._read_sides(box)
         if self.part == _LOST:
             return np.zeros(shape_of(box), bool) if holes is None else holes, None
-        array = self._subtract(sides)
-        return array if holes is None else np.where(holes, array.dtype.type(0), array), holes
+        return _zeroed(self._subtract(sides), holes), holes
 
     def exact(self, box: Box) -> np.ndarray:
         """Return the values of `read`, but refuse to round the difference of huge integers."""
-        array, holes = self.read(box)
         if self.dtype is None or self.dtype.kind != "O" or self.part == _LOST:
-            return array
-        (mine, theirs), _ = self._read_sides(box)
-        # The difference wraps around in int64, and is right wherever it lies near the rounded one.
-        wrapped = np.subtract(mine.astype(np.int64), theirs.astype(np.int64))
-        wrapped = np.asarray(wrapped if holes is None else np.where(holes, 0, wrapped))
-        if (np.abs(wrapped - array) > 2**62).any():
+            return self.read(box)[0]
+        sides, holes = self._read_sides(box)
+        try:
+            return _zeroed(_integer_difference(sides), holes).astype(np.int64)
+        except OverflowError:
             raise RequestError(
                 413,
                 "These differences do not fit in int64, so a .npy file would round them. The "
                 "Python line gives them exactly.",
-            )
-        return wrapped
+            ) from None
 
     def floats(self, array: np.ndarray) -> np.ndarray:
         """Convert what `read` gave to float32, or to float64 where it has more range or digits."""
@@ -253,9 +247,7 @@ class ShownArray:
         """Return each value with all its digits, and "lost" for a hole."""
         sides, holes = self._read_sides(box)
         if self.baseline and all(side.dtype.kind in "biu" for side in sides):
-            # Python's integers hold any difference exactly.
-            pairs = zip(sides[0].flat, sides[1].flat, strict=True)
-            texts = [str(int(mine) - int(theirs)) for mine, theirs in pairs]
+            texts = spell(_integer_difference(sides))
         else:
             texts = spell(self._subtract(sides))
         if holes is None:
@@ -287,6 +279,16 @@ class ShownArray:
                 return np.where(mine < theirs, -gap, gap)
             wide = np.result_type(mine, theirs, np.float64)
             return np.asarray(np.subtract(mine, theirs, dtype=wide))
+
+
+def _integer_difference(sides: list[np.ndarray]) -> np.ndarray:
+    """Subtract as Python's integers, which hold any difference exactly."""
+    mine, theirs = sides
+    return np.asarray(mine.astype(object) - theirs.astype(object), object)
+
+
+def _zeroed(array: np.ndarray, holes: np.ndarray | None) -> np.ndarray:
+    return array if holes is None else np.where(holes, array.dtype.type(0), array)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -6,6 +6,7 @@
 
 import collections
 import dataclasses
+import functools
 import glob
 import math
 
@@ -24,15 +25,12 @@ _MAX_UNPAIRED_LISTED = 100
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class _Pair:
-    """Two runs, and how to compare them. The fields after `b` are the arguments of `ss.diff`."""
+    """Two runs, and `ss.diff` of them with the request's filters, renames and tolerances."""
 
     a: RunSnapshot
     b: RunSnapshot
     tags: list[str] | None
-    exclude: list[str] | None
-    rename: dict[str, str]
-    rtol: float
-    atol: float
+    diff: functools.partial[ss.Differences]
 
     @classmethod
     def requested(cls, library: Library, query: Query) -> "_Pair":
@@ -45,36 +43,24 @@ class _Pair:
                 raise RequestError(400, f"{name} must be 0 or more, and not {value}.")
             return value
 
-        rules = query.strings("rename", _MAX_NAMES) if "rename" in query else []
+        rules = query.optional_strings("rename", _MAX_NAMES) or []
         if len(rules) % 2:
             raise RequestError(400, "rename must list an old and a new name for each rule.")
-        return cls(
-            a=library.run(query.text("run")),
-            b=library.run(query.text("vs_run")),
-            tags=exact("tags"),
+        a, b = library.run(query.text("run")), library.run(query.text("vs_run"))
+        tags = exact("tags")
+        diff = functools.partial(
+            ss.diff,
+            a.reader,
+            b.reader,
+            run_a=a.name,
+            run_b=b.name,
+            tags=tags,
             exclude=exact("exclude"),
             rename=dict(zip(rules[::2], rules[1::2], strict=True)),
             rtol=tolerance("rtol"),
             atol=tolerance("atol"),
         )
-
-    def diff(
-        self, *, steps: int | range | None = None, limit: int | None = None, common: bool = False
-    ) -> ss.Differences:
-        return ss.diff(
-            self.a.reader,
-            self.b.reader,
-            run_a=self.a.name,
-            run_b=self.b.name,
-            tags=self.tags,
-            exclude=self.exclude,
-            rename=self.rename,
-            rtol=self.rtol,
-            atol=self.atol,
-            steps=steps,
-            limit=limit,
-            common=common,
-        )
+        return cls(a=a, b=b, tags=tags, diff=diff)
 
     def shared_steps(self) -> np.ndarray:
         """Return the steps that both runs have. The tags are B's, so only B is filtered by them."""

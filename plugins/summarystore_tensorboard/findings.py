@@ -44,7 +44,7 @@ def serve_verdicts(library: Library, query: Query) -> Json:
 def serve_growth(library: Library, query: Query) -> Json:
     """Say where magnitudes began to grow before the run's NaN or Inf, if they did."""
     run = library.run(query.text("run"))
-    growth = run.remember("growth", lambda: run.reader.growth(run.name))
+    growth = run.reader.growth(run.name)
     return _place(growth) if growth else None
 
 

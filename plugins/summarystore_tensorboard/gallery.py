@@ -6,9 +6,9 @@ have a million, so a `Summary` is made only for those on the page.
 """
 
 import base64
-import dataclasses
 import functools
 import math
+from collections.abc import Hashable
 
 import numpy as np
 
@@ -28,6 +28,7 @@ from summarystore_tensorboard.summaries import describe_summary
 from summarystore_tensorboard.web import Json, Query, RequestError
 
 _PICTURE_KINDS = {"image", "video"}
+_MAX_TAGS = 4096
 _MAX_PAGE = 256
 _MAX_CONDITIONS = 16
 _MAX_SPELLED_VALUES = 16
@@ -74,9 +75,13 @@ def picture_tags(run: RunSnapshot) -> list[str]:
 
 
 class _Listing:
-    """The reader's items for the tags, steps, layer and jobs of a selection."""
+    """The reader's items for the tags, steps, layer and jobs of a selection.
 
-    def __init__(self, run: RunSnapshot, selection: ss.Selection) -> None:
+    Attributes:
+        stamp: The stamp for what is computed from these very items, which a live run outgrows.
+    """
+
+    def __init__(self, run: RunSnapshot, selection: ss.Selection, stamp: Hashable) -> None:
         self.run = run
         self.items = run.reader.items(
             selection.tags,
@@ -86,12 +91,15 @@ class _Listing:
             current=selection.current,
         )
         self.nbytes = _ITEM_BYTES * len(self.items)
+        self.stamp = (stamp, len(self.items))
 
     @classmethod
     def of(cls, run: RunSnapshot, selection: ss.Selection) -> "_Listing":
         """Return the listing from the cache, which keeps any names and fields that it has read."""
         key = ("items", selection.tags, selection.current, selection.steps is None)
-        return run.remember(key, lambda: cls(run, selection), (_stamp(run, selection), selection))
+        # A write to any tag can change what a restart abandoned, which the status counts.
+        stamp = (selection, tuple(map(run.tag, selection.tags or ())), run.status.abandoned)
+        return run.remember(key, lambda: cls(run, selection, stamp), stamp)
 
     def locate(self, numbers: np.ndarray) -> list[tuple[Located, int]]:
         """Return each item's summary and position. Items of one batch share it, and its headers."""
@@ -108,28 +116,37 @@ class _Listing:
         return any(name is not None for name in self.items.names)
 
 
-def _stamp(run: RunSnapshot, selection: ss.Selection) -> object:
-    # A write to any tag can change what a restart abandoned, which the status counts.
-    return tuple(map(run.tag, selection.tags or ())), run.status.abandoned
+def _requested(run: RunSnapshot, query: Query) -> ss.Selection:
+    """Read `tag` or `tags`, `from` and `to` or `only_step`, `layer` and `current`."""
+    tags = [query.text("tag")] if "tag" in query else query.optional_strings("tags", _MAX_TAGS)
+    first, last = query.optional_integer("from"), query.optional_integer("to")
+    if "only_step" in query:
+        first = last = query.integer("only_step")
+    steps = slice(first, None if last is None else last + 1)
+    return ss.Selection(
+        tags=picture_tags(run) if tags is None else tags,
+        steps=None if steps == slice(None) else steps,
+        at=query.layer("layer"),
+        current=run.wants_current(query),
+    )
 
 
 def _choose(run: RunSnapshot, query: Query) -> tuple[_Listing, np.ndarray]:
     """Return the items of the requested tags, and the numbers of the chosen ones in their order."""
-    selection = run.selection(query)
-    if selection.tags is None:
-        selection = dataclasses.replace(selection, tags=tuple(picture_tags(run)))
+    selection = _requested(run, query)
     listing = _Listing.of(run, selection)
-    words = query.strings("where", 3 * _MAX_CONDITIONS) if "where" in query else []
+    words = query.optional_strings("where", 3 * _MAX_CONDITIONS) or []
     if len(words) % 3:
         raise RequestError(400, "where needs a field, a comparison and a value for each condition.")
     search, descending = query.optional("search") or None, "descending" in query
     sort = query.optional("sort") or ("step" if descending else None)
     top = query.optional_integer("top", range(1, 2**63))
+    # Names and fields cost far more than the list itself, so they are read only if needed.
+    if not (search or words or sort) or not len(listing.items):
+        return listing, np.arange(len(listing.items))[:top]
 
     def choose() -> np.ndarray:
-        items = listing.items
-        # Names and fields cost far more than the list itself, so they are read only if needed.
-        table = items.table() if search or words or sort else {"step": items.steps}
+        table = listing.items.table()
         for field in filter(None, [sort, *words[::3]]):
             if field not in table:
                 known = ", ".join(map(repr, table))
@@ -146,14 +163,9 @@ def _choose(run: RunSnapshot, query: Query) -> tuple[_Listing, np.ndarray]:
         except (ValueError, ss.SummaryStoreError) as error:
             raise RequestError(400, str(error)) from error
 
-    if not len(listing.items):
-        return listing, np.zeros(0, np.intp)
-    # The page asks again for each screen that the user scrolls to. The numbers count in this very
-    # listing, which a live run may have outgrown, so its length is part of the stamp.
-    asked = (selection, search, tuple(words), sort, descending, top, len(listing.items))
-    return listing, run.remember(
-        ("chosen", selection.tags), choose, (_stamp(run, selection), asked)
-    )
+    # The page asks again for each screen that the user scrolls to.
+    stamp = (listing.stamp, search, tuple(words), sort, descending, top)
+    return listing, run.remember(("chosen", selection.tags), choose, stamp)
 
 
 def _number(field: str, text: str) -> float:

@@ -27,8 +27,6 @@ T = TypeVar("T")
 _MAX_PANELS = 1024
 _MAX_WINDOW_CELLS = 2**22
 _MAX_OVERVIEW_CELLS = 2**21
-# numpy reduces long rows in one fast pass, and short ones ten times slower than by halving.
-_MIN_REDUCED_ROW = 256
 _MAX_SAMPLE = 2**18
 _BINS = 64
 _OUTLIER_PERCENT = 0.5
@@ -131,7 +129,7 @@ class Heatmap:
         cells, _ = self.overview()
         starts = _in_blocks([part.start for part in region], base)
         stops = _in_blocks([part.stop for part in region], base)
-        return _peaks(*_extremes(cells[tuple(map(slice, starts, stops))], _in_blocks(block, base)))
+        return _peaks(cells[tuple(map(slice, starts, stops))], _in_blocks(block, base))
 
     def _arranged(self, per_axis: Sequence[int], *, absent: int) -> tuple[int, ...]:
         return tuple(per_axis[axis] if axis >= 0 else absent for axis in self.axes)
@@ -163,10 +161,9 @@ class Heatmap:
         def shrink(piece: Box) -> tuple[Box, np.ndarray]:
             array, holes = self.shown.read(piece)
             floats = self.shown.floats(array)
-            lows, highs = _extremes(floats, stored_block)
-            if statistics and floats.size:
-                statistics.add(array, floats, holes, low=lows.min(), high=highs.max())
-            peaks = _peaks(lows, highs)
+            if statistics:
+                statistics.add(array, floats, holes)
+            peaks = _peaks(floats, stored_block)
             peaks = peaks.transpose(order).reshape(self._arranged(peaks.shape, absent=1))
             offsets = [mine.start - whole.start for mine, whole in zip(piece, box, strict=True)]
             starts = _in_blocks(self._arranged(offsets, absent=0), block)
@@ -198,31 +195,24 @@ def _on_workers(work: Callable[[Box], T], boxes: Iterable[Box]) -> Iterator[T]:
         yield running.popleft().result()
 
 
-def _extremes(cells: np.ndarray, block: Sequence[int]) -> tuple[np.ndarray, np.ndarray]:
-    """Return each block's least and greatest value, or NaN if it has one. Sides are powers of 2."""
-    lows = highs = cells
+def _peaks(cells: np.ndarray, block: Sequence[int]) -> np.ndarray:
+    """Return each block's value of largest magnitude, or NaN if it has one."""
+    if max(block, default=1) == 1:
+        return cells
+    lows, highs = _fold(cells, np.minimum, block), _fold(cells, np.maximum, block)
+    return np.where(-lows > highs, lows, highs)
+
+
+def _fold(cells: np.ndarray, pick: np.ufunc, block: Sequence[int]) -> np.ndarray:
+    """Reduce each block, whose sides are powers of two. Halving is far faster than `reduceat`."""
     for axis, size in enumerate(block):
-        if size > 1:
-            lows, highs = _fold(lows, np.minimum, axis, size), _fold(highs, np.maximum, axis, size)
-    return lows, highs
-
-
-def _fold(cells: np.ndarray, pick: np.ufunc, axis: int, size: int) -> np.ndarray:
-    """Reduce each stretch of `size` cells along `axis` to one."""
-    before, length, after = cells.shape[:axis], cells.shape[axis], cells.shape[axis + 1 :]
-    if length % size == 0 and math.prod(after) >= _MIN_REDUCED_ROW:
-        return pick.reduce(cells.reshape(*before, length // size, size, *after), axis + 1)
-    cells = cells.swapaxes(0, axis)
-    while size > 1 and len(cells) > 1:
-        paired = pick(cells[:-1:2], cells[1::2])
-        cells = np.concatenate([paired, cells[-1:]]) if len(cells) % 2 else paired
-        size //= 2
-    return cells.swapaxes(0, axis)
-
-
-def _peaks(lows: np.ndarray, highs: np.ndarray) -> np.ndarray:
-    """Return the value of larger magnitude of each pair."""
-    return highs if lows is highs else np.where(-lows > highs, lows, highs)
+        cells = cells.swapaxes(0, axis)
+        while size > 1 and len(cells) > 1:
+            paired = pick(cells[:-1:2], cells[1::2])
+            cells = np.concatenate([paired, cells[-1:]]) if len(cells) % 2 else paired
+            size //= 2
+        cells = cells.swapaxes(0, axis)
+    return cells
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -247,31 +237,22 @@ class _SliceStatistics:
         self._counts: dict[str, list[int]] = {"nanCount": [], "infCount": [], "lostCount": []}
         self._parts: list[_FinitePart] = []
 
-    def add(
-        self,
-        array: np.ndarray,
-        floats: np.ndarray,
-        holes: np.ndarray | None,
-        *,
-        low: float,
-        high: float,
-    ) -> None:
-        """Take a piece as it is stored and as it is drawn, with the extremes of the latter."""
+    def add(self, array: np.ndarray, floats: np.ndarray, holes: np.ndarray | None) -> None:
+        """Take a piece as it is stored and as it is drawn."""
         flat = floats.ravel()
         integers = array.ravel() if array.dtype.kind in "iu" else None
-        if holes is not None or not (math.isfinite(low) and math.isfinite(high)):
-            kept = np.isfinite(flat)
+        kept = np.isfinite(flat)
+        if holes is not None:
+            self._counts["lostCount"].append(int(np.count_nonzero(holes)))
+            kept &= ~holes.ravel()
+        if not kept.all():
             self._counts["nanCount"].append(int(np.count_nonzero(np.isnan(flat))))
             self._counts["infCount"].append(int(np.count_nonzero(np.isinf(flat))))
-            if holes is not None:
-                self._counts["lostCount"].append(int(np.count_nonzero(holes)))
-                kept &= ~holes.ravel()
-            if not kept.any():
-                return
             flat, integers = flat[kept], None if integers is None else integers[kept]
-            low, high = flat.min(), flat.max()
+        if not flat.size:
+            return
         if integers is None:
-            low, high = float(low), float(high)
+            low, high = float(flat.min()), float(flat.max())
             mean, variance = _moments(flat, max(-low, high))
         else:
             # Integers are measured from the least, as floats cannot tell large neighbours apart.

@@ -2,8 +2,10 @@
 
 The `Library` holds a live `ss.Reader` for each directory. It turns a request's `run`, `tag` and
 `step` into a `RunSnapshot`, a `TagState` and a `Located` summary, or refuses with status 404.
-`RunSnapshot.selection` reads the parameters that the page's `LogSelection` sends. What the routes
-compute is kept in two caches of bounded size.
+
+What is slow to compute is cached under a key and a *stamp*. The key says what it is, and the stamp
+is whatever it was computed from: when the stamp differs, the value is made again and replaces the
+old one. So a live run keeps one copy of each value, however often it grows.
 """
 
 import collections
@@ -37,7 +39,6 @@ _OBJECT_BYTES = 250
 _MIN_REFRESH_SECS = 0.5
 _MAX_REFRESH_SECS = 60
 _MAX_PROBLEMS = 5
-_MAX_TAGS = 4096
 _URL = re.compile(r"[a-zA-Z][0-9a-zA-Z.+]*://")
 
 
@@ -223,22 +224,6 @@ class RunSnapshot:
     def wants_current(self, query: Query) -> bool:
         # Where nothing was abandoned, requests with and without `current` share what is cached.
         return "current" in query and bool(self.status.abandoned)
-
-    def selection(self, query: Query) -> ss.Selection:
-        """Read `tag` or `tags`, `from` and `to` or `only_step`, `layer` and `current`."""
-        tags = query.strings("tags", _MAX_TAGS) if "tags" in query else None
-        tags = [query.text("tag")] if "tag" in query else tags
-        first, last = (
-            query.optional_integer("only_step" if "only_step" in query else end)
-            for end in ("from", "to")
-        )
-        steps = slice(first, None if last is None else last + 1)
-        return ss.Selection(
-            tags=tags and [self.tag(name).name for name in tags],
-            steps=None if steps == slice(None) else steps,
-            at=query.layer("layer"),
-            current=self.wants_current(query),
-        )
 
     def damaged_steps(self, tag: str | None = None) -> np.ndarray:
         damage = (loss for loss in self.losses if tag in (None, loss.tag))

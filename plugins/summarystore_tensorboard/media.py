@@ -12,10 +12,9 @@ import math
 import re
 import threading
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import numpy as np
-from PIL import Image
+from PIL import GifImagePlugin, Image
 from werkzeug.wrappers import Response
 
 import summarystore as ss
@@ -342,8 +341,8 @@ def _motion(summary: ss.Summary, item: int) -> dict[str, float | None]:
     if summary.kind == "video":
         return {"frames": summary.shape[summary.batch], "fps": summary.attrs["fps"]}
     if summary.extension(item) == ".gif":  # Other writers store a clip as an image.
-        gif: Any = Image.open(io.BytesIO(_encoded(summary, item)))
-        if gif.n_frames > 1:
+        gif = Image.open(io.BytesIO(_encoded(summary, item)))
+        if isinstance(gif, GifImagePlugin.GifImageFile) and gif.n_frames > 1:
             duration = gif.info.get("duration") or _DEFAULT_GIF_FRAME_MS
             return {"frames": gif.n_frames, "fps": 1000 / duration}
     return {"frames": None, "fps": None}
@@ -404,7 +403,7 @@ def serve_mask(library: Library, query: Query) -> Response:
     if side := query.optional_integer("side", _THUMBNAIL_SIDES):
         stride = max(1, max(mask.shape) // side)
         mask = mask[::stride, ::stride]
-    hidden = query.strings("hidden", _MAX_LABELS) if "hidden" in query else []
+    hidden = query.optional_strings("hidden", _MAX_LABELS) or []
     labels, places = np.unique(mask.astype(np.int64), return_inverse=True)
     colours = [(*_colour(label), 255 * (str(label) not in hidden)) for label in labels.tolist()]
     pixels = np.array(colours, np.uint8)[places.reshape(mask.shape)]

@@ -6,12 +6,7 @@ They read only the reader's index, and no array. types.d.ts gives the shape of e
 import collections
 
 import summarystore as ss
-from summarystore_tensorboard.library import (
-    STATISTICS,
-    Library,
-    RunSnapshot,
-    TagState,
-)
+from summarystore_tensorboard.library import STATISTICS, Library, RunSnapshot, TagState
 from summarystore_tensorboard.summaries import describe_summary, text_or_none, view_of
 from summarystore_tensorboard.web import Json, Query
 
@@ -69,7 +64,15 @@ def _first_nonfinite(run: RunSnapshot) -> list[ss.Summary]:
 def serve_tags(library: Library, query: Query) -> Json:
     """List a run's tags, in the order in which they were computed."""
     run = library.run(query.text("run"))
-    nonfinite = run.remember("nonfinite by tag", lambda: _count_nonfinite(run))
+    return run.remember("described tags", lambda: _describe_tags(run))
+
+
+def _describe_tags(run: RunSnapshot) -> Json:
+    # A NaN that a restart abandoned does not mark its tag.
+    nonfinite: collections.Counter[str] = collections.Counter()
+    if _first_nonfinite(run):
+        for info in run.reader.describe(run.name, current=bool(run.status.abandoned)):
+            nonfinite[info.tag] += info.nonfinite
     return [
         {
             "name": tag.name,
@@ -83,17 +86,8 @@ def serve_tags(library: Library, query: Query) -> Json:
             "nonfinite": nonfinite[tag.name],
             "stamp": f"{tag.count}-{tag.size_bytes}-{tag.last_step}-{run.status.abandoned}",
         }
-        for tag in run.remember("order", lambda: _in_execution_order(run))
+        for tag in _in_execution_order(run)
     ]
-
-
-def _count_nonfinite(run: RunSnapshot) -> collections.Counter[str]:
-    """Count each tag's writes that hold a NaN or Inf, without those that a restart abandoned."""
-    counts: collections.Counter[str] = collections.Counter()
-    if _first_nonfinite(run):
-        for info in run.reader.describe(run.name, current=bool(run.status.abandoned)):
-            counts[info.tag] += info.nonfinite
-    return counts
 
 
 def _in_execution_order(run: RunSnapshot) -> list[TagState]:

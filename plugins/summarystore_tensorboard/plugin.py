@@ -12,7 +12,8 @@ import re
 import threading
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
+from wsgiref.types import WSGIApplication
 
 from tensorboard.plugins import base_plugin
 from werkzeug.wrappers import Request, Response
@@ -56,7 +57,7 @@ class Plugin(base_plugin.TBPlugin):
     def is_active(self) -> bool:
         return self._library is not None and self._library.has_data()
 
-    def get_plugin_apps(self) -> dict[str, Callable[..., Any]]:
+    def get_plugin_apps(self) -> dict[str, WSGIApplication]:
         apps: dict[str, Callable[[Request], Response]] = {
             f"/static/{path.relative_to(_STATIC).as_posix()}": functools.partial(_serve_file, path)
             for path in _STATIC.rglob("*")

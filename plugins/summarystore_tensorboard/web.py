@@ -97,6 +97,9 @@ class Query:
             )
         return values
 
+    def optional_strings(self, name: str, max_count: int) -> list[str] | None:
+        return self.strings(name, max_count) if name in self._values else None
+
     def index(self, name: str, shape: Sequence[int]) -> tuple[int | slice, ...]:
         """Parse an index such as `3,:,0:64`, and give it an entry with bounds for every axis."""
         text = self._values.get(name, "")
