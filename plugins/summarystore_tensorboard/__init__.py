@@ -6,7 +6,9 @@ summarystore's public API alone. A request passes through these modules:
     plugin -> routes -> the route's own module -> library -> ss.Reader
 
 `routes` lists each route with its module, and `web` parses their parameters and builds their
-responses.
+responses. The reader selects, checks and compares. What the routes add is the fitting of its
+answers to a screen: `steps` divides steps into columns, `heatmap` shrinks arrays, and `media`
+draws pictures.
 
 TensorBoard imports this module at every start, and will not start if that fails. So it imports
 nothing of ours until it is asked to, and then turns any failure into a warning.

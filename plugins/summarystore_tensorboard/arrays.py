@@ -355,7 +355,7 @@ def read_member(found: Located, member: str, item: int | None) -> np.ndarray:
     if member and member not in summary.arrays:
         raise RequestError(404, f"{summary.tag!r} has no array {member!r} at step {summary.step}.")
     index = item if item is not None and summary.batch else ...
-    return found.run.arrays.get(
+    return found.run.data_cache.get(
         ("array", found.id, member, item),
         lambda: np.asarray(summary.arrays.read(member, index) if member else summary.read(index)),
     )

@@ -12,7 +12,7 @@ import time
 from collections.abc import Iterable
 
 import summarystore as ss
-from summarystore_tensorboard import overview
+from summarystore_tensorboard import catalogue
 from summarystore_tensorboard.library import Library, RunSnapshot, layer_text
 from summarystore_tensorboard.web import Json, Query
 
@@ -148,7 +148,7 @@ def _first_nonfinite(run: RunSnapshot, finding: ss.Finding, *, current: bool) ->
             run.name, tag=finding.tag, steps=finding.step, current=current
         )
     first.sort(key=lambda summary: (summary.tag, summary.at) != (finding.tag, finding.at))
-    return overview.describe_nonfinite(run, first)
+    return catalogue.describe_nonfinite(run, first)
 
 
 def _inputs(run: RunSnapshot, finding: ss.Finding) -> Json:

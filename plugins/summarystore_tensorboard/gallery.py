@@ -1,4 +1,4 @@
-"""The routes that list items, find one by name, and find what to compare one with.
+"""The routes that list items, and find one by its name.
 
 Items are the images, clips and rows of a batch. `Reader.items` lists them and `ss.Selection`
 searches, filters and sorts them, so the page shows what its copied command extracts. A tag can
@@ -21,8 +21,6 @@ from summarystore_tensorboard.library import (
     Library,
     Located,
     RunSnapshot,
-    TagState,
-    layer_text,
 )
 from summarystore_tensorboard.summaries import describe_summary
 from summarystore_tensorboard.web import Json, Query, RequestError
@@ -69,12 +67,36 @@ def serve_fields(library: Library, query: Query) -> Json:
     return [{"name": name, "text": arrays.is_text(values.dtype)} for name, values in fields.items()]
 
 
+def serve_item(library: Library, query: Query) -> Json:
+    """Give the item called `name` at a step, or else the one numbered `item`, with its summary."""
+    found = library.find(query)
+    summary, name = found.summary, query.optional("name")
+    item, names = query.optional_integer("item", range(2**31)) or 0, summary.names
+    # Listing the whole tag is slow, so it is done only if this batch lacks the name.
+    of_tag = functools.partial(Listing.of_tag, found.run, summary.tag, query)
+    if name is None or (names is None and not of_tag().has_names):
+        if item >= summary.count:
+            raise RequestError(404, f"{summary.tag!r} has no item {item} at step {summary.step}.")
+    elif not names or name not in names:
+        found, item = of_tag().item_named(name, summary.tag, summary.step, summary.at)
+    elif names[item : item + 1] != (name,):  # A batch may hold one name twice.
+        item = names.index(name)
+    return {
+        "summary": describe_summary(found, current="current" in query)
+        | {"abandoned": found.is_abandoned(item)},
+        "item": item,
+        "name": found.name(item),
+        "extension": found.summary.extension(item),
+        "fields": media.describe_fields(found, item),
+    }
+
+
 def picture_tags(run: RunSnapshot) -> list[str]:
     """Return the tags that the gallery of a whole run shows."""
     return sorted(name for name, tag in run.tags().items() if tag.kind in _PICTURE_KINDS)
 
 
-class _Listing:
+class Listing:
     """The reader's items for the tags, steps, layer and jobs of a selection.
 
     Attributes:
@@ -94,12 +116,17 @@ class _Listing:
         self.stamp = (stamp, len(self.items))
 
     @classmethod
-    def of(cls, run: RunSnapshot, selection: ss.Selection) -> "_Listing":
+    def of(cls, run: RunSnapshot, selection: ss.Selection) -> "Listing":
         """Return the listing from the cache, which keeps any names and fields that it has read."""
         key = ("items", selection.tags, selection.current, selection.steps is None)
         # A write to any tag can change what a restart abandoned, which the status counts.
         stamp = (selection, tuple(map(run.tag, selection.tags or ())), run.status.abandoned)
         return run.remember(key, lambda: cls(run, selection, stamp), stamp)
+
+    @classmethod
+    def of_tag(cls, run: RunSnapshot, tag: str, query: Query) -> "Listing":
+        """Return the listing of a tag over all its steps, in which to follow an item by name."""
+        return cls.of(run, ss.Selection(tags=tag, current=run.wants_current(query)))
 
     def locate(self, numbers: np.ndarray) -> list[tuple[Located, int]]:
         """Return each item's summary and position. Items of one batch share it, and its headers."""
@@ -107,8 +134,22 @@ class _Listing:
         found = {batch: self.run.locate(self.items.summaries[batch]) for batch in set(batches)}
         return list(zip(map(found.__getitem__, batches), positions.tolist(), strict=True))
 
+    def steps_of(self, name: str) -> np.ndarray:
+        """Return the steps at which there is an item of this name."""
+        return np.unique(self.items.steps[self._names == name])
+
+    def item_named(
+        self, name: str, tag: str, step: int, layer: tuple[int, ...]
+    ) -> tuple[Located, int]:
+        """Return the last item of that name at a step, in `layer` if that has one."""
+        of_step = np.flatnonzero(self.items.steps == step)
+        found = self.locate(of_step[self._names[of_step] == name])
+        if not found:
+            raise RequestError(404, f"{tag!r} has no item named {name!r} at step {step}.")
+        return ([each for each in found if each[0].summary.at == layer] or found)[-1]
+
     @functools.cached_property
-    def names(self) -> np.ndarray:
+    def _names(self) -> np.ndarray:
         return np.array(self.items.names, object)
 
     @functools.cached_property
@@ -131,10 +172,10 @@ def _requested(run: RunSnapshot, query: Query) -> ss.Selection:
     )
 
 
-def _choose(run: RunSnapshot, query: Query) -> tuple[_Listing, np.ndarray]:
+def _choose(run: RunSnapshot, query: Query) -> tuple[Listing, np.ndarray]:
     """Return the items of the requested tags, and the numbers of the chosen ones in their order."""
     selection = _requested(run, query)
-    listing = _Listing.of(run, selection)
+    listing = Listing.of(run, selection)
     words = query.optional_strings("where", 3 * _MAX_CONDITIONS) or []
     if len(words) % 3:
         raise RequestError(400, "where needs a field, a comparison and a value for each condition.")
@@ -221,135 +262,3 @@ def _inline(found: Located, item: int, levels: media.Levels | None) -> str | Non
     if len(encoded) > _INLINE_VALUES:  # Another writer's batch may declare a wrong size.
         return None
     return f"data:{media.content_type(encoded)};base64,{base64.b64encode(encoded).decode()}"
-
-
-# Items by name.
-
-
-def _of_tag(run: RunSnapshot, tag: TagState, query: Query) -> _Listing:
-    return _Listing.of(run, ss.Selection(tags=tag.name, current=run.wants_current(query)))
-
-
-def steps_of_name(run: RunSnapshot, tag: TagState, name: str, query: Query) -> np.ndarray:
-    """Return the steps at which a tag has an item of this name."""
-    listing = _of_tag(run, tag, query)
-    return np.unique(listing.items.steps[listing.names == name])
-
-
-def _item_named(
-    listing: _Listing, tag: TagState, step: int, name: str, layer: tuple[int, ...]
-) -> tuple[Located, int]:
-    """Return the last item of that name at a step, in `layer` if that has one."""
-    of_step = np.flatnonzero(listing.items.steps == step)
-    found = listing.locate(of_step[listing.names[of_step] == name])
-    if not found:
-        raise RequestError(404, f"{tag.name!r} has no item named {name!r} at step {step}.")
-    return ([each for each in found if each[0].summary.at == layer] or found)[-1]
-
-
-def serve_item(library: Library, query: Query) -> Json:
-    """Give the item called `name` at a step, or else the one numbered `item`, with its summary."""
-    found = library.find(query)
-    run, summary, name = found.run, found.summary, query.optional("name")
-    tag, item = run.tag(summary.tag), query.optional_integer("item", range(2**31)) or 0
-    names = summary.names
-    if name is None or (names is None and not _of_tag(run, tag, query).has_names):
-        if item >= summary.count:
-            raise RequestError(404, f"{tag.name!r} has no item {item} at step {summary.step}.")
-    elif not names or name not in names:
-        found, item = _item_named(_of_tag(run, tag, query), tag, summary.step, name, summary.at)
-    elif names[item : item + 1] != (name,):  # A batch may hold one name twice.
-        item = names.index(name)
-    return {
-        "summary": describe_summary(found, current="current" in query)
-        | {"abandoned": found.is_abandoned(item)},
-        "item": item,
-        "name": found.name(item),
-        "extension": found.summary.extension(item),
-        "fields": media.describe_fields(found, item),
-    }
-
-
-# What to compare an array or an item with.
-
-
-def serve_counterpart(library: Library, query: Query) -> Json:
-    """Find the counterpart of a summary, or with `item` of that item, in `vs_run` and `vs_tag`.
-
-    `vs_step` is "same", "previous", "first", or a number, which means the last step up to it. Where
-    there is no true counterpart, this says so and never settles for another.
-    """
-    mine, current = library.find(query), "current" in query
-    run = library.run(query.optional("vs_run") or mine.run.label)
-    tag = run.tag(query.optional("vs_tag") or mine.summary.tag)
-    item = query.optional_integer("item", range(mine.summary.count))
-    name, title = mine.name(item), f"{tag.name!r} of run {run.label!r}"
-    if name is not None and (listing := _of_tag(run, tag, query)).has_names:
-        steps = steps_of_name(run, tag, name, query)
-        step = _other_step(steps, mine, query, f"{title} has no item named {name!r}")
-        theirs, item = _item_named(listing, tag, step, name, mine.summary.at)
-    else:
-        step = _other_step(
-            run.stored_steps(tag, current=current), mine, query, f"{title} has nothing"
-        )
-        layer = query.layer("vs_layer")
-        theirs, item = _same_place(mine, item, run, tag, step, layer, current=current)
-    if theirs.id == mine.id:
-        raise RequestError(404, "That is the one on screen. Choose another step, tag or run.")
-    numeric = arrays.is_numeric(mine.summary) and arrays.is_numeric(theirs.summary)
-    return {
-        "summary": describe_summary(theirs, query.optional_integer("only_item"), current=current),
-        "item": item,
-        "name": theirs.name(item),
-        "dtype": arrays.difference_dtype(mine.summary, theirs.summary).name if numeric else None,
-    }
-
-
-def _other_step(steps: np.ndarray, mine: Located, query: Query, complaint: str) -> int:
-    here, mode = mine.summary.step, query.text("vs_step")
-    if mode == "same":
-        chosen, where = steps[steps == here], f" at step {here}"
-    elif mode == "previous":
-        chosen, where = steps[steps < here], f" before step {here}"
-    elif mode == "first":
-        chosen, where = steps[:1], ""
-    else:
-        last = query.integer("vs_step")
-        chosen, where = steps[: max(1, np.count_nonzero(steps <= last))], ""
-    if not len(chosen):
-        raise RequestError(404, f"{complaint}{where}.")
-    return int(chosen[-1])
-
-
-def _same_place(
-    mine: Located,
-    item: int | None,
-    run: RunSnapshot,
-    tag: TagState,
-    step: int,
-    layer: tuple[int, ...] | None,
-    *,
-    current: bool,
-) -> tuple[Located, int | None]:
-    """Pair the repeats of a step in order of writing, and items by their place among all those."""
-    summary = mine.summary
-    at = summary.at if summary.at and tag.is_layered else None
-    # A job that went back over a step has its own abandoned writes there.
-    is_current = current and not mine.is_abandoned()
-    ours = mine.run.writes_beside(summary, at=at, current=is_current, job=summary.job)
-    earlier = ours[: ours.index(summary)]
-    at = layer or at  # A renamed tag may have its layer in its name on one side.
-    theirs = run.reader.summaries(run.name, tag.name, step, at=at, current=current)
-    jobs = [other.job for other in theirs]
-    job = summary.job if summary.job in jobs or not jobs else jobs[-1]
-    place = len(earlier) if item is None else sum(other.count for other in earlier) + item
-    for other in (other for other in theirs if other.job == job):
-        size = 1 if item is None else other.count
-        if place < size:
-            return run.locate(other), None if item is None else place
-        place -= size
-    what = "such item" if item is not None else f"write {len(earlier) + 1}"
-    of_layer = f" of layer {layer_text(at)}" if at else ""
-    raise RequestError(
-        404, f"{tag.name!r} of run {run.label!r} has no {what}{of_layer} at step {step}."
-    )

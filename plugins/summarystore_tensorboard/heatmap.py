@@ -26,7 +26,7 @@ T = TypeVar("T")
 
 _MAX_PANELS = 1024
 _MAX_WINDOW_CELLS = 2**22
-_MAX_OVERVIEW_CELLS = 2**21
+_MAX_KEPT_CELLS = 2**21
 _MAX_SAMPLE = 2**18
 _BINS = 64
 _OUTLIER_PERCENT = 0.5
@@ -39,7 +39,7 @@ _workers = ThreadPoolExecutor(_WORKERS, thread_name_prefix="summarystore-tab")
 
 def serve_slice(library: Library, query: Query) -> Json:
     """Give a slice's statistics, histogram and colour limit."""
-    _, facts = Heatmap.requested(library, query).overview()
+    _, facts = Heatmap.requested(library, query).first_look()
     return facts
 
 
@@ -110,23 +110,23 @@ class Heatmap:
     def shape(self) -> tuple[int, ...]:
         return self._arranged(shape_of(self.box), absent=1)
 
-    def overview(self) -> tuple[np.ndarray, Json]:
+    def first_look(self) -> tuple[np.ndarray, Json]:
         """Return the whole slice shrunk to a bounded number of cells, and its statistics."""
 
         def make() -> tuple[np.ndarray, Json]:
             statistics = _SliceStatistics(math.prod(self.shape))
-            cells = self._shrink(arrays.whole(self.shape), self._overview_block(), statistics)
+            cells = self._shrink(arrays.whole(self.shape), self._kept_block(), statistics)
             return cells, statistics.describe(cells)
 
-        key = ("overview", self.shown.key(self.box), self.axes)
-        return self.shown.stored.found.run.arrays.get(key, make)
+        key = ("first look", self.shown.key(self.box), self.axes)
+        return self.shown.stored.found.run.data_cache.get(key, make)
 
     def window(self, region: Box, block: Sequence[int]) -> np.ndarray:
-        """Return a cell for each block of `region`, from the overview if that is fine enough."""
-        base = self._overview_block()
+        """Return a cell for each block of `region`, from the first look if that is fine enough."""
+        base = self._kept_block()
         if any(size < least for size, least in zip(block, base, strict=True)):
             return self._shrink(region, block)
-        cells, _ = self.overview()
+        cells, _ = self.first_look()
         starts = _in_blocks([part.start for part in region], base)
         stops = _in_blocks([part.stop for part in region], base)
         return _peaks(cells[tuple(map(slice, starts, stops))], _in_blocks(block, base))
@@ -134,10 +134,11 @@ class Heatmap:
     def _arranged(self, per_axis: Sequence[int], *, absent: int) -> tuple[int, ...]:
         return tuple(per_axis[axis] if axis >= 0 else absent for axis in self.axes)
 
-    def _overview_block(self) -> tuple[int, ...]:
+    def _kept_block(self) -> tuple[int, ...]:
+        """Return the smallest block that leaves the first look few enough cells to keep."""
         _, rows, columns = shape = self.shape
         down = across = 1
-        while math.prod(_in_blocks(shape, (1, down, across))) > _MAX_OVERVIEW_CELLS:
+        while math.prod(_in_blocks(shape, (1, down, across))) > _MAX_KEPT_CELLS:
             if rows / down >= columns / across:
                 down *= 2
             else:

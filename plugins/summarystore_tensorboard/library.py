@@ -33,7 +33,7 @@ STATISTICS = "statistics"
 NAN, INF, REPEATED, DAMAGED = 1, 2, 4, 8
 """The flags that mark a write on screen. static/lib/format.js has the same numbers."""
 
-_ARRAY_CACHE_BYTES = 64 * 2**20
+_DATA_CACHE_BYTES = 64 * 2**20
 _INDEX_CACHE_BYTES = 128 * 2**20
 _OBJECT_BYTES = 250
 _MIN_REFRESH_SECS = 0.5
@@ -60,7 +60,8 @@ class Library:
             else [_parse_logdir(part) for part in logdir_spec.split(",") if part]
         )
         self.problems: list[str] = []
-        self._indexes, self._arrays = ByteCache(_INDEX_CACHE_BYTES), ByteCache(_ARRAY_CACHE_BYTES)
+        self._index_cache = ByteCache(_INDEX_CACHE_BYTES)
+        self._data_cache = ByteCache(_DATA_CACHE_BYTES)
         self._readers: dict[Logdir, ss.Reader] = {}
         self._runs: dict[str, RunSnapshot] | None = None
         self._fresh_until = 0.0
@@ -148,8 +149,8 @@ class Library:
                 status=status,
                 losses=damage.pop(name, []),
                 stalled=_stalled(status, (self._runs or {}).get(label)),
-                indexes=self._indexes,
-                arrays=self._arrays,
+                index_cache=self._index_cache,
+                data_cache=self._data_cache,
             )
         # The damage that is left lies in folders of which nothing at all could be read.
         unreadable = (f"{loss.file}: {loss.reason}" for each in damage.values() for loss in each)
@@ -196,9 +197,9 @@ class RunSnapshot:
         label: What TensorBoard and the page call it.
         name: What `reader` calls it.
         stalled: What is held back at an end that is not being written to.
-        indexes: The cache behind `remember`.
-        arrays: The cache for decoded data. It is apart so that a few large arrays cannot push
-            out the indexes, which take far longer to make again.
+        index_cache: The cache behind `remember`.
+        data_cache: The cache for decoded data, whose keys hold a `Located.id`. It is apart so that
+            a few large arrays cannot push out the rest, which takes far longer to make again.
     """
 
     label: str
@@ -208,8 +209,8 @@ class RunSnapshot:
     status: ss.RunStatus
     losses: list[ss.Loss]
     stalled: tuple[ss.Loss, ...]
-    indexes: "ByteCache"
-    arrays: "ByteCache"
+    index_cache: "ByteCache"
+    data_cache: "ByteCache"
 
     @functools.cached_property
     def version(self) -> str:
@@ -219,7 +220,8 @@ class RunSnapshot:
 
     def remember(self, key: Hashable, make: Callable[[], T], stamp: Hashable = None) -> T:
         """Return `make()`, cached until `stamp` changes, or by default until the run does."""
-        return self.indexes.get((self.label, key), make, self.version if stamp is None else stamp)
+        stamp = self.version if stamp is None else stamp
+        return self.index_cache.get((self.label, key), make, stamp)
 
     def wants_current(self, query: Query) -> bool:
         # Where nothing was abandoned, requests with and without `current` share what is cached.

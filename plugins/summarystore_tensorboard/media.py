@@ -139,7 +139,7 @@ def serve_waveform(library: Library, query: Query) -> Json:
 
 def describe_fields(found: Located, item: int) -> Json:
     """Return pairs of name and exact value. A JSON object would reorder names that are numbers."""
-    fields = found.run.arrays.get(("fields", found.id), lambda: read_fields(found.summary))
+    fields = found.run.data_cache.get(("fields", found.id), lambda: read_fields(found.summary))
     return [[name, spell(values[item : item + 1])[0]] for name, values in fields.items()]
 
 
@@ -259,7 +259,7 @@ def serve_thumbnail(library: Library, query: Query) -> Response:
     found, item = _requested_item(library, query)
     side, levels = query.integer("side", _THUMBNAIL_SIDES), requested_levels(query)
     key = ("thumbnail", found.id, item, side, levels)
-    data = found.run.arrays.get(key, lambda: _thumbnail(found, item, side, levels))
+    data = found.run.data_cache.get(key, lambda: _thumbnail(found, item, side, levels))
     return _cacheable(web.respond(data, content_type(data)), found, query)
 
 
@@ -311,7 +311,8 @@ def serve_drawing(library: Library, query: Query) -> Json:
     # Bytes that are drawn in their full range cannot be clipped, so they need not be decoded.
     if summary.dtype != np.uint8 or tuple(levels) != (0, 255) or "levels" in query:
         stored = StoredArray(found=found, item=item)
-        extremes = found.run.arrays.get(("extremes", found.id, item), lambda: _finite_range(stored))
+        key = ("extremes", found.id, item)
+        extremes = found.run.data_cache.get(key, lambda: _finite_range(stored))
     return {"levels": levels, "extremes": extremes, **_motion(summary, item)}
 
 

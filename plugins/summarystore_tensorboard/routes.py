@@ -13,6 +13,8 @@ from werkzeug.wrappers import Request, Response
 import summarystore as ss
 from summarystore_tensorboard import (
     arrays,
+    catalogue,
+    comparison,
     curves,
     difference,
     findings,
@@ -20,7 +22,6 @@ from summarystore_tensorboard import (
     health,
     heatmap,
     media,
-    overview,
     steps,
     summaries,
     sweep,
@@ -32,8 +33,8 @@ from summarystore_tensorboard.web import Json, Query, RequestError
 _logger = logging.getLogger(__name__)
 
 _ROUTES: dict[str, Callable[[Library, Query], Response | Json]] = {
-    "runs": overview.serve_runs,
-    "tags": overview.serve_tags,
+    "runs": catalogue.serve_runs,
+    "tags": catalogue.serve_tags,
     "findings": findings.serve_findings,
     "verdicts": findings.serve_verdicts,
     "growth": findings.serve_growth,
@@ -50,7 +51,6 @@ _ROUTES: dict[str, Callable[[Library, Query], Response | Json]] = {
     "sweep": sweep.serve_sweep,
     "hparams": sweep.serve_hparams,
     "settings": sweep.serve_settings,
-    "similar": sweep.serve_similar,
     "values": arrays.serve_values,
     "peak": arrays.serve_peak,
     "find": arrays.serve_find,
@@ -70,7 +70,8 @@ _ROUTES: dict[str, Callable[[Library, Query], Response | Json]] = {
     "offset": gallery.serve_offset,
     "fields": gallery.serve_fields,
     "item": gallery.serve_item,
-    "counterpart": gallery.serve_counterpart,
+    "similar": comparison.serve_similar,
+    "counterpart": comparison.serve_counterpart,
 }
 
 

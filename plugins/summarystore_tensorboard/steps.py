@@ -23,7 +23,7 @@ def serve_steps(library: Library, query: Query) -> Json:
     """List steps as `[first, stride, count]` stretches, so a million regular ones take a line."""
     run = library.run(query.text("run"))
     if "name" in query:
-        steps = gallery.steps_of_name(run, run.tag(query.text("tag")), query.text("name"), query)
+        steps = gallery.Listing.of_tag(run, query.text("tag"), query).steps_of(query.text("name"))
     else:
         steps = _requested_steps(run, query)
     strides = _strides(steps)

@@ -1,7 +1,6 @@
 """The routes that set runs side by side, by their settings and their results."""
 
 import collections
-import difflib
 import json
 from collections.abc import Mapping
 
@@ -48,29 +47,6 @@ def serve_sweep(library: Library, query: Query) -> Json:
             for run in runs
         ],
     }
-
-
-def serve_similar(library: Library, query: Query) -> Json:
-    """Name the other run that is most like a summary's own, as the one to compare it with.
-
-    A run that has the same tag, step and layer comes first. Then the fewest settings should differ,
-    and the names should be alike.
-    """
-    found = library.find(query)
-    own, summary = found.run, found.summary
-    settings = settings_of(own).items()
-
-    def distance(run: RunSnapshot) -> tuple[bool, bool, int, float]:
-        has_tag = summary.tag in run.tags()
-        has_place = has_tag and run.reader.summaries(
-            run.name, summary.tag, summary.step, at=summary.at, current=True
-        )
-        differing = {name for name, _ in settings ^ settings_of(run).items()}
-        likeness = difflib.SequenceMatcher(None, own.label, run.label).quick_ratio()
-        return not has_place, not has_tag, len(differing), -likeness
-
-    others = [run for run in library.runs().values() if run.label != own.label]
-    return {"run": min(others, key=distance).label if others else None}
 
 
 def settings_of(run: RunSnapshot) -> dict[str, str]:
