@@ -20,7 +20,7 @@ if any(
 os.environ.setdefault("XLA_FLAGS", " ".join(_XLA_FLAGS))
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
-pytest_plugins = ["support.buckets"]
+pytest_plugins = ["support.buckets", "support.writing"]
 
 
 def pytest_addoption(parser):

@@ -13,8 +13,7 @@ import pytest
 import zstandard
 
 import summarystore as ss
-from summarystore._format.records import Array, Box, Chunk
-from support import random_records, second_reader
+from support import second_reader, second_writer
 from support.arrays import DTYPES, assert_same_bits, few_bits, random_bits
 from support.command import run, run_json
 from support.tensorboard import TabRoutes
@@ -145,15 +144,12 @@ def two_planes(first, second=ZEROS):
 
 def log_with(folder, data, count=COUNT):
     """A log of valid records, in which "bad" has a chunk of `count` int16 with this data."""
-    call = random_records.random_call(np.random.default_rng(0)).replace(step=0, count=2)
-    chunks = []
+    call, chunks = second_writer.call(0, count=2), []
     for tag, length, planes in [("bad", count, data), ("good", COUNT, two_planes(ZEROS))]:
-        array = Array(
-            call=call, tag=tag, kind="tensor", dtype="int16", shape=(length,), batch=False, attrs={}
-        )
-        box = Box(start=(0,), size=(length,), codec="planes")
-        chunks.append(Chunk(array=array, box=box, data=planes))
-    random_records.written(folder, chunks)
+        sizes = {"about": {"shape": [length]}, "box": {"size": [length], "codec": "planes"}}
+        chunk = second_writer.chunk(call, tag, np.zeros(0, np.int16), **sizes)
+        chunks.append(chunk._replace(data=planes))
+    second_writer.add_index(second_writer.write(folder, chunks, version=3))
     return ss.Reader(folder)
 
 

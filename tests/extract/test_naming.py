@@ -2,12 +2,14 @@
 
 import random
 import unicodedata
+import uuid
 
+import fsspec
 import numpy as np
 import pytest
 
 import summarystore as ss
-from summarystore._extract import names as naming
+from support import second_writer
 from support.extraction import manifest, names, photos, write
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*was written as:RuntimeWarning")
@@ -177,7 +179,6 @@ def assert_safe_and_distinct(files):
     seen = [as_any_file_system_sees(path) for path in [*files, *folders]]
     assert len(set(seen)) == len(seen)
     assert max(len(path.encode()) for path in files) <= 960
-    assert all(map(naming.is_inside, files))
     for part in {part for path in files for part in path.split("/")}:
         assert 0 < len(part.encode()) <= 255
         assert not set(part) & set('<>:"\\|?*\0\n')
@@ -210,54 +211,68 @@ def test_paths_do_not_depend_on_which_other_tags_are_extracted(tmp_path, log, ou
     assert manifest(out) == manifest(tmp_path / "whole")
 
 
-# The same two properties, for far more names than could be written to a disk in time. These also
-# have the empty names, and the runs, that only another writer's log or a bucket can hold.
+# The same two properties, with the empty names, and the runs, that only another writer's log or a
+# bucket can hold.
 
 
 def random_text(rng):
     return "".join(rng.choices(NAME_PIECES, k=rng.randrange(4)))
 
 
-def random_items(rng):
-    tags = [random_text(rng) for _ in range(4)]
-    return [
-        naming.NamedItem(
-            tag=rng.choice(tags),
-            step=rng.randrange(3),
-            name=rng.choice([None, random_text(rng), random_text(rng)]),
-            position=rng.choice([None, 0]),
-            extensions=rng.choice([(".png",), (".npy",), (".png", ".npy"), ("",)]),
-        )
-        for _ in range(60)
-    ]
+def random_chunks(rng):
+    """Yields chunks, each with how many files it should come to."""
+    tags = ["".join(rng.choices(TAG_PIECES, k=rng.randrange(4))) for _ in range(4)]
+    kinds = [("image", PHOTO, 1), ("tensor", PHOTO, 1), ("image", PHOTO / 255, 2)]
+    for number in range(60):
+        kind, array, files = rng.choice([*kinds, ("file", PHOTO.ravel(), 1)])
+        name = rng.choice([None, random_text(rng), random_text(rng)])
+        more = {} if name is None else {"names": [name]}
+        if kind == "file":
+            more["about"] = {"attrs": {"name": name or ""}}
+        elif rng.random() < 0.5:
+            more["about"] = {"batch": True}
+        else:
+            array = array[0]
+        call, tag = second_writer.call(number), rng.choice(tags)
+        yield second_writer.chunk(call, tag, array, step=rng.randrange(3), kind=kind, **more), files
 
 
-def planned_paths(items, tags, folder="", taken=()):
-    run = naming.RunPaths(folder, taken)
-    for tag in naming.unchanged_first(tags):
-        run.add_tag(tag)
-    for item in items:
-        run.survey(item)
-    return {item: run.paths(item) for item in items}
+@pytest.fixture
+def bucket_with():
+    """Gives the URL of a log in memory that has these chunks in each run."""
+    memory, url = fsspec.filesystem("memory"), f"memory://{uuid.uuid4().hex}"
+
+    def store(runs):
+        for run, chunks in runs.items():
+            folder = url if run == "." else f"{url}/{run}"
+            memory.pipe_file(f"{folder}/events.out.tfevents.1", second_writer.encode(chunks))
+        return url
+
+    yield store
+    for path in [path for path in memory.store if url.removeprefix("memory://") in path]:
+        del memory.store[path]
 
 
-@pytest.mark.parametrize("seed", range(150))
-def test_any_plan_has_safe_and_distinct_paths(seed):
+@pytest.mark.parametrize("seed", range(20))
+def test_any_log_has_safe_and_distinct_paths(bucket_with, out, seed):
     rng = random.Random(seed)
-    folders = naming.run_folders([".", *(random_text(rng) for _ in range(3))]).values()
-    files = ["manifest.jsonl", *(folder + "scalars.csv" for folder in folders)]
-    for folder in folders:
-        items = random_items(rng)
-        planned = planned_paths(items, {item.tag for item in items}, folder, folders)
-        files += [path for paths in planned.values() for path in paths]
-    assert_safe_and_distinct(files)
+    folders = [random_text(rng).replace("\0", "") or "." for _ in range(3)]
+    runs = {run: [*random_chunks(rng)] for run in [".", *folders]}
+    url = bucket_with({run: [chunk for chunk, _ in chunks] for run, chunks in runs.items()})
+
+    count = sum(files for chunks in runs.values() for _, files in chunks)
+    assert ss.extract(url, out).written == len(names(out)) == count
+    assert_safe_and_distinct([*manifest(out), "manifest.jsonl"])
 
 
-@pytest.mark.parametrize("seed", range(30))
-def test_the_plan_of_one_tag_is_its_part_of_the_whole_plan(seed):
-    items = random_items(random.Random(seed))
-    tags = {item.tag for item in items}
-    alone = {}
-    for tag in tags:
-        alone |= planned_paths([item for item in items if item.tag == tag], tags)
-    assert alone == planned_paths(items, tags)
+@pytest.mark.parametrize("seed", range(10))
+def test_the_paths_of_one_tag_of_any_log_are_its_part_of_the_whole(
+    bucket_with, tmp_path, out, seed
+):
+    url = bucket_with({".": [chunk for chunk, _ in random_chunks(random.Random(seed))]})
+    ss.extract(url, tmp_path / "whole")
+
+    for tag in ss.Reader(url).tags():
+        ss.extract(url, out, tags=[tag])
+
+    assert manifest(out) == manifest(tmp_path / "whole")

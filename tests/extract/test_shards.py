@@ -3,8 +3,7 @@
 import numpy as np
 
 import summarystore as ss
-from summarystore._extract import formats
-from support import damage
+from support import damage, internals
 from support.extraction import manifest, names, tree, write
 
 KIB = np.ones(1024, np.uint8)
@@ -48,7 +47,7 @@ def test_a_shorter_series_leaves_no_shard_to_be_read_twice(log, out):
 
 
 def test_an_item_too_large_for_an_example_becomes_an_ordinary_file(log, out, monkeypatch):
-    monkeypatch.setattr(formats, "MAX_EXAMPLE_BYTES", 1000)  # In place of writing 2 GiB.
+    internals.set_limit(monkeypatch, "bytes of a tf.Example", 1000)
     write(log, (0, {"x": KIB[:10]}), (1, {"x": KIB}))
     shards(log, out)
     assert names(out) == ["x/00000.tfrecord", "x/00000001.npy"]

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import summarystore as ss
-from support import missing
+from support import internals, missing
 from support.command import run
 from support.extraction import manifest, names, photos, tree, write
 from support.servers import free_port
@@ -133,7 +133,7 @@ def test_workers_with_another_version_are_refused(log, out, monkeypatch, client)
 
 @pytest.mark.slow
 def test_a_scheduler_that_is_not_there_is_named(log, out, monkeypatch, client):
-    monkeypatch.setattr("summarystore._cli.extract._CONNECT_SECS", 0.5)
+    internals.set_limit(monkeypatch, "seconds for a scheduler to answer", 0.5)
     address = f"tcp://127.0.0.1:{free_port()}"
     result = run("extract", log, out, "--scheduler", address)
     assert result.status == 1

@@ -1,104 +1,167 @@
 """Rows of statistics are right, small, and found through the index."""
 
+import dataclasses
 import math
 import time
 
+import ml_dtypes
 import numpy as np
 import pytest
 
 import summarystore as ss
-from summarystore._format import (
-    dtypes,
-    framing,
-    statistics,
-    stats,
-)
-from summarystore._format.records import (
-    Row,
-    StepStatistics,
-)
-from summarystore._write import log as log_module
-from support import second_reader
-from support.random_records import opened, pick, plain_call, random_statistics, tables_of, written
+from support import scripts, second_reader, second_writer
+from support.command import run
+from support.indexes import assert_index_matches_headers
+
+ROWS_ONLY = {"every": None, "stats_every": 1}
+
+
+def pick(rng, choices):
+    return choices[rng.integers(len(choices))]
+
+
+def random_blocks(rng, tags=40, steps=60):
+    """A block for each step, with some of the tags. The ids wrap around at step 0."""
+    for step in range(steps):
+        at = pick(rng, [[], [5]])
+        arrays = [
+            [f"layer{n % tags}", "bfloat16", [2, n], [*at, n // tags], n, n % 3 == 0]
+            for n in pick(rng, [range(2 * tags), range(2 * tags), range(1), range(7, 20)])
+        ]
+        values = rng.normal(size=(len(arrays), 7)).astype(pick(rng, [np.float32, float]))
+        values[:, 4:] = rng.random((len(arrays), 3)) < 0.02
+        call = {"step": 3 * step, "wall_time": step, "clock": step, "order": step * 99}
+        call["id"] = (step * 99 - 50) % 2**64
+        cells = [{"call": 0, "array": n, "values": row} for n, row in enumerate(values)]
+        yield second_writer.block([call], cells, arrays)
+
+
+def write_random_rows(folder, seed, tags=40, steps=60):
+    """Returns the file, and the tag and step of each row that counts as non-finite."""
+    rng, nonfinite = np.random.default_rng(seed), []
+    with ss.Writer(folder, max_nonfinite=0) as writer:
+        for step in range(0, 3 * steps, 3):
+            for n in pick(rng, [range(2 * tags), range(2 * tags), range(1), range(7, 20)]):
+                tag, odd_one = f"layer{n % tags}", pick(rng, [np.nan, np.inf, *[0] * 48])
+                options = ROWS_ONLY | ({} if n % 3 else {"on_nonfinite": "nan"})
+                writer.write(
+                    step, {tag: np.append(rng.random(3), odd_one)}, at=n // tags, **options
+                )
+                if np.isnan(odd_one) or (odd_one and n % 3):
+                    nonfinite.append((tag, step))
+    (path,) = folder.iterdir()
+    return path, nonfinite
+
+
+def rows_of(folder):
+    return sorted((*row[:5], list(row[5])) for row in second_reader.statistics(folder))
 
 
 @pytest.mark.parametrize("seed", range(2))
-def test_blocks_hold_every_row_and_the_index_counts_them(tmp_path, seed):
-    given = list(random_statistics(np.random.default_rng(seed)))
-    expected, nonfinite = [], []
-    for each in given:
-        call = each.call
-        for row, numbers in zip(each.rows, each.values.tolist(), strict=True):
-            place = call.at + row.at, (call.id + row.offset) % 2**64, call.order[0] + row.offset
-            expected.append((row.tag, call.step, *place, numbers))
-            if numbers[5] or (numbers[6] and not row.ignores_inf):
-                nonfinite.append((row.tag, call.step))
-    path = written(tmp_path, given)
-    found = [(*row[:5], list(row[5])) for row in second_reader.statistics(tmp_path)]
-    assert sorted(found) == sorted(expected)
+def test_any_rows_are_read_and_copied_as_they_were_given(tmp_path, seed):
+    given, copy = tmp_path / "given", tmp_path / "copy"
+    second_writer.write(given, random_blocks(np.random.default_rng(seed)))
+    assert run("repair", given, copy).status == 0
 
-    tables, data = tables_of(path), path.read_bytes()
-    assert len(tables.blocks) > 1
-    for listed in tables.blocks:
-        block = statistics.read(framing.unframe(data[listed["offset"] :][: listed["size"]]))
-        tags = tables.tags(listed["tags"])
-        assert [(c.step, c.at, c.id, *c.order) for c in map(block.call_of, range(len(block)))] == [
-            row[1:5] for row in expected if row[0] in tags
-        ]
-        assert listed["nonfinite_step"] == min([s for t, s in nonfinite if t in tags], default=0)
-        for tag, tally in zip(tags, tables.tally(listed).tolist(), strict=True):
-            steps = [row[1] for row in expected if row[0] == tag]
-            extent = len(steps), len(set(steps)), min(steps), max(steps), math.gcd(*np.diff(steps))
-            assert tally[:7] == (*extent, 0, [t for t, _ in nonfinite].count(tag))
-
-
-@pytest.mark.parametrize(("tags", "steps"), [(1, 100), (5, 13), (1000, 1), (1000, 20)])
-def test_a_row_of_statistics_takes_at_most_64_bytes(tmp_path, tags, steps):
-    """`steps` are those between two flushes. Random float64 values are the worst case."""
-    rng, log = np.random.default_rng(0), opened(tmp_path)
-    rows = tuple(
-        Row(tag=f"act/block_{n}/mlp/Dense_0", dtype="float32", shape=(8, 64), offset=n)
-        for n in range(tags)
+    expected = rows_of(given)
+    assert rows_of(copy) == expected
+    assert_index_matches_headers(*copy.iterdir())
+    by_index, by_scan = (
+        [dataclasses.replace(info, size_bytes=0) for info in ss.Reader(folder).describe()]
+        for folder in (copy, given)
     )
-    for step in range(10 * steps):
-        values = np.append(rng.normal(size=(tags, 4)), rng.integers(0, [99, 1, 1], (tags, 3)), 1)
-        call = plain_call(step, step * tags, time.time())
-        log.add(StepStatistics(call=call, rows=rows, values=values))
-        if step % steps == steps - 1:
-            log.sync()
-    log.close()
-    assert sum(path.stat().st_size for path in tmp_path.iterdir()) <= 64 * tags * 10 * steps
+    assert by_index == by_scan
+    summaries = ss.Reader(copy).summaries(kind="statistics")
+    assert sorted((s.tag, s.step, s.at, *s.order, s.stats.mean) for s in summaries) == [
+        (tag, step, at, order, values[2]) for tag, step, at, _, order, values in expected
+    ]
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_the_index_counts_the_rows_of_each_block(tmp_path, monkeypatch, seed):
+    with monkeypatch.context() as patch:
+        patch.setattr(time, "monotonic", lambda: 0.0)  # So each tag is in one block.
+        path, nonfinite = write_random_rows(tmp_path, seed)
+    rows = rows_of(tmp_path)
+
+    assert_index_matches_headers(path)
+    *_, blocks = second_reader.index(path)
+    assert len(blocks) > 1
+    for block in blocks:
+        tags = block["tags"]
+        assert block["nonfinite_step"] == min([s for t, s in nonfinite if t in tags], default=0)
+        for tag, tally in zip(tags, block["tally"], strict=True):
+            steps = [row[1] for row in rows if row[0] == tag]
+            ends = min(steps) - block["first_step"], max(steps) - block["last_step"]
+            extent = len(steps), len(set(steps)), *ends, math.gcd(*np.diff(steps))
+            assert tally[:7] == [*extent, 0, [t for t, _ in nonfinite].count(tag)]
+
+
+@pytest.mark.parametrize(
+    ("tags", "steps", "flushes"), [(1, 100, 10), (5, 13, 10), (1000, 1, 10), (1000, 20, 1)]
+)
+def test_a_row_of_statistics_takes_at_most_64_bytes(tmp_path, tags, steps, flushes):
+    """`steps` are those between two flushes. Random float64 values are the worst case."""
+    rng, names = np.random.default_rng(0), [f"act/block_{n}/mlp/Dense_0" for n in range(tags)]
+    with ss.Writer(tmp_path) as writer:
+        for step in range(flushes * steps):
+            arrays = rng.normal(size=(tags, 8, 16))
+            arrays[rng.random(arrays.shape) < rng.random((tags, 1, 1)) * 0.7] = 0
+            writer.write(step, dict(zip(names, arrays, strict=True)), **ROWS_ONLY)
+            if step % steps == steps - 1:
+                writer.flush()
+    assert sum(path.stat().st_size for path in tmp_path.iterdir()) <= 64 * tags * flushes * steps
 
 
 def test_rows_of_statistics_reach_a_live_reader_without_a_flush(tmp_path, monkeypatch):
-    log = opened(tmp_path)
-    log.add(next(random_statistics(np.random.default_rng(0))))
-    log.push()
-    assert not len(tables_of(tmp_path).blocks)
+    def tags():
+        return ss.Reader(tmp_path, live=True).tags()
 
-    assert 0 < log.secs_to_push() <= 5
-    due = time.monotonic() + 5
-    monkeypatch.setattr(log_module.time, "monotonic", lambda: due)
-    log.push()
-    assert len(tables_of(tmp_path).blocks) == 1
-    assert log.secs_to_push() == math.inf
-    log.close()
+    now = float(math.ceil(time.monotonic()))
+    with ss.Writer(tmp_path) as writer:
+        monkeypatch.setattr(time, "monotonic", lambda: now)
+        writer.write(0, {"row": np.ones(2)}, **ROWS_ONLY)
+        writer.write(0, {"scalar": 1.0})
+        scripts.eventually(tags)
+        assert tags() == ["scalar"]
+
+        # The row may wait for 5 s. With a tenth of a second left, the writer is given nothing more.
+        monkeypatch.setattr(time, "monotonic", lambda: now + 4.9)
+        writer.write(0, {"second scalar": 1.0})
+        scripts.eventually(lambda: "second scalar" in tags())
+        monkeypatch.setattr(time, "monotonic", lambda: now + 5)
+        scripts.eventually(lambda: "row" in tags())
 
 
 def test_a_damaged_block_is_a_loss_that_names_its_tags(tmp_path):
-    path = written(tmp_path, random_statistics(np.random.default_rng(0)))
-    tables, data = tables_of(path), bytearray(path.read_bytes())
-    data[tables.blocks[1]["offset"] + 500] ^= 1
+    path, _ = write_random_rows(tmp_path, 0, steps=20)
+    *_, blocks = second_reader.index(path)
+    data = bytearray(path.read_bytes())
+    data[blocks[1]["offset"] + 500] ^= 1
     path.write_bytes(data)
+    reader = ss.Reader(path)
 
-    assert {loss.tag for loss in ss.Reader(path).losses} == {*tables.tags(tables.blocks[1]["tags"])}
-    assert len(tables_of(path).blocks) == len(tables.blocks) - 1
+    assert {loss.tag for loss in reader.losses} == {*blocks[1]["tags"]}
+    assert len(reader.statistics()["step"]) == sum(
+        tally[0] for block in blocks if block is not blocks[1] for tally in block["tally"]
+    )
+
+
+def stored_rows(folder, arrays):
+    """The seven numbers of the row that each array gets."""
+    with ss.Writer(folder) as writer:
+        for step, array in enumerate(arrays):
+            writer.write(step, {"x": array}, **ROWS_ONLY)
+    return [row[5] for row in rows_of(folder)]
 
 
 @pytest.mark.parametrize("seed", range(3))
-@pytest.mark.parametrize("dtype", [np.float32, np.float64, "bfloat16", np.int8, np.complex64])
-def test_a_row_of_statistics_agrees_with_long_doubles(dtype, seed):
-    rng, dtype = np.random.default_rng(seed), dtypes.from_name(np.dtype(dtype).name)
+@pytest.mark.parametrize(
+    "dtype", [np.float32, np.float64, ml_dtypes.bfloat16, np.int8, np.complex64]
+)
+def test_a_row_of_statistics_agrees_with_long_doubles(tmp_path, dtype, seed):
+    rng, dtype = np.random.default_rng(seed), np.dtype(dtype)
+    arrays, expected = [], []
     for size in (1, 100, 20_480, 1_100_000 * (not seed) + 3):
         scale = (
             50
@@ -115,15 +178,18 @@ def test_a_row_of_statistics_agrees_with_long_doubles(dtype, seed):
         if finite.size:
             measured = [finite.min(), finite.max(), finite.mean(), np.sqrt(np.mean(finite**2))]
         counts = [np.sum(test) for test in (wide == 0, np.isnan(wide), np.isinf(wide))]
-        np.testing.assert_allclose(stats.row(array), np.array(measured + counts, float), rtol=1e-6)
+        arrays.append(array)
+        expected.append(np.array(measured + counts, float))
+    np.testing.assert_allclose(stored_rows(tmp_path, arrays), expected, rtol=1e-6)
 
 
 @pytest.mark.parametrize("odd_one", [None, 0.0, -0.0, 7.0, -7.0, np.nan, -np.nan, -np.inf])
 @pytest.mark.parametrize("signs", [[1], [-1], [1, -1]])
-def test_bfloat16_is_measured_as_its_float32_is_whatever_the_signs(signs, odd_one):
+def test_bfloat16_is_measured_as_its_float32_is_whatever_the_signs(tmp_path, signs, odd_one):
     rng = np.random.default_rng(0)
     values = rng.uniform(1, 2, 1024) * rng.choice(signs, 1024)
     if odd_one is not None:
         values[rng.integers(1024)] = odd_one
-    array = values.astype(dtypes.from_name("bfloat16"))
-    np.testing.assert_allclose(stats.row(array), stats.row(array.astype(np.float32)), rtol=1e-12)
+    array = values.astype(ml_dtypes.bfloat16)
+    narrow, wide = stored_rows(tmp_path, [array, array.astype(np.float32)])
+    np.testing.assert_allclose(narrow, wide, rtol=1e-12)

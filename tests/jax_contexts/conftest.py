@@ -5,7 +5,6 @@ import numpy as np
 import pytest
 from jax.sharding import Mesh
 
-import summarystore as ss
 from support.ways import WAYS, devices
 
 
@@ -21,31 +20,6 @@ def programs(caplog):
     """Gives the number of programs that jax has compiled for the functions of a name."""
     with jax.log_compiles():
         yield lambda name: sum(m.startswith(f"Compiling jit({name})") for m in caplog.messages)
-
-
-@pytest.fixture
-def writer(tmp_path):
-    with ss.Writer(tmp_path) as writer:
-        yield writer
-
-
-@pytest.fixture
-def read(writer, tmp_path):
-    """Flushes, and gives a Reader of a log that has lost nothing."""
-
-    def read():
-        writer.flush()
-        reader = ss.Reader(tmp_path)
-        assert reader.losses == []
-        return reader
-
-    return read
-
-
-@pytest.fixture
-def stored(read):
-    """Gives (step, value as nested lists) for every summary of a tag."""
-    return lambda tag: [(s.step, np.asarray(s.read()).tolist()) for s in read().summaries(tag=tag)]
 
 
 @pytest.fixture

@@ -13,7 +13,7 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import summarystore as ss
-from support import command
+from support import command, internals
 from support.ways import devices
 
 RNG = np.random.default_rng(0)
@@ -152,8 +152,7 @@ def test_a_count_that_float32_would_round_is_exact(tmp_path):
 
 
 def test_an_array_too_large_for_one_counter_is_counted_in_parts(tmp_path, monkeypatch):
-    # The real limit takes an array of gigabytes to reach.
-    monkeypatch.setattr("summarystore._kinds.histogram._MAX_COUNT", 100_000)
+    internals.set_limit(monkeypatch, "values in a histogram's counter", 100_000)
     data = RNG.normal(size=(3, 90_000, 2)).astype(np.float32)
     with ss.Writer(tmp_path) as writer:
         jax.jit(writer.write)(0, {"h": ss.Histogram(jnp.asarray(data))})

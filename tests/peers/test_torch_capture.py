@@ -38,21 +38,9 @@ def seeded():
 
 
 @pytest.fixture
-def writer(tmp_path):
-    with ss.Writer(tmp_path) as writer:
-        yield writer
-
-
-@pytest.fixture
-def stored(writer, tmp_path):
-    """Gives what the writer has stored, by tag and in execution order."""
-
-    def read():
-        writer.flush()
-        summaries = sorted(ss.Reader(tmp_path, live=True).summaries(), key=lambda s: s.order)
-        return {summary.tag: summary.read() for summary in summaries}
-
-    return read
+def recorded(read):
+    """Gives the last array of each tag, in execution order."""
+    return lambda: {s.tag: s.read() for s in sorted(read().summaries(), key=lambda s: s.order)}
 
 
 def mlp(*, inplace=False):
@@ -65,7 +53,7 @@ def hooks(model):
 
 @pytest.mark.parametrize("inplace", [False, True])
 def test_outputs_and_gradients_are_recorded_in_order_and_training_is_unchanged(
-    writer, stored, inplace
+    writer, recorded, inplace
 ):
     model = mlp(inplace=inplace)
     plain = copy.deepcopy(model)
@@ -82,12 +70,12 @@ def test_outputs_and_gradients_are_recorded_in_order_and_training_is_unchanged(
     assert all(map(torch.equal, [p.grad for p in model.parameters()], gradients[2:]))
     expected = {"0/0": before, "0/1": after, "0": after, "1": result, "1/grad": 2 * result}
     expected |= {"0/grad": gradients[1], "0/1/grad": gradients[1], "0/0/grad": gradients[0]}
-    found = stored()
+    found = recorded()
     assert list(found) == [f"act/{path}" for path in expected]
     assert all(np.array_equal(found[f"act/{path}"], x.detach()) for path, x in expected.items())
 
 
-def test_no_hook_is_left_by_an_error_or_on_a_parameter(writer, stored):
+def test_no_hook_is_left_by_an_error_or_on_a_parameter(writer, recorded):
     table = Model(lambda self, x: self.linear.bias, linear=nn.Linear(4, 4))
     model = Model(lambda self, x: x + self.table(x), table=table)
     own = table.register_forward_hook(lambda *_: None)
@@ -98,13 +86,13 @@ def test_no_hook_is_left_by_an_error_or_on_a_parameter(writer, stored):
     own.remove()
 
     model(X).sum().backward()
-    assert list(stored()) == ["failed/table", "act/table"]
+    assert list(recorded()) == ["failed/table", "act/table"]
 
 
-def test_a_module_that_hands_its_input_on_gets_only_its_own_gradient(writer, stored):
+def test_a_module_that_hands_its_input_on_gets_only_its_own_gradient(writer, recorded):
     model = Model(lambda self, x: 3 * x + self.skip(x), skip=nn.Identity())
     writer.capture(0, model, grad=True)(X.clone().requires_grad_()).sum().backward()
-    assert np.array_equal(stored()["act/skip/grad"], np.ones(X.shape))
+    assert np.array_equal(recorded()["act/skip/grad"], np.ones(X.shape))
 
 
 def test_a_change_in_place_still_reaches_the_input_and_is_warned_of(writer):
@@ -114,7 +102,7 @@ def test_a_change_in_place_still_reaches_the_input_and_is_warned_of(writer):
     assert torch.equal(output, 2 * X.relu())
 
 
-def test_several_outputs_and_taps_are_named_as_in_jax(writer, stored):
+def test_several_outputs_and_taps_are_named_as_in_jax(writer, recorded):
     def forward(self, x):
         x, _ = self.attention(x, x, x, need_weights=False)
         x, (_, cell) = self.lstm(ss.tap("mixed", x))
@@ -123,19 +111,19 @@ def test_several_outputs_and_taps_are_named_as_in_jax(writer, stored):
     named = Model(lambda self, x: {"y": x + 1, "n": 3})
     model = Model(forward, attention=nn.MultiheadAttention(4, 2), lstm=nn.LSTM(4, 4), named=named)
     writer.capture(0, model, prefix="", grad=True)(X).backward()
-    assert set(stored()) == {
+    assert set(recorded()) == {
         *["attention", "mixed", "lstm/0", "lstm/1/0", "lstm/1/1", "named/y"],
         *["attention/grad", "mixed/grad", "lstm/grad/0", "lstm/grad/1/1", "named/grad/y"],
     }
 
 
-def test_globs_and_the_options_of_write_apply(writer, stored):
+def test_globs_and_the_options_of_write_apply(writer, recorded):
     model = mlp().to(torch.bfloat16)
     for step, prefix in enumerate(["due", "skipped"]):
         options = {"include": "0/*", "exclude": "*/1", "every": 2, "grad": True}
         with torch.no_grad():
             writer.capture(step, model, prefix=prefix, **options)(X.bfloat16())
-    assert {tag: x.dtype.name for tag, x in stored().items()} == {"due/0/0": "bfloat16"}
+    assert {tag: x.dtype.name for tag, x in recorded().items()} == {"due/0/0": "bfloat16"}
     with pytest.raises(ValueError, match=r"matches no path.*0, 0/0, 0/1, 1"):
         writer.capture(0, model, include="0.1")(X.bfloat16())
 
@@ -145,22 +133,22 @@ def test_a_choice_that_is_never_called_is_warned_of(writer):
         writer.capture(0, Model(lambda self, x: x, unused=nn.ReLU()))(X)
 
 
-def test_methods_are_captured_and_attributes_are_the_models(writer, stored):
+def test_methods_are_captured_and_attributes_are_the_models(writer, recorded):
     model = Model(lambda self, x: self.relu(x), relu=nn.ReLU())
     writer.capture(0, model, prefix="chained").eval().encode(X)
     writer.capture(0, model.encode, prefix="bound")(X)
     assert writer.capture(0, model).training is model.training is False
-    assert list(stored()) == ["chained/relu", "bound/relu"]
+    assert list(recorded()) == ["chained/relu", "bound/relu"]
 
 
 @pytest.mark.slow
-def test_a_checkpointed_block_is_recorded_once(writer, stored, tmp_path):
+def test_a_checkpointed_block_is_recorded_once(writer, recorded, tmp_path):
     model = Model(lambda self, x: checkpoint(self.mlp, x, use_reentrant=False), mlp=mlp())
     writer.capture(0, model, grad=True)(X).sum().backward()
-    assert len(stored()) == len(ss.Reader(tmp_path, live=True).summaries()) == 10
+    assert len(recorded()) == len(ss.Reader(tmp_path, live=True).summaries()) == 10
 
 
-def test_another_threads_call_of_the_model_is_not_recorded(writer, stored):
+def test_another_threads_call_of_the_model_is_not_recorded(writer, recorded):
     def forward(self, x):
         thread = threading.Thread(target=self.theirs, args=[x])
         thread.start()
@@ -168,4 +156,4 @@ def test_another_threads_call_of_the_model_is_not_recorded(writer, stored):
         return self.ours(x)
 
     writer.capture(0, Model(forward, ours=nn.ReLU(), theirs=nn.ReLU()))(X)
-    assert list(stored()) == ["act/ours"]
+    assert list(recorded()) == ["act/ours"]

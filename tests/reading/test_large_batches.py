@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import summarystore as ss
-from summarystore._format import headers
+from support.cost import python_calls
 
 COUNT = 40
 PIXELS = np.random.default_rng(0).integers(0, 256, (COUNT, 5, 6, 3), np.uint8)
@@ -20,20 +20,22 @@ def stored(folder, *args, **options):
     return ss.Reader(folder).get("x", 0)
 
 
-def test_one_item_costs_no_look_at_the_headers_of_the_others(tmp_path, monkeypatch):
-    summary = stored(tmp_path, PIXELS, names=NAMES, fields={"score": np.arange(COUNT)})
-    parse, parsed = headers.BoxHeader.to_box, []
+def test_one_item_costs_no_look_at_the_headers_of_the_others(tmp_path):
+    def cost(count):
+        pixels = np.resize(PIXELS, (count, 5, 6, 3))
+        names = tuple(f"item {number}" for number in range(count))
+        fields = {"score": np.arange(count)}
+        summary = stored(tmp_path / str(count), pixels, names=names, fields=fields)
 
-    def counted(*args, **options):
-        parsed.append(args)
-        return parse(*args, **options)
+        def look():
+            assert (summary.shape, summary.names, summary.stats) == (pixels.shape, names, None)
+            np.testing.assert_array_equal(summary.read(17), pixels[17])
+            assert summary.arrays["fields/score"].tolist() == list(range(count))
 
-    monkeypatch.setattr(headers.BoxHeader, "to_box", counted)
+        return python_calls(look)
 
-    assert (summary.shape, summary.names, summary.stats) == (PIXELS.shape, tuple(NAMES), None)
-    np.testing.assert_array_equal(summary.read(17), PIXELS[17])
-    assert summary.arrays["fields/score"].tolist() == list(range(COUNT))
-    assert len(parsed) == 3  # One that stands for all, the item's own, and the field's.
+    cost(20)  # The first read also imports the decoder.
+    assert cost(COUNT + 1000) - cost(COUNT) < 3 * 1000  # Parsing one header takes more than three.
 
 
 @pytest.mark.parametrize("index", [..., -1, slice(3, 30, 7), slice(9, 2, -1), [39, 0, 5], slice(0)])

@@ -7,10 +7,9 @@ import numpy as np
 import pytest
 
 import summarystore as ss
-from summarystore._read.contents import describe, distinct_steps, first_nonfinite, last_summaries
-from summarystore._read.rows import select
-from summarystore._read.statistics import list_summaries, statistics_blocks
-from support import damage, logs
+from support import damage, internals, logs
+from support.command import run, run_json
+from support.extraction import names, points
 
 
 @pytest.fixture
@@ -156,7 +155,8 @@ def random_jobs(folder, rng):
                 step += rng.choice([0, 0, 1, 1, 3])
                 at, has_nan = rng.choice([(), (0,), (1,)]), rng.random() < 0.05
                 write = Write(step, len(writes), job, rng.choice(tags), at, has_nan)
-                x = np.array([write.number, np.nan if has_nan else 0])
+                # Both the greatest value and the length tell which write it was.
+                x = np.array([np.nan if has_nan else 0, *range(write.number + 1)])
                 writer.write(step, {write.tag: x}, at=at, every=None, stats_every=1)
                 writes.append(write)
                 if rng.random() < 0.15:
@@ -175,30 +175,45 @@ def selected(writes, tags, steps, latest, current):
 
 @pytest.mark.parametrize("seed", range(5))
 def test_any_selection_of_rows_is_what_a_list_of_the_writes_gives(tmp_path, monkeypatch, seed):
-    monkeypatch.setattr("summarystore._read.blocks._WINDOW_ROWS", 10)
+    internals.set_limit(monkeypatch, "rows of statistics in a window", 10)
     rng = random.Random(seed)
-    writes, index = random_jobs(tmp_path, rng), ss.Reader(tmp_path).log.runs["."]
+    writes, reader = random_jobs(tmp_path, rng), ss.Reader(tmp_path)
+    spellings = {
+        "-9:99": range(-9, 99),
+        "5:25": range(5, 25),
+        "0:99:2": range(0, 99, 2),
+        "7,8,20": [7, 8, 20],
+    }
     for _ in range(12):
-        tags, latest, current = rng.sample("abcd", 2), rng.random() < 0.3, rng.random() < 0.5
-        steps = rng.choice([range(-9, 99), range(5, 25), range(0, 99, 2), [7, 8, 20]])
+        tags = rng.sample(reader.tags(), 2)
+        latest, current = rng.random() < 0.3, rng.random() < 0.5
+        spelled, steps = rng.choice([*spellings.items()])
         expected = selected(writes, tags, steps, latest, current)
-        rows = select(index, ss.Selection(tags=tags, steps=steps, latest=latest, current=current))
+        filters = {"tag": tags, "steps": steps, "current": current}
 
-        found = [number for block in statistics_blocks(rows) for number in block["max"]]
-        assert found == [w.number for w in expected]
-        assert distinct_steps(rows).tolist() == sorted({w.step for w in expected})
-        by_tag = [[w for w in expected if w.tag == tag] for tag in sorted(tags)]
-        assert [(i.count, i.first_step, i.last_step, i.nonfinite) for i in describe(rows)] == [
-            (len(of), of[0].step, of[-1].step, sum(w.has_nan for w in of)) for of in by_tag if of
-        ]
-        assert [s.stats.max for s in last_summaries(rows)] == [of[-1].number for of in by_tag if of]
+        found = reader.summaries(kind="statistics", latest=latest, **filters)
+        assert [summary.stats.max for summary in found] == [w.number for w in expected]
+        assert reader.steps(**filters).tolist() == sorted({w.step for w in expected})
         if not latest:
+            assert reader.statistics(**filters)["max"].tolist() == [w.number for w in expected]
             first = [w.step for w in expected if w.has_nan][:1]
-            assert [s.step for s in first_nonfinite(rows)][:1] == first
+            assert [s.step for s in reader.first_nonfinite(**filters)][:1] == first
+
+        if not expected:
+            continue  # `ls` refuses a selection with nothing in it.
+        flags = [f"--steps={spelled}", *["--latest"] * latest, *["--current"] * current]
+        listed = run_json("ls", tmp_path, *(f"--tag={tag}" for tag in tags), *flags)["tags"]
+        columns = "count", "first_step", "last_step", "nonfinite", "shape"
+        by_tag = [[w for w in expected if w.tag == tag] for tag in sorted(tags)]
+        assert [[row[column] for column in columns] for row in listed] == [
+            [len(of), of[0].step, of[-1].step, sum(w.has_nan for w in of), [of[-1].number + 2]]
+            for of in by_tag
+            if of
+        ]
 
 
 def test_statistics_that_are_read_in_many_windows_join_up(tmp_path, monkeypatch):
-    monkeypatch.setattr("summarystore._read.blocks._WINDOW_ROWS", 1)
+    internals.set_limit(monkeypatch, "rows of statistics in a window", 1)
     with ss.Writer(tmp_path) as writer:
         for step, at in enumerate([None, None, 4, (5, 6), None]):
             writer.write(step, {f"x{step}": np.full(2, step)}, at=at, every=None, stats_every=1)
@@ -210,10 +225,13 @@ def test_statistics_that_are_read_in_many_windows_join_up(tmp_path, monkeypatch)
 
 
 def test_thinning_keeps_the_first_and_last_step_of_rows_and_of_arrays(tmp_path):
-    with ss.Writer(tmp_path) as writer:
+    log, out = tmp_path / "log", tmp_path / "out"
+    with ss.Writer(log) as writer:
         for step in range(1, 10):
             writer.write(step, {"x": np.ones(2)}, every=2, stats_every=1)
-    rows = select(ss.Reader(tmp_path).log.runs["."], ss.Selection(at_most=3))
-    assert [s.step for s in list_summaries(rows)] == [2, 6, 8]
-    assert [(i.kind, i.count) for i in describe(rows)] == [("statistics", 3), ("tensor", 3)]
-    assert distinct_steps(rows).tolist() == [1, 2, 5, 6, 8, 9]
+
+    listed = run_json("ls", log, "--at-most", 3)["tags"]
+    assert [(row["kind"], row["count"]) for row in listed] == [("statistics", 3), ("tensor", 3)]
+    assert run("extract", log, out, "--at-most", 3).status == 0
+    assert names(out / "x") == ["00000002.npy", "00000006.npy", "00000008.npy"]
+    assert [int(row["step"]) for row in points(out / "statistics.csv")] == [1, 2, 5, 6, 8, 9]

@@ -13,8 +13,7 @@ import numpy as np
 import pytest
 
 import summarystore as ss
-from summarystore._storage import Location
-from support import damage, logs
+from support import cost, damage, logs
 
 NAME = "events.out.tfevents.1.host"
 ZIPS = {
@@ -198,9 +197,7 @@ def test_a_log_that_holds_an_archive_is_not_taken_for_one(tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("form", ["folder", "deflated", "gz"])
-def test_reading_many_compressed_files_by_turns_fetches_each_a_few_times(
-    tmp_path, monkeypatch, form
-):
+def test_reading_many_compressed_files_by_turns_fetches_each_a_few_times(tmp_path, form):
     rng, files = np.random.default_rng(0), {}
     for host in range(24):
         contents = rng.integers(0, 16, (25, 100_000), np.uint8)
@@ -218,13 +215,8 @@ def test_reading_many_compressed_files_by_turns_fetches_each_a_few_times(
         with zipfile.ZipFile(tmp_path / form, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as out:
             for name, data in files.items():
                 out.writestr(name, data)
-    fetched, read = [], Location.read
-
-    def counted(self, offset, size):
-        fetched.append(size)
-        return read(self, offset, size)
-
-    monkeypatch.setattr(Location, "read", counted)
+    before = cost.bytes_read()
     reader = ss.Reader(tmp_path if form == "folder" else tmp_path / form)
     assert sum(summary.read().size for summary in reader.summaries()) == 60_000_000
-    assert 1 < sum(fetched) / sum(path.stat().st_size for path in tmp_path.iterdir()) < 6
+    fetched = cost.bytes_read() - before
+    assert 1 < fetched / sum(path.stat().st_size for path in tmp_path.iterdir()) < 6

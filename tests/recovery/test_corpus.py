@@ -2,6 +2,7 @@
 
 import collections
 import csv
+import functools
 import hashlib
 import io
 import json
@@ -10,15 +11,21 @@ import pickle
 import numpy as np
 
 import summarystore as ss
-from summarystore._read.summary import place_of
-from support import corpus
+from support import corpus, logs
 
 _OWN_COUNT = ("scalar", "image", "audio", "histogram", "text")
 
 
-def in_file_order(summaries):
-    # No public attribute gives a value's place in its file.
-    return sorted(summaries, key=lambda summary: (summary.source, place_of(summary)))
+@functools.cache
+def records_of(path):
+    return logs.Records(path.read_bytes())
+
+
+def in_file_order(case, summaries):
+    def place(summary):
+        return summary.source, records_of(corpus.logdir(case) / summary.source).spans(summary)
+
+    return sorted(summaries, key=place)
 
 
 def same_number(got, want):
@@ -58,7 +65,7 @@ def test_every_value_is_found(case):
 def test_images_and_audio_come_back_byte_for_byte(case):
     reader, expected = ss.Reader(corpus.logdir(case)), corpus.expected(case)
     for kind, key in ("image", "images_sha256"), ("audio", "audio_sha256"):
-        summaries = in_file_order(reader.summaries(kind=kind))
+        summaries = in_file_order(case, reader.summaries(kind=kind))
         files = [summary.encoded(item) for summary in summaries for item in range(summary.count)]
         assert [hashlib.sha256(data).hexdigest() for data in files] == expected[key]
 
@@ -67,7 +74,7 @@ def test_images_and_audio_come_back_byte_for_byte(case):
 def test_scalars_match(case):
     reader, expected = ss.Reader(corpus.logdir(case)), corpus.expected(case)
     points = collections.defaultdict(list)
-    for summary in in_file_order(reader.summaries(kind="scalar")):
+    for summary in in_file_order(case, reader.summaries(kind="scalar")):
         points[summary.tag].append(summary)
 
     assert points.keys() == expected["scalars"].keys()

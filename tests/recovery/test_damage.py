@@ -1,6 +1,5 @@
 """After any damage, every untouched record comes back and no wrong value does."""
 
-import bisect
 import collections
 import random
 
@@ -9,7 +8,6 @@ import pytest
 from tensorboard.compat.proto.summary_pb2 import Summary
 
 import summarystore as ss
-from summarystore._read.summary import body_of, place_of
 from support import corpus, damage, logs
 from support.damage import DAMAGE, Edit
 
@@ -19,13 +17,11 @@ class Original:
 
     def __init__(self, folder, data):
         self.data, self.spans = data, damage.spans(data)
-        starts = [start for start, _ in self.spans]
-        self.items = []
-        for summary, item, identity in logs.items(ss.Reader(logs.saved(folder, data))):
-            # No public attribute says where a value lies.
-            offsets = [span[1] for span in body_of(summary).spans(item)] or [place_of(summary)]
-            records = [self.spans[bisect.bisect_right(starts, at) - 1] for at in offsets]
-            self.items.append((identity, records))
+        records, reader = logs.Records(data), ss.Reader(logs.saved(folder, data))
+        self.items = [
+            (identity, records.spans(summary, item))
+            for summary, item, identity in logs.items(reader)
+        ]
         self.everything = collections.Counter(identity for identity, _ in self.items)
 
     def untouched(self, edits):

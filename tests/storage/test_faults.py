@@ -11,8 +11,7 @@ import numpy as np
 import pytest
 
 import summarystore as ss
-from summarystore._storage import outage, remote, sinks
-from support import scripts, servers
+from support import internals, scripts, servers
 from support.buckets import slow
 
 
@@ -31,12 +30,12 @@ def assert_stored_once(url, count, size=2000):
 
 @pytest.fixture(autouse=True)
 def short_pauses(monkeypatch):
-    monkeypatch.setattr(outage._jitter, "uniform", lambda low, high: 0.1)
+    internals.shorten_pauses(monkeypatch, 0.1)
 
 
 @pytest.fixture
 def short_time_outs(monkeypatch):
-    monkeypatch.setattr(remote, "_ANSWER_SECS", 1.0)
+    internals.set_limit(monkeypatch, "seconds for a bucket to answer", 1.0)
 
 
 @pytest.mark.parametrize(
@@ -74,7 +73,7 @@ def test_a_server_without_create_only_uploads_can_be_written_to(s3, proxied):
 
 @pytest.mark.slow
 def test_segments_uploaded_side_by_side_survive_a_mix_of_faults(s3, proxied, monkeypatch):
-    monkeypatch.setattr(sinks.SegmentSink, "max_file_bytes", 4 << 20)
+    internals.set_limit(monkeypatch, "bytes of a segment", 4 << 20)
     proxy = proxied(s3)
     with ss.Writer(s3.url) as writer:
         faults = [503, "reset", "lose_ack", None]
@@ -248,7 +247,7 @@ def test_credentials_reach_no_message_log_or_file(minio, caplog):
 
 
 def test_a_full_queue_blocks_until_the_bucket_is_back(s3, proxied, monkeypatch):
-    monkeypatch.setattr(sinks.SegmentSink, "max_file_bytes", 1 << 14)
+    internals.set_limit(monkeypatch, "bytes of a segment", 1 << 14)
     proxy = proxied(s3)
     with ss.Writer(s3.url, max_queue_bytes=1 << 14) as writer:
         proxy.outage = 503
@@ -265,7 +264,7 @@ def test_a_full_queue_blocks_until_the_bucket_is_back(s3, proxied, monkeypatch):
 
 
 def test_dropping_counts_and_reports_every_summary_that_it_costs(s3, proxied, monkeypatch):
-    monkeypatch.setattr(sinks.SegmentSink, "max_file_bytes", 1 << 14)
+    internals.set_limit(monkeypatch, "bytes of a segment", 1 << 14)
     proxy = proxied(s3)
     options = {"max_queue_bytes": 1 << 15, "on_full": "drop"}
     with pytest.warns(RuntimeWarning) as warned, ss.Writer(s3.url, **options) as writer:

@@ -8,9 +8,8 @@ import numpy as np
 import pytest
 
 import summarystore as ss
-from summarystore._storage import Location, outage
-from summarystore._storage import gcs as gcs_client
-from support import scripts
+from support import internals, scripts
+from support.extraction import write
 
 NO_RIGHT_TO_DELETE = (403, "me@lab does not have storage.objects.delete access to the object.")
 
@@ -26,17 +25,16 @@ def assert_stored(url, size):
 
 
 @pytest.mark.parametrize(("status", "sessions"), [(404, 2), (410, 2), (503, 1)])
-def test_a_lost_session_starts_again_and_a_busy_one_goes_on(
-    gcs, proxied, monkeypatch, status, sessions
-):
-    monkeypatch.setattr(gcs_client, "PART_BYTES", 2 << 20)
-    proxy = proxied(gcs)
-    proxy.fail_uploads(None, None, (status, "Backend Error"))
-    data = tensor(5 << 18).tobytes()
-    file = Location(f"{gcs.url}/file")
-    file.write([data], overwrite=True)
-    assert sum(path.endswith("uploadType=resumable") for path in proxy.paths) == sessions
-    assert file.read() == data
+def test_a_lost_session_starts_again_and_a_busy_one_goes_on(gcs, proxied, status, sessions):
+    proxy, size = proxied(gcs), 17 << 18  # A part of an upload is 16 MiB.
+    with ss.Writer(gcs.url, compress=False) as writer:
+        proxy.fail_uploads(None, None, (status, "Backend Error"))
+        writer.write(0, {"x": tensor(size)})
+    assert proxy.faults_left == 0
+    assert (
+        sum("uploadType=resumable" in p and "upload_id" not in p for p in proxy.paths) == sessions
+    )
+    assert_stored(gcs.url, size)
 
 
 @pytest.mark.parametrize("size", [20_000, 5 << 18])
@@ -61,21 +59,22 @@ def test_a_lost_acknowledgement_needs_no_right_to_delete(gcs, proxied, refusal):
     assert_stored(gcs.url, 100)
 
 
-def test_replacing_other_bytes_without_the_right_says_so(gcs, proxied):
+def test_replacing_other_bytes_without_the_right_says_so(gcs, proxied, tmp_path):
     proxy = proxied(gcs)
-    file = Location(f"{gcs.url}/file")
-    file.write([b"old"], overwrite=True)
+    ss.extract(write(tmp_path, (0, {"loss": 1.0})), gcs.url)
+    write(tmp_path, (1, {"loss": 2.0}))
     proxy.fail_uploads(NO_RIGHT_TO_DELETE)
-    with pytest.raises(ss.SummaryStoreError, match="right to delete"):
-        file.write([b"new"], overwrite=True)
+    with pytest.raises(ss.SummaryStoreError, match=r"scalars\.csv.*right to delete"):
+        ss.extract(tmp_path, gcs.url)
 
 
-def test_a_range_past_the_end_is_empty(gcs, proxied):
+def test_a_range_past_the_end_is_damage_and_no_failure_of_the_bucket(gcs, proxied):
     proxy = proxied(gcs)
-    file = Location(f"{gcs.url}/file")
-    file.write([b"0123"], overwrite=True)
+    summary = ss.Reader(write(gcs.url, (0, {"x": tensor(100_000)}))).get("x", 0)
+    gcs.filesystem().pipe_file(f"{gcs.url}/{summary.source}", b"0123")
     proxy.fail_downloads((416, "The requested range cannot be satisfied."))
-    assert file.read(4, 10) == b""
+    with pytest.raises(ss.CorruptDataError):
+        summary.read()
     assert proxy.faults_left == 0
 
 
@@ -99,7 +98,7 @@ class FlakyToken(google.auth.credentials.Credentials):
 
 
 def test_a_token_that_fails_to_refresh_is_retried_until_the_deadline(gcs, monkeypatch):
-    monkeypatch.setattr(outage._jitter, "uniform", lambda low, high: 0.001)
+    internals.shorten_pauses(monkeypatch, 0.001)
     token = FlakyToken()
     writer = ss.Writer(gcs.url, storage_options={"token": token})
     token.failures = 50

@@ -1,21 +1,24 @@
 """Listing again costs what is new, and misses nothing that is."""
 
+import fsspec
 import pytest
 
-from summarystore._storage import Lister, Location, location, remote
+import summarystore as ss
+from support import damage, internals
 from support.buckets import slow
 
 
 @pytest.fixture(autouse=True)
 def small_limits(monkeypatch):
-    monkeypatch.setattr(location, "_LEAST_SERIES", 10)
-    monkeypatch.setattr(location, "_SPARE_NAMES", 2)
-    monkeypatch.setattr(remote, "_PAGE_FILES", 7)
+    internals.set_limit(monkeypatch, "names in a series", 10)
+    internals.set_limit(monkeypatch, "spare names in a listing", 2)
+    internals.set_limit(monkeypatch, "names on a page", 7)
 
 
-def put(folder, *names):
+def put(filesystem, folder, *names):
+    """Stores an event file under each name. Its one tag is that name."""
     for name in names:
-        (folder / name).write([b"x"], overwrite=True)
+        filesystem.pipe_file(f"{folder}/{name}", damage.version() + damage.scalar(name, 0, 1.0))
 
 
 def series(stem, numbers):
@@ -24,32 +27,35 @@ def series(stem, numbers):
 
 @pytest.mark.parametrize("place", ["minio", slow("moto"), "gcs", "disk"])
 def test_every_change_beside_a_series_shows(place, request, tmp_path):
-    folder = Location(tmp_path if place == "disk" else request.getfixturevalue(place).url) / "logs"
+    if place == "disk":
+        filesystem, folder = fsspec.filesystem("file", auto_mkdir=True), tmp_path
+    else:
+        bucket = request.getfixturevalue(place)
+        filesystem, folder = bucket.filesystem(), f"{bucket.url}/logs"
     names = {*series("a b/é+", range(12)), *series("c", [*range(11), *range(12, 24)])}
-    put(folder, *names)
-    listing = Lister(folder)
-    before = listing.entries()
-    assert listing.entries() is before
+    put(filesystem, folder, *names)
+    reader = ss.Reader(folder, live=True)
+    assert not reader.refresh()
 
     for new in ["0", "a b/é+.0012", "b/new", "c.0011", "c.0024", "z"]:
-        put(folder, new)
+        put(filesystem, folder, new)
         names.add(new)
-        assert [entry.relative for entry in listing.entries()] == sorted(names)
-    assert listing.entries()[1] is before[0]
+        assert reader.refresh()
+        assert reader.tags() == sorted(names)
 
     for gone in ["a b/é+.0000", "c.0024", "b/new"]:
-        (folder / gone).remove()
+        filesystem.rm_file(f"{folder}/{gone}")
         names.remove(gone)
-        assert [entry.relative for entry in listing.entries()] == sorted(names)
-    assert listing.entries() == Lister(folder).entries()
+        assert reader.refresh()
+        assert reader.tags() == sorted(names)
+    assert reader.summaries() == ss.Reader(folder).summaries()
 
 
 def test_a_poll_makes_one_request_for_each_series_and_one_more(minio, proxied):
     proxy = proxied(minio)
-    folder = Location(minio.url)
-    put(folder, *series("a", range(40)), *series("b", range(40)))
-    listing = Lister(folder)
-    assert len(listing.entries()) == 80
+    put(minio.filesystem(), minio.url, *series("a", range(40)), *series("b", range(40)))
+    reader = ss.Reader(minio.url, live=True)
     before = proxy.requests
-    assert len(listing.entries()) == 80
+    assert not reader.refresh()
+    assert len(reader.tags()) == 80
     assert proxy.requests - before == 3

@@ -1,6 +1,6 @@
 """Files behave alike on a disk, on each bucket server and on other fsspec filesystems."""
 
-import hashlib
+import errno
 import os
 import pickle
 import sys
@@ -8,12 +8,52 @@ import uuid
 import zipfile
 from pathlib import Path
 
+import fsspec
 import numpy as np
 import pytest
 
-from summarystore._errors import SummaryStoreError
-from summarystore._storage import Location, disk, remote, store
+import summarystore as ss
+from support import damage, internals, logs
 from support.buckets import slow
+from support.extraction import flip_a_bit, write
+
+ABOVE_WHAT_IS_UPLOADED_FROM_MEMORY = 65 << 20
+
+
+class Folder:
+    """A path or URL, with fsspec's own view of the files below it."""
+
+    def __init__(self, url, filesystem=None):
+        self.url = url
+        found, self._root = fsspec.url_to_fs(url.rstrip("/"), skip_instance_cache=True)
+        self._filesystem = filesystem or found
+
+    def names(self):
+        """Every file but an extraction's manifest, also those that are hidden."""
+        self._filesystem.invalidate_cache()
+        found = {path.removeprefix(f"{self._root}/") for path in self._filesystem.find(self._root)}
+        return sorted(found - {"manifest.jsonl"})
+
+    def read(self, name):
+        return self._filesystem.cat_file(f"{self._root}/{name}")
+
+    def replace(self, name, data):
+        self._filesystem.pipe_file(f"{self._root}/{name}", data)
+
+    def remove(self, name):
+        self._filesystem.rm_file(f"{self._root}/{name}")
+
+
+def refuse_unnamed_files(monkeypatch):
+    """As NFS does."""
+    real_open, unnamed = os.open, getattr(os, "O_TMPFILE", -1)
+
+    def refusing(path, flags, *arguments, **options):
+        if flags & unnamed == unnamed:
+            raise OSError(errno.EOPNOTSUPP, os.strerror(errno.EOPNOTSUPP))
+        return real_open(path, flags, *arguments, **options)
+
+    monkeypatch.setattr(os, "open", refusing)
 
 
 @pytest.fixture(
@@ -21,174 +61,188 @@ from support.buckets import slow
 )
 def folder(request, tmp_path, monkeypatch):
     if request.param == "memory":
-        return Location(f"memory://{uuid.uuid4().hex}")
+        return Folder(f"memory://{uuid.uuid4().hex}")
     if request.param == "dir":
-        return Location(f"dir://logs::file://{tmp_path}")
+        return Folder(f"dir://logs::file://{tmp_path}")
     if request.param in ("minio", "moto", "gcs"):
-        return Location(request.getfixturevalue(request.param).url + "/logs/")
+        bucket = request.getfixturevalue(request.param)
+        return Folder(f"{bucket.url}/logs/", bucket.filesystem())
     if request.param == "named-temporaries":
-        monkeypatch.setattr(disk, "_UNNAMED_FILES", False)
+        refuse_unnamed_files(monkeypatch)
     if request.param == "mounted":
-        (tmp_path / "mounts").write_text(f"b {tmp_path.resolve()} fuse.gcsfuse rw 0 0\n")
-        monkeypatch.setattr(disk, "MOUNT_TABLE", str(tmp_path / "mounts"))
-    return Location(tmp_path / "logs")
+        internals.pretend_mounts(monkeypatch, tmp_path, f"b {tmp_path.resolve()}/logs fuse.gcsfuse")
+    return Folder(str(tmp_path / "logs"))
 
 
-def test_ranges_are_short_only_at_the_end(folder):
-    file = folder / "a/b"
-    file.write([b"0123", memoryview(b"4567"), bytearray(b"8\r")], overwrite=False)
-
-    assert file.read() == b"012345678\r"
-    assert [file.read(*at) for at in [(2, 3), (8, 5), (10, 5), (99, 5), (3, 0), (7,), (11,)]] == [
-        b"234", b"8\r", b"", b"", b"", b"78\r", b"",
-    ]  # fmt: skip
-    assert file.read(4, 1 << 60) == b"45678\r"
+def noise(size):
+    return np.random.default_rng(0).bytes(size)
 
 
-def test_a_listing_shows_new_files_with_their_own_names(folder):
-    assert folder.stat() is None
-    assert list(folder.walk()) == []
-    names = ["a b/cat (1).png", "x#1", "[a]/100%20", "é/~ü+&", "empty"]
-    for number, name in enumerate(names):
-        (folder / name).write([b"x" * (4 - number)], overwrite=False)
-        assert sorted(entry.relative for entry in folder.walk()) == sorted(names[: number + 1])
-
-    assert folder.stat().is_folder
-    for entry in folder.walk():
-        assert entry.location == folder / entry.relative
-        assert entry.location.read() == b"x" * entry.size_bytes
-        assert entry.location.stat().version == entry.version
-        assert list(entry.location.walk()) == []
+def one_summary_in(folder):
+    return ss.Reader(write(folder.url, (0, {"x": ss.File(noise(1000), "x")}))).get("x", 0)
 
 
-def test_a_file_is_replaced_only_on_request(folder):
-    file = folder / "file"
-    file.write([b"old"], overwrite=False)
-    with pytest.raises(FileExistsError):
-        file.write([b"new"], overwrite=False)
-    assert file.read() == b"old"
+def test_a_read_that_reaches_past_the_end_of_a_file_is_damage(folder):
+    summary = one_summary_in(folder)
+    assert summary.encoded() == noise(1000)
+    data = folder.read(summary.source)
+    start, end = max(damage.spans(data), key=lambda span: span[1] - span[0])
 
-    file.write([b"newer"], overwrite=True, durable=True)
-    assert file.read() == b"newer"
-    assert [entry.relative for entry in folder.walk()] == ["file"]
+    for size in (end - 1, start, start - 5):
+        folder.replace(summary.source, data[:size])
+        with pytest.raises(ss.CorruptDataError):
+            summary.encoded()
+
+    folder.replace(summary.source, data[:end] + damage.header(1 << 60))
+    reader = ss.Reader(folder.url)
+    assert reader.get("x", 0).encoded() == noise(1000)
+    assert end in [loss.start for loss in reader.losses]
 
 
-def test_a_stream_that_fails_leaves_nothing(folder):
-    def stream():
-        yield b"x" * (2 << 20)
-        raise KeyError("the source's own error")
+def test_a_listing_shows_new_files_with_their_own_names(folder, tmp_path):
+    reader = ss.Reader(folder.url, live=True)
+    assert reader.runs() == []
+    names = [f"{name}.tfevents" for name in ["a b/cat (1)", "x#1", "[a]/100%20", "é/~ü+&"]]
+    files = {name: damage.version() + damage.scalar(name, 0, 1.0) for name in names}
+    for count, (name, data) in enumerate(files.items(), 1):
+        ss.extract(write(tmp_path / "source", (0, {"t": ss.File(data, name)})), folder.url)
+        reader.refresh()
+        found = {summary.tag: summary.source for summary in reader.summaries()}
+        assert found == {name: f"t/{name}" for name in names[:count]}
 
-    with pytest.raises(KeyError):
-        (folder / "file").write(stream(), overwrite=False)
-    assert list(folder.walk()) == []
+    ss.extract(write(tmp_path / "source", (0, {"t": ss.File(b"", "empty")})), folder.url)
+    files["empty"] = b""
+    assert {name[2:]: folder.read(name) for name in folder.names()} == files
+
+
+def test_an_extraction_replaces_and_removes_only_its_own_files(folder, tmp_path):
+    source = write(tmp_path / "source", (0, {"loss": 1.0, "t": ss.File(b"old", "own")}))
+    ss.extract(source, folder.url)
+    folder.replace("t/theirs", b"theirs")
+    write(source, (1, {"loss": 2.0, "t": ss.File(b"new", "own")}))
+    write(source, (1, {"t": ss.File(b"ours", "theirs")}))
+
+    with pytest.raises(ss.SummaryStoreError, match="t/theirs"):
+        ss.extract(source, folder.url)
+
+    assert folder.names() == ["scalars.csv", "t/own~00000000", "t/own~00000001", "t/theirs"]
+    assert len(folder.read("scalars.csv").splitlines()) == 3
+    assert folder.read("t/theirs") == b"theirs"
+
+
+def test_a_file_whose_source_fails_halfway_leaves_only_the_intact_parts(folder, tmp_path):
+    data = noise(9 << 20)  # A log of this size is not checked on opening.
+    source = write(tmp_path / "source", (0, {"t": ss.File(data, "file")}))
+    flip_a_bit(source, data[-100:])
+    assert ss.Reader(source).losses == []
+
+    assert ss.extract(source, folder.url).losses
+    assert [name for name in folder.names() if not name.startswith("t/file.partial/")] == []
 
 
 def test_a_removed_file_cannot_be_read(folder):
-    file = folder / "file"
-    file.write([b"x"], overwrite=False)
-    file.remove()
-    file.remove()
-    for size in (None, 1):
-        with pytest.raises(SummaryStoreError, match="Cannot read"):
-            file.read(0, size)
+    summary = one_summary_in(folder)
+    folder.remove(summary.source)
+    with pytest.raises(ss.SummaryStoreError, match="Cannot read"):
+        summary.read()
 
 
-def test_a_large_stream_from_a_reused_buffer_arrives_whole(folder, monkeypatch):
+@pytest.fixture(scope="module")
+def large(tmp_path_factory):
+    """A log with one large file in it, and that file's bytes."""
+    data = noise(ABOVE_WHAT_IS_UPLOADED_FROM_MEMORY)
+    return write(tmp_path_factory.mktemp("large"), (0, {"t": ss.File(data, "large")})), data
+
+
+@pytest.mark.slow
+def test_a_large_file_arrives_whole(folder, large):
     """It goes by way of a temporary file, and to a bucket in several parts."""
-    monkeypatch.setattr(remote, "_IN_MEMORY_BYTES", 2 << 20)
-    digest = hashlib.sha256()
-
-    def stream():
-        scratch = bytearray(np.random.default_rng(0).bytes(1 << 19))
-        for number in range(70):
-            scratch[0] = number
-            digest.update(scratch)
-            yield scratch
-
-    (folder / "large").write(stream(), overwrite=False)
-    assert hashlib.sha256((folder / "large").read()).digest() == digest.digest()
+    source, data = large
+    ss.extract(source, folder.url)
+    is_whole = folder.read("t/large") == data  # pytest would take minutes to show a difference.
+    folder.remove("t/large")
+    assert is_whole
 
 
-def test_a_location_survives_pickling(folder):
-    (folder / "file").write([b"x"], overwrite=False)
-    copy = pickle.loads(pickle.dumps(folder / "file"))
-    assert (copy.parent, copy.name, copy.read()) == (folder, "file", b"x")
+def test_a_summary_survives_pickling(folder):
+    summary = one_summary_in(folder)
+    copy = pickle.loads(pickle.dumps(summary))
+    assert (copy, copy.encoded()) == (summary, noise(1000))
 
 
 def test_short_writes_and_thousands_of_buffers_lose_nothing(tmp_path, monkeypatch):
-    write = os.write
-    monkeypatch.setattr(os, "writev", lambda file, buffers: write(file, b"".join(buffers)[:1001]))
-    monkeypatch.setattr(os, "write", lambda file, data: write(file, data[:3]))
-    buffers = [str(number).encode() for number in range(5000)]
-    Location(tmp_path / "file").write(buffers, overwrite=False)
-    assert (tmp_path / "file").read_bytes() == b"".join(buffers)
+    real_write, counts = os.write, []
+
+    def gather(file, buffers):
+        counts.append(len(buffers))
+        return real_write(file, b"".join(buffers)[:1001])
+
+    monkeypatch.setattr(os, "writev", gather)
+    monkeypatch.setattr(os, "write", lambda file, data: real_write(file, data[:30]))
+    pixels = np.random.default_rng(0).integers(0, 256, (2000, 1, 1, 3), np.uint8)
+    reader = ss.Reader(write(tmp_path, (0, {"x": ss.Image(pixels)})))
+
+    assert max(counts) == 1024  # The most that the system takes in one call.
+    np.testing.assert_array_equal(reader.get("x", 0).read(), pixels)
+    assert reader.verify() == []
 
 
-def test_a_walk_follows_links_once_and_prefers_real_names(tmp_path):
+def test_a_reader_follows_links_once_and_prefers_real_names(tmp_path):
     root = tmp_path / "root"
     for folder in (root / "z/run", tmp_path / "elsewhere"):
-        folder.mkdir(parents=True)
-        (folder / "file").touch()
+        logs.saved(folder, logs.foreign(1))
     for name, target in [("latest", "z/run"), ("z/up", ".."), ("out", "../elsewhere")]:
         (root / name).symlink_to(target)
     (root / "dangling").symlink_to("nothing")
     (root / "loop").symlink_to("loop")
     os.mkfifo(root / "pipe")
 
-    assert [entry.relative for entry in Location(root).walk()] == ["z/run/file", "out/file"]
+    reader = ss.Reader(root)
+    assert (reader.runs(), reader.losses) == (["out", "z/run"], [])
 
 
 def test_files_inside_an_archive_can_be_read(tmp_path):
     with zipfile.ZipFile(tmp_path / "logs.zip", "w") as archive:
-        archive.writestr("logs/run/file", b"0123")
-    for inside, relative in [("logs", "run/file"), ("", "logs/run/file")]:
-        (entry,) = Location(f"zip://{inside}::{tmp_path}/logs.zip").walk()
-        assert (entry.relative, entry.location.read(1, 2)) == (relative, b"12")
+        archive.writestr("logs/run/events.out.tfevents.1.host", logs.foreign(1))
+    for inside, run in [("logs", "run"), ("", "logs/run")]:
+        summary = ss.Reader(f"zip://{inside}::{tmp_path}/logs.zip").get("image", 0)
+        assert (summary.run, summary.encoded()) == (run, logs.png(0))
 
 
 def test_two_colons_in_a_path_are_part_of_a_name(url):
-    folder = Location(f"{url}/resnet::v2/a::b")
-    (folder / "file").write([b"x"], overwrite=False)
-    assert [entry.relative for entry in Location(url).walk()] == ["resnet::v2/a::b/file"]
-    assert Location(f"{url}/resnet::v2/a::b/file").read() == b"x"
-
-
-def test_staged_memory_is_unmapped_though_a_client_still_holds_the_request():
-    staged = remote.Staged()
-    staged.append(b"0123" * 100_000)
-    pages = staged.view().obj
-    request = store.RequestData(staged.view(), slice(2, 6))
-    assert request.read() == b"2301"
-    staged.discard()
-    assert pages.closed
+    run = write(f"{url}/resnet::v2/a::b", (0, {"loss": 1.0}))
+    assert ss.Reader(url).runs() == ["resnet::v2/a::b"]
+    assert ss.Reader(run).get("loss", 0).read() == 1.0
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="Reads /proc")
-def test_a_large_upload_is_closed_before_the_client_opens_it(monkeypatch, tmp_path):
-    def put_file(filesystem, source, target):
+def test_a_large_upload_is_closed_before_the_client_opens_it(monkeypatch, tmp_path, large):
+    def put_file(filesystem, path, target):
         held = [os.path.realpath(link) for link in Path("/proc/self/fd").iterdir()]
-        seen.append((os.path.realpath(source) in held, Path(source).read_bytes()))
+        seen.append((os.path.realpath(path) in held, Path(path).read_bytes() == data))
 
-    seen = []
-    monkeypatch.setattr(remote, "_IN_MEMORY_BYTES", 3)
+    (source, data), seen = large, []
     monkeypatch.setattr("fsspec.implementations.memory.MemoryFileSystem.put_file", put_file)
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
-    Location("memory://large").write([b"01", b"23"], overwrite=True)
-    assert seen == [(False, b"0123")]
+    ss.extract(source, f"memory://{uuid.uuid4().hex}")
+    assert seen == [(False, True)]
     assert list(tmp_path.iterdir()) == []
 
 
 def test_a_local_path_does_not_move_with_the_working_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    location = Location("logs")
+    reader = ss.Reader(write("logs", (0, {"x": np.zeros(2)})))
     monkeypatch.chdir("/")
-    assert location == Location(f"file://{tmp_path}/logs/")
+    write(f"file://{tmp_path}/logs/", (1, {"x": np.ones(2)}))
+    assert reader.refresh()
+    assert [summary.read().tolist() for summary in reader.summaries()] == [[0, 0], [1, 1]]
 
 
 @pytest.mark.parametrize("path", [Path("s3://bucket/run"), os.path.abspath("gs://bucket/run")])
 def test_a_url_that_lost_a_slash_is_refused(path):
-    with pytest.raises(SummaryStoreError, match="as a string"):
-        Location(path)
+    for opened in (ss.Reader, ss.Writer):
+        with pytest.raises(ss.SummaryStoreError, match="as a string"):
+            opened(path)
 
 
 @pytest.mark.parametrize(
@@ -204,8 +258,9 @@ def test_a_url_that_lost_a_slash_is_refused(path):
     ],
 )
 def test_a_url_is_shown_without_its_credentials(url, shown):
-    assert str(Location(url)) == shown
-    assert repr(Location(url)) == f"Location({shown!r})"
+    text, representation = internals.shown(url)
+    assert text == shown
+    assert representation.endswith(f"({shown!r})")
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="Only Linux has the mount table")
@@ -221,7 +276,8 @@ def test_a_url_is_shown_without_its_credentials(url, shown):
     ],
 )
 def test_the_nearest_mount_decides_what_is_a_bucket(tmp_path, monkeypatch, row, is_bucket):
-    (tmp_path / "mounts").write_text(row.format(tmp_path.resolve()) + " rw 0 0\n")
-    monkeypatch.setattr(disk, "MOUNT_TABLE", str(tmp_path / "mounts"))
+    internals.pretend_mounts(monkeypatch, tmp_path, row.format(tmp_path.resolve()))
+    (tmp_path / "my data").mkdir()
     (tmp_path / "link").symlink_to("my data")
-    assert disk.is_bucket(str(tmp_path / "link/run")) == is_bucket
+    run = write(tmp_path / "link/run", (0, {"loss": 1.0}))
+    assert (len(list(run.iterdir())) > 1) == is_bucket  # A bucket gets a segment on opening.

@@ -9,11 +9,11 @@ import uuid
 import fsspec
 import numpy as np
 import pytest
+from fsspec.implementations.memory import MemoryFileSystem
 from tensorboard.backend.event_processing.event_file_loader import EventFileLoader
 
 import summarystore as ss
-from summarystore._storage import Location, disk
-from support import scripts
+from support import internals, scripts
 
 
 def test_a_log_at_any_url_reads_back_and_is_followed_while_it_grows(url):
@@ -118,8 +118,7 @@ def test_flush_and_close_fsync_the_file_and_every_new_name(tmp_path, synced):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="Only Linux has the mount table")
 def test_a_mounted_bucket_gets_files_that_never_change(tmp_path, monkeypatch):
-    (tmp_path / "mounts").write_text(f"b {tmp_path.resolve()} fuse.gcsfuse rw 0 0\n")
-    monkeypatch.setattr(disk, "MOUNT_TABLE", str(tmp_path / "mounts"))
+    internals.pretend_mounts(monkeypatch, tmp_path, f"b {tmp_path.resolve()} fuse.gcsfuse")
     seen = {}
     with ss.Writer(tmp_path / "run") as writer:
         for step in range(3):
@@ -177,14 +176,14 @@ def stored(url, files):
 
 @pytest.fixture
 def reads(monkeypatch):
-    """The names of the files that have been read from, once for each request."""
-    names, read = [], Location.read
+    """The names of the files in memory that have been read from, once for each request."""
+    names, read = [], MemoryFileSystem.cat_file
 
-    def counted(location, *span):
-        names.append(location.name)
-        return read(location, *span)
+    def counted(filesystem, path, *span, **options):
+        names.append(os.path.basename(path))
+        return read(filesystem, path, *span, **options)
 
-    monkeypatch.setattr(Location, "read", counted)
+    monkeypatch.setattr(MemoryFileSystem, "cat_file", counted)
     return names
 
 
@@ -203,7 +202,7 @@ def test_many_segments_open_by_a_few_indexes_wherever_the_log_ends(
     reader = ss.Reader(stored(url_in_memory, long_log[:count]))
     steps = list(range(min(count - 1, 400)))
 
-    assert len(reads) <= 2 + count // 28
+    assert 0 < len(reads) <= 2 + count // 28
     assert reader.scalars("loss")["value"].tolist() == reader.steps("x").tolist() == steps
     assert reader.steps("rare/3").tolist() == steps[3::7]
     assert [reader.get("x", step).read()[0] for step in steps[::10]] == steps[::10]

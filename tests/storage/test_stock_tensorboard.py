@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import summarystore as ss
-from summarystore_tensorboard import stock
+from summarystore_tensorboard import Loader
 from support import damage
 from support.buckets import slow
 from support.tensorboard import tensorboard
@@ -63,9 +63,9 @@ def test_both_loaders_show_every_scalar_of_a_write(tmp_path, load_fast):
 
 
 @pytest.mark.parametrize("flags", [{"reload_multifile": False}, {}])
-def test_a_flag_that_the_user_set_or_that_is_gone_is_left_alone(flags):
+def test_a_flag_that_the_user_set_or_that_is_gone_is_left_alone(stub, flags):
     namespace = argparse.Namespace(**flags)
-    stock.fix_flags(namespace)
+    Loader().fix_flags(namespace)
     assert vars(namespace) == flags
 
 
@@ -86,7 +86,7 @@ def test_the_native_checksum_replaces_the_slow_one_and_still_refuses_damage(
     data[40_000] ^= 1
     file.write_bytes(data)
 
-    assert stock.speed_up_checksum()
+    Loader().fix_flags(argparse.Namespace())
     monkeypatch.delattr(stub, "crc_update")
     reader = stub.PyRecordReader_New(str(file))
     for _ in [span for span in damage.spans(data) if span[1] <= 40_000]:
@@ -96,7 +96,8 @@ def test_the_native_checksum_replaces_the_slow_one_and_still_refuses_damage(
 
 
 @pytest.mark.parametrize("changed", [None, lambda data: 0])
-def test_a_checksum_that_is_not_as_expected_is_kept(stub, changed):
+def test_a_checksum_that_is_not_as_expected_is_kept(stub, changed, caplog):
     stub.crc32c = changed
-    assert not stock.speed_up_checksum()
+    Loader().fix_flags(argparse.Namespace())
+    assert "keeps its own checksum" in caplog.text
     assert stub.crc32c is changed

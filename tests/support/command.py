@@ -3,10 +3,10 @@
 import contextlib
 import io
 import json
+import runpy
 import sys
 from typing import NamedTuple
-
-from summarystore._cli import main
+from unittest import mock
 
 COMMAND = [sys.executable, "-m", "summarystore"]
 
@@ -18,11 +18,16 @@ class Result(NamedTuple):
 
 
 def run(*arguments):
-    """Runs it in this process."""
+    """Runs it in this process, as `python -m summarystore` does."""
     out, err = io.StringIO(), io.StringIO()
-    with contextlib.redirect_stdout(out), contextlib.redirect_stderr(err):
+    with (
+        mock.patch.object(sys, "argv", ["summarystore", *map(str, arguments)]),
+        contextlib.redirect_stdout(out),
+        contextlib.redirect_stderr(err),
+    ):
+        status = 0
         try:
-            status = main(list(map(str, arguments)))
+            runpy.run_module("summarystore", run_name="__main__")
         except SystemExit as exit:
             status = exit.code
     return Result(status, out.getvalue(), err.getvalue())

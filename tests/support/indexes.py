@@ -36,7 +36,7 @@ def _scalar_rows(offset, size, event, header):
         }
 
 
-def _chunk_row(offset, size, event, header):
+def chunk_row(offset, size, event, header):
     shape, box = header["array"]["shape"], header["box"]
     series = "tag", "kind", "dtype", "member", "members", "curves"
     lengths = [length or 1 for length in shape]
@@ -69,7 +69,7 @@ def assert_index_matches_headers(path):
         elif header["type"] == "chunk":
             if (data := chunks[0]["box"].pop("data", None)) is not None:
                 assert base64.b64decode(data) == event.summary.value[0].tensor.tensor_content
-            assert chunks.pop(0) == _chunk_row(*record)
+            assert chunks.pop(0) == chunk_row(*record)
         elif header["type"] == "statistics":
             block = blocks.pop(0)
             assert (block["offset"], block["size"], block["seq"]) == (offset, size, header["seq"])

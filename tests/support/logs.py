@@ -2,11 +2,13 @@
 
 import collections
 import io
+import json
 import random
 from pathlib import Path
 
 import numpy as np
 from PIL import Image
+from tensorboard.compat.proto.event_pb2 import Event
 from tensorboard.compat.proto.summary_pb2 import Summary
 
 import summarystore as ss
@@ -65,6 +67,39 @@ def items(reader: ss.Reader):
             except ss.CorruptDataError:
                 continue
             yield summary, item, (summary.tag, summary.step, summary.kind, item, data)
+
+
+class Records:
+    """Finds the records that hold a summary in an undamaged file, by what they say themselves."""
+
+    def __init__(self, data: bytes):
+        self._events = collections.defaultdict(list)
+        for start, end in damage.spans(data):
+            event = Event.FromString(data[start + 12 : end - 4])
+            self._events[event.step].append(((start, end), event))
+
+    def spans(self, summary: ss.Summary, item: int = 0) -> list[tuple[int, int]]:
+        events = self._events[summary.step]
+        found = [span for span, event in events if _holds(event, summary, item)]
+        assert found, f"No record holds {summary}"
+        return found
+
+
+def _holds(event: Event, summary: ss.Summary, item: int) -> bool:
+    tags = [value.tag for value in event.summary.value]
+    if summary.kind == "mesh":  # Its parts each have a time of their own, and a suffix to its tag.
+        return any(tag.startswith(summary.tag) for tag in tags)
+    if event.wall_time != summary.wall_time:
+        return False
+    if not tags:
+        return event.WhichOneof("what") == summary.attrs.get("event_field")
+    plugin = event.summary.value[0].metadata.plugin_data
+    if plugin.plugin_name == "summarystore" and plugin.content.startswith(b"{"):
+        header = json.loads(plugin.content)
+        if header["type"] != "chunk" or header["tag"] != summary.tag or "member" in header:
+            return False
+        return not summary.batch or 0 <= item - header["start"][0] < header["box"]["size"][0]
+    return summary.tag in tags
 
 
 def contents(path) -> collections.Counter:

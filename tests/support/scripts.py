@@ -45,7 +45,7 @@ def run(script, *arguments, status=0):
 
 def eventually(condition):
     """Waits for what another thread or process is to bring about."""
-    deadline = time.monotonic() + 120
+    deadline = time.perf_counter() + 120  # A test may stop `time.monotonic`.
     while not condition():
-        assert time.monotonic() < deadline, "It never happened"
+        assert time.perf_counter() < deadline, "It never happened"
         time.sleep(0.05)

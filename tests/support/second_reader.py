@@ -16,6 +16,19 @@ from tensorboard.compat.proto.event_pb2 import Event
 
 CALL_DEFAULTS = {"at": [], "host": 0, "ignores_inf": False}
 
+# The layout of a packed table is `name:type` for each column.
+_RECORD = "offset:i8 size:u4 seq:i8 context:u4"
+_VALUE = "slot:i4 step:i8 wall_time:f8 clock:f8 id:u8 order:i8 series:u4 nonfinite:u1"
+INDEX_LAYOUTS = [
+    "number:i8 size:i8 first_seq:i8 last_seq:i8 scalars:i8 chunks:i8 blocks:i8",
+    f"{_RECORD} {_VALUE} bits:V8",
+    f"{_RECORD} {_VALUE} array:u4 box:u4 names:u4 position:i8 count:i8 total:i8",
+    f"{_RECORD} tags:u4 tally:u4 first_step:i8 last_step:i8 first_clock:f8 last_clock:f8 "
+    "nonfinite:u1 nonfinite_step:i8",
+]
+BLOCK_LAYOUTS = ["step:i8 wall_time:f8 clock:f8 id:u8 order:i8", "call:u4 array:u4 values:(7,)f8"]
+LINES = {"context", "series", "array", "box", "names", "tags", "tally"}
+
 
 class Found(NamedTuple):
     """A summary. A batch with extents is a list of its items."""
@@ -161,11 +174,15 @@ def assemble(chunks):
     return value, tuple(name for _, name in sorted(names.items())) or None
 
 
-def unpack(data, lengths, *layouts):
-    """The text, and each table as a list of rows. A layout is `name:type` for each column."""
+def dtype_of_layout(layout):
+    return np.dtype([tuple(column.split(":")) for column in layout.split()])
+
+
+def unpack(data, lengths, layouts):
+    """The text, and each table as a list of rows."""
     stream, tables = io.BytesIO(zlib.decompress(data)), []
     for count, layout in zip(lengths, layouts, strict=False):
-        dtype = np.dtype([tuple(column.split(":")) for column in layout.split()])
+        dtype = dtype_of_layout(layout)
         planes = np.frombuffer(stream.read(count * dtype.itemsize), np.uint8)
         rows = np.frombuffer(bytearray(planes.reshape(dtype.itemsize, count).T.tobytes()), dtype)
         for name in dtype.names:
@@ -186,12 +203,8 @@ def statistics(folder):
     rows = []
     for event, header in all_records(folder):
         if header["type"] == "statistics":
-            text, calls, cells = unpack(
-                event.summary.value[0].tensor.tensor_content,
-                header["lengths"],
-                "step:i8 wall_time:f8 clock:f8 id:u8 order:i8",
-                "call:u4 array:u4 values:(7,)f8",
-            )
+            data = event.summary.value[0].tensor.tensor_content
+            text, calls, cells = unpack(data, header["lengths"], BLOCK_LAYOUTS)
             arrays = json.loads(text)
             for cell in cells:
                 call, (tag, _, _, at, offset, _) = calls[cell["call"]], arrays[cell["array"]]
@@ -207,19 +220,9 @@ def index(path):
     assert magic == b"SSINDEX1"
     value = Event.FromString(data[offset + 12 : -4]).summary.value[0]
     header = json.loads(value.metadata.plugin_data.content)
-    record = "offset:i8 size:u4 seq:i8 context:u4"
-    shared = f"{record} slot:i4 step:i8 wall_time:f8 clock:f8 id:u8 order:i8 series:u4 nonfinite:u1"
-    text, *tables = unpack(
-        value.tensor.tensor_content[:-16],
-        header["lengths"],
-        "number:i8 size:i8 first_seq:i8 last_seq:i8 scalars:i8 chunks:i8 blocks:i8",
-        f"{shared} bits:V8",
-        f"{shared} array:u4 box:u4 names:u4 position:i8 count:i8 total:i8",
-        f"{record} tags:u4 tally:u4 first_step:i8 last_step:i8 first_clock:f8 last_clock:f8 "
-        "nonfinite:u1 nonfinite_step:i8",
-    )
+    text, *tables = unpack(value.tensor.tensor_content[:-16], header["lengths"], INDEX_LAYOUTS)
     *lines, notes = map(json.loads, text.split(b"\n"))
     for row in (row for table in tables for row in table):
-        for name in row.keys() & {"context", "series", "array", "box", "names", "tags", "tally"}:
+        for name in row.keys() & LINES:
             row[name] = lines[row[name]]
     return header, notes, *tables
