@@ -4,7 +4,7 @@ import os
 import time
 from collections.abc import Sequence
 
-from summarystore._format import codecs, events, index, records, scalars, statistics
+from summarystore._format import codecs, events, framing, index, records, scalars, statistics
 from summarystore._format.events import Record
 from summarystore._format.framing import Buffer
 from summarystore._format.headers import ChunkLines
@@ -62,9 +62,10 @@ class Encoder:
 
     def scalars(self, batch: Sequence[Scalars]) -> list[Buffer]:
         """Encode the scalars of many calls. They are so small that they share one buffer."""
-        frames = scalars.encode(self.writer, self._seq, batch)
-        self._tables.add_scalars(batch, map(len, frames), self.size_bytes, self._seq)
-        joined = b"".join(frames)
+        payloads = scalars.encode(self.writer, self._seq, batch)
+        sizes = [framing.HEADER_BYTES + len(each) + framing.FOOTER_BYTES for each in payloads]
+        self._tables.add_scalars(batch, sizes, self.size_bytes, self._seq)
+        joined = framing.frame_each(payloads)
         self._advance(len(joined), len(batch))
         return [joined]
 

@@ -1,7 +1,9 @@
 """The frame around every record of an event file: a length, a payload, and a CRC-32C of each."""
 
 import functools
+import itertools
 import struct
+from collections.abc import Sequence
 
 import numpy as np
 from crc32c import crc32c
@@ -42,6 +44,13 @@ def frame_header(payload_bytes: int) -> bytes:
 
 def frame_footer(payload: Buffer) -> bytes:
     return _CRC.pack(mask(crc32c(payload)))
+
+
+def frame_each(payloads: Sequence[bytes]) -> bytes:
+    """Frame many small payloads, and return them as one."""
+    footers = masks(np.fromiter(map(crc32c, payloads), "<u4")).view("V4").tolist()
+    headers = map(frame_header, map(len, payloads))
+    return b"".join(itertools.chain.from_iterable(zip(headers, payloads, footers, strict=True)))
 
 
 def checksum(data: Buffer) -> int:

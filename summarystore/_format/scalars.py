@@ -8,14 +8,15 @@ with a single call.
 import functools
 import itertools
 import math
+import operator
 import struct
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from summarystore._errors import SummaryStoreError
-from summarystore._format import dtypes, framing, records, wire
+from summarystore._format import dtypes, records, wire
 from summarystore._format.framing import Buffer
 from summarystore._format.headers import Header
 from summarystore._format.records import Call, Frozen, Scalars, ScalarValue
@@ -34,6 +35,8 @@ _IGNORES_INF = 1
 _SIMPLE_VALUE_KEY = b"\x15"
 _FLOAT32_LIMIT = 2.0**128 - 2.0**103  # From here on a float rounds to infinity.
 
+_tag_and_dtype = operator.attrgetter("tag", "dtype")
+
 
 class _ScalarLayout(Frozen, frozen=True, kw_only=True):
     """The bytes that the records of one writer, job and set of tags have in common."""
@@ -45,9 +48,8 @@ class _ScalarLayout(Frozen, frozen=True, kw_only=True):
     dtype_names: bytes
     value_starts: tuple[tuple[int, bytes], ...]
     """The position of each value after the first, and what precedes its float32."""
-    packer: struct.Struct
+    pack: Callable[..., bytes]
     """Packs the whole payload from these parts and the varying ones, as `encode` lists them."""
-    frame_header: bytes
 
 
 @functools.lru_cache(maxsize=4096)
@@ -92,27 +94,25 @@ def _layout(
     following_bytes = len(metadata) + 4 * len(tags) + sum(map(len, value_starts))
     opening = wire.field(wire.SUMMARY, value_start(tags[0], 4 + len(metadata)), following_bytes)
     header_start = metadata[:-varying_bytes]
-    formats = ["B", "d", f"{step_bytes}s", f"{len(opening)}s", "f", f"{len(header_start)}s"]
+    formats = ["B", "d", "B", f"{step_bytes}s", f"{len(opening)}s", "f", f"{len(header_start)}s"]
     formats += varying
     for start in value_starts:
         formats += [f"{len(start)}s", "f"]
-    packer = struct.Struct("<" + "".join(formats))
     return _ScalarLayout(
         opening=opening,
         header_start=header_start,
         dtype_names=dtype_names,
         value_starts=tuple(enumerate(value_starts, 1)),
-        packer=packer,
-        frame_header=framing.frame_header(packer.size),
+        pack=struct.Struct("<" + "".join(formats)).pack,
     )
 
 
 def encode(writer: str, first_seq: int, batch: Sequence[Scalars]) -> list[bytes]:
-    """Return a framed record for each of the batch, numbered from `first_seq`."""
-    frames = []
+    """Return the payload of a record for each of the batch, numbered from `first_seq`."""
+    payloads = []
     for seq, record in enumerate(batch, first_seq):
         call, values = record.call, record.values
-        step = wire.step_field(call.step)
+        step = wire.varint(call.step)
         layout = _layout(
             writer,
             call.job,
@@ -122,16 +122,17 @@ def encode(writer: str, first_seq: int, batch: Sequence[Scalars]) -> list[bytes]
             len(step),
             len(call.order),
             len(call.at),
-            tuple([(value.tag, value.dtype) for value in values]),
+            tuple(map(_tag_and_dtype, values)),
         )
         bits = values[0].bits
         other_values: list[bytes | float] = []
         for number, start in layout.value_starts:
             bits += values[number].bits
             other_values += start, _within_float32(values[number].number)
-        payload = layout.packer.pack(
+        payload = layout.pack(
             wire.WALL_TIME_KEY,
             call.wall_time,
+            wire.STEP_KEY,
             step,
             layout.opening,
             _within_float32(values[0].number),
@@ -145,8 +146,8 @@ def encode(writer: str, first_seq: int, batch: Sequence[Scalars]) -> list[bytes]
             bits,
             *other_values,
         )
-        frames.append(layout.frame_header + payload + framing.frame_footer(payload))
-    return frames
+        payloads.append(payload)
+    return payloads
 
 
 def _within_float32(number: float) -> float:

@@ -21,12 +21,15 @@ _BYTES_OF_FIXED_TYPES = {1: 8, 5: 4}
 
 def varint(value: int) -> bytes:
     """Encode an int64 or a uint64."""
-    value &= 0xFFFFFFFFFFFFFFFF
-    out = b""
-    while value > 0x7F:
-        out += _BYTES[value & 0x7F | 0x80]
-        value >>= 7
-    return out + _BYTES[value]
+    if 0 <= value <= 0x7F:
+        return _BYTES[value]
+    return _BYTES[value & 0x7F | 0x80] + _higher_bytes(value >> 7)
+
+
+@functools.lru_cache(maxsize=4096)
+def _higher_bytes(value: int) -> bytes:
+    """Encode all but the lowest 7 of 64 bits. Steps that follow each other share those."""
+    return varint(value & (1 << 57) - 1)
 
 
 def field(number: int, content: bytes, following_bytes: int = 0) -> bytes:
@@ -84,7 +87,7 @@ _PLUGIN_DATA = 1  # SummaryMetadata
 _PLUGIN_NAME, _CONTENT = 1, 2  # PluginData
 _TENSOR_SHAPE, TENSOR_CONTENT, STRING_VAL = 2, 4, 8  # TensorProto
 
-WALL_TIME_KEY = 0x09
+WALL_TIME_KEY, STEP_KEY = 0x09, 0x10
 _DT_FLOAT, _DT_UINT8 = 1, 4
 _DATA_TAG_FIELD = field(TAG, records.DATA_TAG.encode())
 
@@ -93,13 +96,9 @@ def time_field(wall_time: float) -> bytes:
     return struct.pack("<Bd", WALL_TIME_KEY, wall_time)
 
 
-def step_field(step: int) -> bytes:
-    return b"\x10" + varint(step)
-
-
 def stamp(wall_time: float, step: int) -> bytes:
     """Return the fields with which an `Event` starts."""
-    return time_field(wall_time) + step_field(step)
+    return time_field(wall_time) + _BYTES[STEP_KEY] + varint(step)
 
 
 def metadata(content: bytes, extra: bytes = b"", plugin: str = records.PLUGIN) -> bytes:

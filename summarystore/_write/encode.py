@@ -296,12 +296,14 @@ def _as_array(number: ScalarValue) -> HostValue:
     return HostValue(value=_kinds.value_of(number.tag, data))
 
 
-def _joined(batch: Sequence[Scalars]) -> list[Scalars]:
+def _joined(batch: list[Scalars]) -> list[Scalars]:
     """Make one call of neighbours that differ in nothing but their tags.
 
     A record's header is several times the size of a scalar. `SummaryWriter` makes a call for each
     number, and gives those of one step the same `wall_time` so that they can share a header here.
     """
+    if all(scalars.call.wall_time == scalars.call.clock for scalars in batch):
+        return batch  # None was given a time.
     calls: list[Scalars] = []
     tags: set[str] = set()
     first = 0

@@ -164,7 +164,7 @@ class WriteQueue:
         Raises:
             SummaryStoreError: There is no room, and an outage is older than the deadline.
         """
-        return self._admit(_QueueEntry(size_bytes=size_bytes), make, time.monotonic())
+        return self._admit(_QueueEntry(size_bytes=size_bytes), make)
 
     def put_fetch(self, fetch: Callable[[], Sequence[Write]], size_bytes: int) -> bool:
         """Queue writes that are still on a device. `fetch` waits for them, and must not raise.
@@ -176,10 +176,10 @@ class WriteQueue:
         entry = _QueueEntry(size_bytes=size_bytes, fetch=fetch)
         self._wait_if_overfull()
         try:
-            return self._admit(entry, None, time.monotonic())
+            return self._admit(entry)
         except SummaryStoreError:
             self._is_overfull = entry.ignores_limit = True
-            return self._admit(entry, None, time.monotonic())
+            return self._admit(entry)
 
     def put_from_device(self, write: Write) -> None:
         """Queue a write that a device has brought, ahead of those that still wait for one."""
@@ -197,15 +197,19 @@ class WriteQueue:
 
     def _wait_if_overfull(self) -> None:
         if self._is_overfull and not self.is_closed:
-            self._admit(_QueueEntry(size_bytes=1), None, time.monotonic())
+            self._admit(_QueueEntry(size_bytes=1))
             self._is_overfull = False
 
     def _admit(
-        self, entry: _QueueEntry, make: Callable[[], Storable] | None, waiting_since: float
+        self,
+        entry: _QueueEntry,
+        make: Callable[[], Storable] | None = None,
+        waiting_since: float | None = None,
     ) -> bool:
         """Wait for room and append the entry. Return False if it must be counted as dropped."""
         while not self._append_if_room(entry, make):
-            self._wake(hurry=True)
+            waiting_since = waiting_since or time.monotonic()
+            self._wake()
             if self.is_closed:
                 Failures.lose(f"A write was not stored: the writer for {self.folder} was closed.")
                 return True
@@ -220,7 +224,6 @@ class WriteQueue:
                 )
             # One ring wakes one caller, so others that would fit too look again by themselves.
             self._room.wait(_RECHECK_SECS)
-        self._wake(hurry=self._is_heavy())
         if not self._running.locked():
             shutdown.opened(self)
             self._start()
@@ -245,14 +248,17 @@ class WriteQueue:
                 self._unfetched.append(entry)
             self._inbox.append(entry)
             self._added_bytes = added + size_bytes
-            return True
+        self._work.ring()
+        if added - released < self._hurry_bytes <= added - released + size_bytes:
+            self._hurry.ring()
+        return True
 
     def request(self, request: Request, *, overtakes: bool = False) -> Bell:
         """Queue a request behind the entries so far, and return what rings once it is met."""
         done = Bell()
         if self._inbox or self._running.locked():
             self._inbox.append(_QueueEntry(request=request, done=done, overtakes=overtakes))
-            self._wake(hurry=True)
+            self._wake()
             self._start()
         else:
             done.ring()
@@ -302,10 +308,9 @@ class WriteQueue:
     def _is_heavy(self) -> bool:
         return self._added_bytes - self._released_bytes - self._unused_bytes >= self._hurry_bytes
 
-    def _wake(self, *, hurry: bool) -> None:
+    def _wake(self) -> None:
         self._work.ring()
-        if hurry:
-            self._hurry.ring()
+        self._hurry.ring()
 
     def _start(self) -> None:
         """Start the background thread, unless it is running."""
