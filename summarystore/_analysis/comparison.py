@@ -525,9 +525,9 @@ class _PairedRows:
         a = grouping.take(self.a, chosen)
         columns = (
             pairing.writes(a),
-            pairing.positions(self.b["at"][chosen]),
+            grouping.unpadded(self.b["at"][chosen]),
             a["own_tag"].tolist(),
-            pairing.positions(a["own_at"]),
+            grouping.unpadded(a["own_at"]),
             self.relative[chosen].tolist(),
         )
         return [

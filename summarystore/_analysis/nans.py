@@ -14,7 +14,7 @@ from summarystore import _kinds
 from summarystore._read import nonfinite
 from summarystore._read.contents import TagInfo, describe, is_abandoned
 from summarystore._read.findings import Growth, find_growth
-from summarystore._read.nonfinite import PassedOver, Passing
+from summarystore._read.nonfinite import BadSteps
 from summarystore._read.reader import Reader
 from summarystore._read.rows import SelectedRows
 from summarystore._read.selection import Selection
@@ -74,9 +74,9 @@ class Diagnosis:
     growth: Growth | None
     written_with: dict[str, float]
     nonfinite_summaries: int
-    passing: Passing | None
+    passing: BadSteps | None
     throughout: tuple[str, ...]
-    passed_over: list[PassedOver]
+    passed_over: list[BadSteps]
     before_restarts: list[AbandonedValue]
 
 

@@ -6,7 +6,6 @@ rows pair by tag and `at`.
 """
 
 import collections
-import itertools
 from collections.abc import Collection, Iterator, Mapping
 
 import numpy as np
@@ -69,7 +68,7 @@ def _with_layers(block: Columns, names: list[NewName]) -> list[tuple[int, ...]]:
     """Return each row's `at` with its new layers, which go before an index from `stats_axis`."""
     keys = list(zip(*(block[name].tolist() for name in ("step", "call", "tag")), strict=True))
     counts, found = collections.Counter(keys), []
-    rows = zip(positions(block["at"]), names, keys, block["alone"].tolist(), strict=True)
+    rows = zip(grouping.unpadded(block["at"]), names, keys, block["alone"].tolist(), strict=True)
     for at, name, key, is_alone in rows:
         # Only `stats_axis` gives one write of a tag several rows.
         loops = at[:-1] if is_alone and counts[key] > 1 else at
@@ -135,15 +134,5 @@ def unpaired(rows: Columns, paired: np.ndarray) -> list[tuple[int, str, tuple[in
 
 def writes(rows: Columns) -> list[tuple[int, str, tuple[int, ...]]]:
     """Return each row's step, tag and `at`."""
-    ats = positions(rows["at"])
+    ats = grouping.unpadded(rows["at"])
     return list(zip(rows["step"].tolist(), rows["tag"].tolist(), ats, strict=True))
-
-
-def positions(column: np.ndarray) -> list[tuple[int, ...]]:
-    """Return each row of a column such as "at" as a tuple, without its padding."""
-    padded = list(map(tuple, column.tolist()))
-    plain = {
-        at: tuple(itertools.dropwhile(grouping.NO_POSITION.__eq__, at[::-1]))[::-1]
-        for at in set(padded)
-    }
-    return list(map(plain.__getitem__, padded))

@@ -15,6 +15,7 @@ import sys
 from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias
 
+import msgspec
 import numpy as np
 
 from summarystore._cached import cached_property
@@ -101,9 +102,8 @@ class Refused:
     reason: str
 
 
-@dataclasses.dataclass(kw_only=True)
-class Description:
-    """Any value but a scalar."""
+class Description(msgspec.Struct, kw_only=True, array_like=True):
+    """Any value but a scalar. The reader keeps it in a file's tables, as a line of JSON."""
 
     dashboard: Dashboard
     dtype: str
@@ -114,7 +114,7 @@ class Description:
     extensions: tuple[str, ...] = ()
     """If the items are stored as files: an extension for each, or one that all share."""
     batch: bool = False
-    attrs: dict[str, Any] = dataclasses.field(default_factory=dict)
+    attrs: dict[str, Any] = msgspec.field(default_factory=dict)
     stats: Stats | None = None
     attachments: tuple[str, ...] = ()
     """The extensions of further files that come with each item."""

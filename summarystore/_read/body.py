@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from summarystore._cached import cached_property
 from summarystore._errors import CorruptDataError, SummaryStoreError
 from summarystore._format import codecs, dtypes, stats
 from summarystore._format.boxes import Shape
@@ -93,12 +94,12 @@ class ScalarBody(Body):
     def __init__(self, dtype: str, bits: int) -> None:
         self._dtype, self._bits = dtype, bits
 
-    @property
-    def dtype(self) -> np.dtype:  # type: ignore[override]
+    @cached_property
+    def dtype(self) -> np.dtype:
         return dtypes.from_name(self._dtype)
 
-    @property
-    def stats(self) -> Stats:  # type: ignore[override]
+    @cached_property
+    def stats(self) -> Stats:
         return stats.measure(self.read(...))
 
     def read(self, index: Any) -> np.ndarray:
@@ -114,12 +115,12 @@ class StatisticsBody(Body):
     def __init__(self, row: Row, values: list[float]) -> None:
         self._row, self._values, self.shape = row, values, row.shape
 
-    @property
-    def dtype(self) -> np.dtype:  # type: ignore[override]
+    @cached_property
+    def dtype(self) -> np.dtype:
         return dtypes.from_name(self._row.dtype)
 
-    @property
-    def stats(self) -> Stats:  # type: ignore[override]
+    @cached_property
+    def stats(self) -> Stats:
         low, high, mean = (value if math.isfinite(value) else None for value in self._values[:3])
         nans, infs = map(int, self._values[5:])
         if low is not None and high is not None and dtypes.widened(self.dtype).kind in "biu":

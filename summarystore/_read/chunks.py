@@ -1,7 +1,7 @@
 """Reads an array of ours from its chunks.
 
 A writer cuts each array into boxes, and stores each box as one record: a chunk. A read finds the
-chunks that its index overlaps (`ChunkMap.overlapping`), fetches them (`StoredChunk.fetch`) and
+chunks that its index overlaps (`ChunkMap.overlapping`), fetches them (`fetch`) and
 decodes them into the result (`ChunkedBody._decode`). Damage to a chunk therefore costs only the
 reads that touch it. Headers may come from anyone, so each size is checked before it is allocated.
 """
@@ -15,7 +15,7 @@ import itertools
 import math
 import operator
 import struct
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -33,7 +33,8 @@ from summarystore._read import slicing
 from summarystore._read.body import Body
 from summarystore._read.file_index import FileIndex
 from summarystore._read.files import EventFile
-from summarystore._read.losses import INCOMPLETE, absent_from, error_for
+from summarystore._read.losses import INCOMPLETE, error_for
+from summarystore._read.run_index import RunIndex
 
 _BLOCK_BYTES = 64 << 20
 # A header can claim any shape. These bound what is made up for parts that are not there.
@@ -64,20 +65,20 @@ class ChunkedBody(Body):
         self._member_bodies: dict[str, ChunkedBody] = {}
 
     @classmethod
-    def of(
-        cls, rows: Sequence[tuple[FileIndex, int]], members: Sequence[str], *, complete: bool
-    ) -> ChunkedBody:
-        """Return the body of the summary that has these rows of the files' tables of chunks."""
+    def of(cls, index: RunIndex, entry: int) -> ChunkedBody:
+        """Return the body of one of the index's entries."""
+        members = index.series.values[index.entries["series"].item(entry)].members
         arrays: dict[str, list[StoredChunk]] = {name: [] for name in ("", *members)}
-        for _, group in itertools.groupby(rows, lambda pair: id(pair[0])):
-            files, numbers = zip(*group, strict=True)
-            tables = files[0].tables
-            lines = tables.chunks["series"][list(numbers)].tolist()
-            member_of = {line: tables.series(line).member for line in set(lines)}
-            for line, chunk in zip(lines, StoredChunk.at(files[0], list(numbers)), strict=True):
+        for indexed, rows in index.chunk_rows(entry):
+            found = indexed.tables.chunks.take(rows)
+            series, positions, box_lines = (
+                found[name].tolist() for name in ("series", "position", "box")
+            )
+            member_of = {line: indexed.tables.series(line).member for line in set(series)}
+            for row, line, position, box in zip(rows, series, positions, box_lines, strict=True):
                 if member_of[line] in arrays:  # Only the main array can declare a member.
-                    arrays[member_of[line]].append(chunk)
-        return cls(arrays.pop(""), complete=complete, members=arrays)
+                    arrays[member_of[line]].append(StoredChunk(indexed, row, position, box))
+        return cls(arrays.pop(""), complete=index.entries["complete"].item(entry), members=arrays)
 
     def read(self, index: Any) -> Any:
         if self._is_text:
@@ -93,7 +94,7 @@ class ChunkedBody(Body):
             self._check_size(overlap.chunk)
         out = np.zeros(shape, self._element)
         for overlap in overlaps:
-            out[overlap.target] = slicing.take(self._decode(overlap.chunk), overlap.source)
+            out[overlap.target] = overlap.take(self._decode(overlap.chunk))
         return out[rest]
 
     def _decode(self, chunk: StoredChunk) -> np.ndarray:
@@ -101,7 +102,7 @@ class ChunkedBody(Body):
         # An image file holds one item, without the batch's axis.
         shape = box.stored[1:] if self.batch and box.codec in codecs.EXTENSIONS else box.stored
         with self._blaming(chunk):
-            data = chunk.fetch()
+            data = fetch(chunk.file, chunk.entry)
             if math.prod(shape) != math.prod(box.stored):
                 raise CorruptDataError("an image chunk claims several items")
             return codecs.decode(box.codec, data, shape, self._element).reshape(box.stored)
@@ -118,8 +119,7 @@ class ChunkedBody(Body):
         shape, pieces = tuple(map(len, axes)), []
         for overlap in self._map.overlapping(axes):
             with contextlib.suppress(CorruptDataError):
-                piece = slicing.take(self._decode(overlap.chunk), overlap.source)
-                pieces.append((overlap.target, piece))
+                pieces.append((overlap.target, overlap.take(self._decode(overlap.chunk))))
         missing = math.prod(shape) - sum(piece.size for _, piece in pieces)
         if missing * self._element.itemsize > _MAX_MISSING_BYTES:
             raise self._missing()
@@ -161,26 +161,26 @@ class ChunkedBody(Body):
         """The dtype in the chunks, which for text is bytes."""
         return dtypes.from_name(self._array.dtype)
 
-    @property
-    def dtype(self) -> np.dtype:  # type: ignore[override]
+    @cached_property
+    def dtype(self) -> np.dtype:
         return np.dtype(str) if self._is_text else self._element
 
-    @property
-    def shape(self) -> Shape:  # type: ignore[override]
+    @cached_property
+    def shape(self) -> Shape:
         return () if self._is_text else self._map.common_shape
 
-    @property
-    def attrs(self) -> Mapping[str, Any]:  # type: ignore[override]
+    @cached_property
+    def attrs(self) -> Mapping[str, Any]:
         if (source := self.source) is None:
             return self._array.attrs
         return {**self._array.attrs, "source_shape": [*source.shape], "source_dtype": source.dtype}
 
-    @property
-    def source(self) -> Source | None:  # type: ignore[override]
+    @cached_property
+    def source(self) -> Source | None:
         return self._array.source
 
-    @property
-    def batch(self) -> bool:  # type: ignore[override]
+    @cached_property
+    def batch(self) -> bool:
         return self._array.batch
 
     @cached_property
@@ -201,8 +201,8 @@ class ChunkedBody(Body):
             return parts[0][0], sum(counts)  # Merging could round the mean.
         return stats.merge_measures(parts) if parts else None, sum(counts)
 
-    @property
-    def stats(self) -> Stats | None:  # type: ignore[override]
+    @cached_property
+    def stats(self) -> Stats | None:
         measures = self.measures[0] if self._map.is_measured else None
         return None if measures is None else measures.stats
 
@@ -236,7 +236,7 @@ class ChunkedBody(Body):
             yield from codecs.stream_npy(self._stored_shape(item), self._element, self.blocks(item))
         elif chunk := self._stored_file(item):
             with self._blaming(chunk):
-                data = chunk.fetch()
+                data = fetch(chunk.file, chunk.entry)
             yield data
         elif registry.is_verbatim(kind):
             yield from map(dtypes.as_bytes, self.blocks(item))  # It may not fit in memory.
@@ -297,7 +297,7 @@ class ChunkedBody(Body):
 
     def _missing(self) -> CorruptDataError:
         file, tag, step = self._chunks[0].file, self._array.tag, self._array.call.step
-        return error_for(absent_from(file, INCOMPLETE, tag=tag, step=step))
+        return error_for(file.loss(INCOMPLETE, tag=tag, step=step))
 
     def _damaged(self, chunk: StoredChunk, reason: str) -> CorruptDataError:
         entry, array = chunk.entry, self._array
@@ -319,19 +319,6 @@ class ChunkedBody(Body):
         except (ArithmeticError, LookupError, TypeError, ValueError, struct.error) as error:
             reason = f"the header does not describe a value of its kind ({error!r:.200})"
             raise self._damaged(self._chunks[0], reason) from error
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True, slots=True)
-class Overlap:
-    """The part of one chunk that a read wants: `source` within it, and `target` in the result."""
-
-    chunk: StoredChunk
-    source: list[slice | np.ndarray]
-    target: tuple[slice, ...]
-
-    @property
-    def size(self) -> int:
-        return math.prod(axis.stop - axis.start for axis in self.target)
 
 
 class ChunkMap:
@@ -382,11 +369,8 @@ class ChunkMap:
 
     def overlapping(self, axes: list[slicing.Axis]) -> list[Overlap]:
         """Return the chunks that hold some of these positions, and which part of each does."""
-        found = []
-        for chunk in self._near(axes[0]) if axes else self.everything():
-            if shared := slicing.overlap(axes, chunk.box.start, chunk.box.stored):
-                found.append(Overlap(chunk=chunk, target=shared[0], source=shared[1]))
-        return found
+        near = self._near(axes[0]) if axes else self.everything()
+        return [overlap for chunk in near if (overlap := Overlap.of(chunk, axes))]
 
     def everything(self) -> list[StoredChunk]:
         """Return all the chunks that hold data."""
@@ -450,6 +434,42 @@ class ChunkMap:
         return (*lead, *first) if are_alike else self.shape
 
 
+@dataclasses.dataclass(frozen=True, kw_only=True, slots=True)
+class Overlap:
+    """The part of one chunk that a read wants: `source` within it, and `target` in the result."""
+
+    chunk: StoredChunk
+    source: list[slice | np.ndarray]
+    target: tuple[slice, ...]
+
+    @classmethod
+    def of(cls, chunk: StoredChunk, axes: list[slicing.Axis]) -> Overlap | None:
+        """Return the chunk's share of the wanted positions, or None if it has none."""
+        target: list[slice] = []
+        source: list[slice | np.ndarray] = []
+        for axis, first, length in zip(axes, chunk.box.start, chunk.box.stored, strict=True):
+            low, high = bisect.bisect_left(axis, first), bisect.bisect_left(axis, first + length)
+            if low == high:
+                return None
+            target.append(slice(low, high))
+            inside = axis[low:high]
+            if isinstance(inside, range):
+                source.append(slice(inside[0] - first, inside[-1] - first + 1, inside.step))
+            else:
+                source.append(inside - first)
+        return cls(chunk=chunk, source=source, target=tuple(target))
+
+    @property
+    def size(self) -> int:
+        return math.prod(axis.stop - axis.start for axis in self.target)
+
+    def take(self, decoded: np.ndarray) -> np.ndarray:
+        """Return the wanted elements of the decoded chunk, taking one axis at a time."""
+        for axis, positions in enumerate(self.source):
+            decoded = decoded[(*[slice(None)] * axis, positions)]
+        return decoded
+
+
 class StoredChunk:
     """One row of a file's table of chunks.
 
@@ -462,17 +482,10 @@ class StoredChunk:
     __slots__ = ("_entry", "_row", "_tables", "box", "file", "header_key", "position")
     box: Box
 
-    def __init__(self, indexed: FileIndex, row: int, position: int, header_key: Hashable) -> None:
+    def __init__(self, indexed: FileIndex, row: int, position: int, box_line: int) -> None:
         self.file, self._tables, self._row = indexed.file, indexed.tables, row
-        self.position, self.header_key = position, header_key
+        self.position, self.header_key = position, (id(indexed.tables.lines), box_line)
         self._entry: ChunkEntry | None = None
-
-    @classmethod
-    def at(cls, indexed: FileIndex, rows: list[int]) -> list[StoredChunk]:
-        """Return the chunks in these rows of a file's table."""
-        found, lines = indexed.tables.chunks.take(rows), id(indexed.tables.lines)
-        columns = zip(rows, found["position"].tolist(), found["box"].tolist(), strict=True)
-        return [cls(indexed, row, position, (lines, box)) for row, position, box in columns]
 
     @property
     def entry(self) -> ChunkEntry:
@@ -488,22 +501,21 @@ class StoredChunk:
                 raise CorruptDataError("a chunk's header has malformed names")
             yield from tables.names(tables.chunks.take([chunk._row for chunk in group]))
 
-    def fetch(self) -> Buffer:
-        """Return the chunk's data: the index's own copy if it has one, or else the record's.
-
-        The index has copies of curves, and of members with up to 64 bytes an item. For any other
-        chunk, this is where a read reaches storage. The record's checksum is checked, and so is
-        that it is the chunk that the index promised. Within `files.expecting`, neighbouring records
-        share one request.
-        """
-        entry = self.entry
-        data = entry.inline()
-        return entry.data(self.file.payload(entry.offset, entry.size)) if data is None else data
-
     def __getstate__(self) -> tuple[None, dict[str, Any]]:
         """A pickled summary takes its own rows along, and leaves the rest of the tables behind."""
         slots = {name: getattr(self, name) for name in self.__slots__ if hasattr(self, name)}
         return None, {**slots, "_entry": self.entry, "_tables": None}
+
+
+def fetch(file: EventFile, entry: ChunkEntry) -> Buffer:
+    """Return a chunk's data: the index's own copy if it has one, or else the record's.
+
+    The index has copies of curves, and of members with up to 64 bytes an item. For any other chunk,
+    this is where a read reaches storage. The record's checksum is checked, and so is that it is the
+    chunk that the index promised. Within `files.expecting`, neighbouring records share one request.
+    """
+    data = entry.inline()
+    return entry.data(file.payload(entry.offset, entry.size)) if data is None else data
 
 
 def _is_contiguous(size: Shape, shape: Shape) -> bool:

@@ -13,7 +13,7 @@ import numpy as np
 from summarystore import _kinds
 from summarystore._errors import SummaryStoreError
 from summarystore._format import codecs, dtypes
-from summarystore._format.tables import FOREIGN, Tables
+from summarystore._format.tables import FOREIGN
 from summarystore._read import blocks, grouping
 from summarystore._read.grouping import LAST_STEP, Columns
 from summarystore._read.rows import SelectedRows, select
@@ -142,13 +142,13 @@ def saved_bytes(rows: SelectedRows) -> dict[tuple[str, str], int]:
     """Return by how much compressed chunks are smaller than their elements, by tag and kind."""
     chunks, saved = rows.index.chunks_of(rows.entries), collections.Counter[tuple[str, str]]()
     chunks = chunks.take(chunks["seq"] != FOREIGN)
-    series, of_chunks = chunks.lines("series", Tables.series)
+    series, of_chunks = chunks.series()
     # A header that cannot be read is reported when its array is, and must not stop a listing.
     with contextlib.suppress(SummaryStoreError):
         itemsizes = [dtypes.from_name(each.dtype).itemsize for each in series]
         is_smaller = chunks["size"] // np.array(itemsizes, np.int64)[of_chunks] < chunks["count"]
         chunks, of_chunks = chunks.take(is_smaller), of_chunks[is_smaller]
-        boxes, box = chunks.parsed("box", lambda tables, rows: tables.boxes(rows["box"]))
+        boxes, box = chunks.boxes()
         columns = of_chunks.tolist(), box.tolist(), chunks["size"].tolist()
         for number, at, size in zip(*columns, strict=True):
             if boxes[at].codec == codecs.PLANES:

@@ -28,12 +28,13 @@ from summarystore._foreign import Dashboard, media, projector
 from summarystore._foreign.projector import Declared
 from summarystore._format import dtypes
 from summarystore._format.framing import Buffer
-from summarystore._format.tables import TableBuilder, Tables
+from summarystore._format.headers import Series
+from summarystore._format.tables import NO_LINE, TableBuilder, Tables
 from summarystore._kinds import dialects
 from summarystore._read import sidecars
 from summarystore._read.body import Body
 from summarystore._read.files import EventFile
-from summarystore._read.foreign import ForeignMember, add_value_row
+from summarystore._read.foreign import ForeignMember
 from summarystore._read.losses import Loss, error_for
 from summarystore._read.sidecars import Listed, Sidecar, SidecarFile
 from summarystore._storage import Location
@@ -272,17 +273,21 @@ class Projector:
 
 def tables_of(config: ProjectorFile) -> Tables:
     """Make a row for each embedding, with its number in place of an offset."""
-    tables = TableBuilder(config.name)
+    tables, kind = TableBuilder(config.name), dialects.KINDS[Dashboard.PROJECTOR].kind
     for number, embedding in enumerate(config.embeddings):
-        add_value_row(
-            tables,
-            tag=embedding.tag,
-            kind=dialects.KINDS[Dashboard.PROJECTOR].kind,
-            dtype=embedding.dtype,
+        tables.add_foreign_value(
             offset=number,
+            slot=0,
             size=min(embedding.size_bytes, _MAX_ROW_BYTES),
             step=embedding.step,
-            group=number,
+            wall_time=0.0,
+            series=tables.series(Series(tag=embedding.tag, kind=kind, dtype=embedding.dtype)),
+            nonfinite=False,
+            line=NO_LINE,
+            group=int(tables.foreign_job, 16) ^ number,
+            part=0,
+            count=1,
+            total=1,
         )
     return tables.build()
 
@@ -327,10 +332,9 @@ class EmbeddingBody(Body):
 
     def __init__(self, config: ProjectorFile, number: int) -> None:
         self._config, self._embedding = config, config.embeddings[number]
-
-    @property
-    def dtype(self) -> np.dtype:  # type: ignore[override]
-        return dtypes.from_name(self._embedding.dtype)
+        self.dtype = dtypes.from_name(self._embedding.dtype)
+        files = {_LABELS: self._embedding.labels, _SPRITE: self._embedding.sprite}
+        self.members = tuple(name for name, file in files.items() if file)
 
     @cached_property
     def shape(self) -> tuple[int, ...]:
@@ -352,13 +356,8 @@ class EmbeddingBody(Body):
             attrs["sprite_size"] = list(self._embedding.sprite_size)
         return attrs
 
-    @property
-    def members(self) -> tuple[str, ...]:  # type: ignore[override]
-        files = {_LABELS: self._embedding.labels, _SPRITE: self._embedding.sprite}
-        return tuple(name for name, file in files.items() if file)
-
     def member(self, name: str) -> Body:
-        return ForeignMember(self, name)
+        return ForeignMember(self, functools.partial(self._read_member, name))
 
     def read(self, index: Any) -> Any:
         embedding = self._embedding
@@ -366,7 +365,7 @@ class EmbeddingBody(Body):
         with self._reporting_damage(embedding.vectors):
             return np.array(parse(embedding)[index])
 
-    def read_member(self, name: str, index: Any) -> Any:
+    def _read_member(self, name: str, index: Any) -> Any:
         if name == _LABELS:
             return self._labels().array()[index]
         with self._reporting_damage(self._embedding.sprite) as file:

@@ -77,9 +77,15 @@ class EventFile:
         return error_for(loss)
 
     def loss(
-        self, reason: str, *, start: int, end: int, tag: str | None = None, step: int | None = None
+        self,
+        reason: str,
+        *,
+        start: int | None = None,
+        end: int | None = None,
+        tag: str | None = None,
+        step: int | None = None,
     ) -> Loss:
-        """Describe damage to a range of this file."""
+        """Describe damage to this file. What is missing has no bytes to give as a range."""
         return Loss(
             run=self.run, file=self.name, start=start, end=end, reason=reason, tag=tag, step=step
         )

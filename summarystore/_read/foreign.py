@@ -1,15 +1,15 @@
 """Reads the arrays, images and other values that other writers put in event files.
 
 Such values share the tables of our own records. The scanner gives each a row of `tables.chunks`
-(`add_value_row`), whose `array` line holds its `Description`. A `ForeignBody` answers from that
-description, and fetches the record only when the value itself is wanted.
+whose `array` line holds its `Description`. A `ForeignBody` answers from that description, and
+fetches the record only when the value itself is wanted.
 """
 
 import contextlib
 import dataclasses
-import json
-from collections.abc import Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Protocol
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -20,8 +20,7 @@ from summarystore._foreign import MESH_PARTS, Dashboard, Description, media
 from summarystore._foreign.media import FRAMES, ArrayType
 from summarystore._format import codecs, dtypes, headers
 from summarystore._format.framing import Buffer
-from summarystore._format.stats import Stats
-from summarystore._format.tables import NO_LINE, TableBuilder, Tables
+from summarystore._format.tables import Tables
 from summarystore._kinds import dialects
 from summarystore._read.body import Body
 from summarystore._read.files import EventFile
@@ -30,111 +29,29 @@ if TYPE_CHECKING:
     from tensorboard.compat.proto.event_pb2 import Event
 
 _CACHED_BYTES = 8 << 20
-
-
-def add_value_row(
-    tables: TableBuilder,
-    *,
-    tag: str,
-    kind: str,
-    dtype: str,
-    offset: int,
-    size: int,
-    step: int,
-    group: int,
-    slot: int = 0,
-    wall_time: float = 0.0,
-    nonfinite: bool = False,
-    line: bytes | None = None,
-    part: int = 0,
-    count: int = 1,
-    total: int = 1,
-) -> None:
-    """Add the row of another writer's value, whose `size` is its share of its record.
-
-    The rows of one `group` within a file make one summary, which is complete once their `count`s
-    add up to `total`. Only a mesh has more than one.
-    """
-    tables.add_foreign_value(
-        offset=offset,
-        slot=slot,
-        step=step,
-        wall_time=wall_time,
-        series=tables.series(headers.Series(tag=tag, kind=kind, dtype=dtype)),
-        nonfinite=nonfinite,
-        size=size,
-        line=tables.line(line) if line else NO_LINE,
-        group=int(tables.foreign_job, 16) ^ group,  # This keeps the groups of two files apart.
-        part=part,
-        count=count,
-        total=total,
-    )
+_STRINGS: dict[str, np.dtype] = {dtypes.TEXT: np.dtype(str), foreign.BYTE_STRINGS: np.dtype(bytes)}
 
 
 def description_line(found: Description, other_bytes: int) -> bytes:
-    """Spell a description for the tables, with the bytes of its record that other values take.
-
-    It leaves out what the row has, so that a tag's values of one shape share a line.
-    """
-    stats = found.stats and [getattr(found.stats, name) for name in Stats.__annotations__]
-    array = found.dashboard, found.dtype, found.shape, found.batch, found.part
-    files = found.extensions, found.attachments
-    return headers.to_json([array, files, found.attrs, stats, other_bytes])
+    """Spell a description for the tables, with the bytes of its record that other values take."""
+    return headers.dump((found, other_bytes))
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class ValueRef:
-    """All that the tables say of one value. It pickles, and parses its line on first use."""
+    """All that the tables say of one value. It pickles without them."""
 
-    file: EventFile
-    offset: int
-    share: int
-    slot: int
-    tag: str
+    span: tuple[EventFile, int, int]
+    """The file, offset and size of the value's whole record."""
     step: int
-    line: bytes
+    description: Description
 
     @classmethod
     def of(cls, file: EventFile, tables: Tables, row_number: int) -> "ValueRef":
         row = tables.chunks[row_number]
-        return cls(
-            file=file,
-            offset=int(row["offset"]),
-            share=int(row["size"]),
-            slot=int(row["slot"]),
-            tag=tables.series(int(row["series"])).tag,
-            step=int(row["step"]),
-            line=tables.lines[int(row["array"])],
-        )
-
-    @cached_property
-    def description(self) -> Description:
-        array, (extensions, attachments), attrs, stats, _ = json.loads(self.line)
-        dashboard, dtype, shape, batch, part = array
-        if stats:
-            named: dict[str, Any] = dict(zip(Stats.__annotations__, stats, strict=True))
-            if named["first_nonfinite"] is not None:
-                named["first_nonfinite"] = tuple(named["first_nonfinite"])
-            stats = Stats(**named)
-        return Description(
-            position=self.slot,
-            tag=self.tag,
-            dashboard=Dashboard(dashboard),
-            dtype=dtype,
-            shape=tuple(shape),
-            batch=batch,
-            part=part,
-            extensions=tuple(extensions),
-            attachments=tuple(attachments),
-            attrs=attrs,
-            stats=stats,
-        )
-
-    @cached_property
-    def span(self) -> tuple[EventFile, int, int]:
-        """The file, offset and size of the value's whole record."""
-        *_, other_bytes = json.loads(self.line)
-        return self.file, self.offset, self.share + other_bytes
+        found, other_bytes = headers.parse(tables.lines[int(row["array"])], tuple[Description, int])
+        span = file, int(row["offset"]), int(row["size"]) + other_bytes
+        return cls(span=span, step=int(row["step"]), description=found)
 
 
 class _LastRecord:
@@ -168,7 +85,8 @@ class _LastRecord:
             content = foreign.Unpacked(parts)
             description, event = parts[-1]
             has_neighbours = description.batch or len(event.summary.value) > 1
-            if has_neighbours or refs[-1].share <= _CACHED_BYTES:
+            *_, size = refs[-1].span
+            if has_neighbours or size <= _CACHED_BYTES:
                 self._content = refs, content
             else:
                 self._event = None, None
@@ -185,56 +103,30 @@ class ForeignBody(Body):
 
     def __init__(self, refs: Sequence[ValueRef], *, complete: bool) -> None:
         self._refs, self.complete = tuple(refs), complete
-
-    @property
-    def _description(self) -> Description:
-        return self._refs[0].description
-
-    @property
-    def dtype(self) -> np.dtype:  # type: ignore[override]
-        name = self._description.dtype
-        if name in (dtypes.TEXT, foreign.BYTE_STRINGS):
-            return np.dtype(str if name == dtypes.TEXT else bytes)
-        return dtypes.from_name(name)
-
-    @property
-    def shape(self) -> tuple[int, ...]:  # type: ignore[override]
-        return self._description.shape
-
-    @property
-    def attrs(self) -> Mapping[str, Any]:  # type: ignore[override]
-        if not self._description.part:
-            return self._description.attrs
-        parts = [MESH_PARTS[ref.description.part] for ref in self._refs]
-        return {**self._description.attrs, "parts": parts}
-
-    @property
-    def stats(self) -> Stats | None:  # type: ignore[override]
-        return self._description.stats
-
-    @property
-    def batch(self) -> bool:  # type: ignore[override]
-        return self._description.batch
-
-    @property
-    def members(self) -> tuple[str, ...]:  # type: ignore[override]
-        return tuple(self._member_types())
+        found, *others = (ref.description for ref in refs)
+        self._description = found
+        self.shape, self.batch, self.stats = found.shape, found.batch, found.stats
+        is_string = found.dtype in _STRINGS
+        self.dtype = _STRINGS[found.dtype] if is_string else dtypes.from_name(found.dtype)
+        self.attrs = found.attrs
+        if found.part:
+            self.attrs = found.attrs | {"parts": [MESH_PARTS[d.part] for d in (found, *others)]}
+        # A mesh has its faces and colours beside the main array, and an animation its frames.
+        self._member_types = {
+            MESH_PARTS[part.part]: ArrayType(shape=part.shape, dtype=part.dtype) for part in others
+        }
+        if found.dashboard == Dashboard.IMAGES and FRAMES in found.attrs:
+            shape = *found.shape[: found.batch], found.attrs[FRAMES], *found.shape[found.batch :]
+            self._member_types = {FRAMES: ArrayType(shape=shape, dtype=found.dtype)}
+        self.members = tuple(self._member_types)
 
     def member(self, name: str) -> Body:
-        return ForeignMember(self, name, self._member_types()[name])
-
-    def _member_types(self) -> dict[str, ArrayType]:
-        """An animation has its frames beside the main array, and a mesh its faces and colours."""
-        main, *others = (ref.description for ref in self._refs)
-        if main.dashboard == Dashboard.IMAGES and FRAMES in main.attrs:
-            shape = *main.shape[: main.batch], main.attrs[FRAMES], *main.shape[main.batch :]
-            return {FRAMES: ArrayType(shape=shape, dtype=main.dtype)}
-        return {MESH_PARTS[d.part]: ArrayType(shape=d.shape, dtype=d.dtype) for d in others}
+        return ForeignMember(self, functools.partial(self._read, name), self._member_types[name])
 
     def read(self, index: Any) -> Any:
-        return self.read_member("", index)
+        return self._read("", index)
 
-    def read_member(self, name: str, index: Any) -> Any:
+    def _read(self, name: str, index: Any) -> Any:
         with self._reporting_damage():
             content = _last_record.unpack(self._refs)
             if self._description.dashboard in (Dashboard.IMAGES, Dashboard.AUDIO):
@@ -296,7 +188,7 @@ class ForeignBody(Body):
         except CorruptDataError as error:
             ref = self._refs[0]
             file, offset, size = ref.span
-            raise file.damaged(offset, size, str(error), ref.tag, ref.step) from None
+            raise file.damaged(offset, size, str(error), self._description.tag, ref.step) from None
 
 
 def _item_of(arrays: Mapping[str, np.ndarray], item: int) -> dict[str, np.ndarray]:
@@ -308,29 +200,24 @@ def _item_of(arrays: Mapping[str, np.ndarray], item: int) -> dict[str, np.ndarra
     }
 
 
-class _HasMembers(Protocol):
-    @property
-    def batch(self) -> bool: ...
-    def read_member(self, name: str, index: Any) -> Any: ...
-    def spans(self, item: int) -> list[tuple[EventFile, int, int]]: ...
-
-
 class ForeignMember(Body):
     """An array beside the main one, which its owner reads. If no type is given, reading tells."""
 
-    def __init__(self, owner: _HasMembers, name: str, array_type: ArrayType | None = None) -> None:
-        self._owner, self._name, self._type, self.batch = owner, name, array_type, owner.batch
+    def __init__(
+        self, owner: Body, read: Callable[[Any], Any], array_type: ArrayType | None = None
+    ) -> None:
+        self._owner, self._read, self._type, self.batch = owner, read, array_type, owner.batch
 
-    @property
-    def dtype(self) -> np.dtype:  # type: ignore[override]
+    @cached_property
+    def dtype(self) -> np.dtype:
         return dtypes.from_name(self._type.dtype) if self._type else self.read(...).dtype
 
-    @property
-    def shape(self) -> tuple[int, ...]:  # type: ignore[override]
+    @cached_property
+    def shape(self) -> tuple[int, ...]:
         return self._type.shape if self._type else self.read(...).shape
 
     def read(self, index: Any) -> Any:
-        return self._owner.read_member(self._name, index)
+        return self._read(index)
 
     def spans(self, item: int) -> list[tuple[EventFile, int, int]]:
         return self._owner.spans(item)

@@ -119,6 +119,11 @@ def groups(key: np.ndarray) -> list[tuple[int, np.ndarray]]:
     return [(key.item(order[a]), order[a:b]) for a, b in itertools.pairwise(bounds)]
 
 
+def batches(sizes: np.ndarray, limit: int) -> list[np.ndarray]:
+    """Cut rows into consecutive batches whose sizes add up to about `limit`, to bound memory."""
+    return [positions for _, positions in groups((np.cumsum(sizes) - 1) // limit)]
+
+
 def distinct(numbers: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """As `np.unique` with its inverse, without sorting a long column of small numbers."""
     if len(numbers) < 1024 or (highest := int(numbers.max())) > 4 * len(numbers):
@@ -182,3 +187,10 @@ def padded(rows: Sequence[Sequence[int]], fill: int) -> np.ndarray:
     width = max(map(len, rows), default=0)
     filled = [(*row, *[fill] * (width - len(row))) for row in rows]
     return np.array(filled, np.int64).reshape(len(rows), width)
+
+
+def unpadded(matrix: np.ndarray) -> list[tuple[int, ...]]:
+    """Return each row of a matrix of `at` as a tuple, without its padding."""
+    rows = list(map(tuple, matrix.tolist()))
+    plain = {at: tuple(itertools.dropwhile(NO_POSITION.__eq__, at[::-1]))[::-1] for at in set(rows)}
+    return list(map(plain.__getitem__, rows))

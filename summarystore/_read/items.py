@@ -19,7 +19,7 @@ from summarystore._errors import CorruptDataError
 from summarystore._format import codecs, dtypes
 from summarystore._format.tables import FOREIGN, Tables
 from summarystore._read import grouping
-from summarystore._read.chunks import StoredChunk
+from summarystore._read.chunks import fetch
 from summarystore._read.grouping import Columns
 from summarystore._read.run_index import RunIndex, TableRows
 from summarystore._read.summary import Summaries, Summary, body_of, checked_index, summary_at
@@ -35,7 +35,7 @@ _ITEMS_ALWAYS_ALLOWED = 1 << 20
 def intact_names(rows: SelectedRows) -> set[str]:
     """Return the names of the selected items whose whole call is intact."""
     index, found = rows.index, set[str | None]()
-    for entries in _turns(index, rows.entries[index.are_intact(rows.entries)]):
+    for entries in _in_batches(index, rows.entries[index.are_intact(rows.entries)]):
         found.update(ItemColumns(index, entries).names())
     return {name for name in found if name is not None}
 
@@ -188,7 +188,7 @@ class ItemColumns:
 
         An owner is the position of an entry among `_entries`.
         """
-        for entries in _turns(self._index, self._entries[self._is_plain]):
+        for entries in _in_batches(self._index, self._entries[self._is_plain]):
             counts = self._index.column("chunk_count", entries)
             yield self._index.chunks_of(entries), self._entries.searchsorted(entries).repeat(counts)
 
@@ -215,7 +215,7 @@ class ItemColumns:
         sizes = self._index.column("size", self._entries[owners])
         self._is_plain[owners] = (found > 0) & (found <= sizes)
 
-        is_main = _are_main(chunks)
+        is_main = chunks.are_main()
         paddings, position = chunks.take(is_main).parsed("box", is_padding)
         self._is_plain[owner[is_main][np.array(paddings, bool)[position]]] = False
 
@@ -236,12 +236,12 @@ class ItemColumns:
         """Return each item's name, or None."""
         names: list[str | None] = [None] * self._total
         for chunks, owner in self._plain_chunks():
-            is_main = _are_main(chunks)
+            is_main = chunks.are_main()
             chunks, owner = chunks.take(is_main), owner[is_main]
             lists, position = chunks.parsed("names", Tables.names)
             item = chunks["position"] // np.maximum(1, chunks["total"] // self.counts[owner])
-            firsts, room = (self._firsts[owner] + item).tolist(), self.counts[owner] - item
-            for first, most, at in zip(firsts, room.tolist(), position.tolist(), strict=True):
+            firsts, left = (self._firsts[owner] + item).tolist(), self.counts[owner] - item
+            for first, most, at in zip(firsts, left.tolist(), position.tolist(), strict=True):
                 if (found := lists[at]) and len(found) <= most:
                     names[first : first + len(found)] = found
         for summary, first in self._other_summaries():
@@ -266,21 +266,20 @@ class ItemColumns:
     def _plain_values(self) -> Iterator[tuple[str, int, np.ndarray]]:
         """A field's name, the number of an item, and the field's values from that item on."""
         for chunks, owner in self._plain_chunks():
-            series, of_chunks = chunks.lines("series", Tables.series)
+            series, of_chunks = chunks.series()
             is_field = np.array([each.member.startswith(_kinds.FIELDS) for each in series])
             position, count, items = chunks["position"], chunks["count"], self.counts[owner]
             fits = (chunks["total"] == items) & (position >= 0) & (position + count <= items)
             firsts = self._firsts[owner] + position
             for at in np.flatnonzero(is_field[of_chunks] & fits).tolist():
-                field = series[of_chunks[at]]
-                (chunk,) = StoredChunk.at(self._index.files[chunks.file[at]], [chunks.row.item(at)])
+                field, indexed = series[of_chunks[at]], self._index.files[chunks.file[at]]
+                file, entry = indexed.file, indexed.tables.entry(chunks.row.item(at))
                 dtype = dtypes.from_name(field.dtype)
                 try:
-                    codec = chunk.entry.codec()
-                    values = codecs.decode(codec, chunk.fetch(), (count.item(at),), dtype)
+                    data = fetch(file, entry)
+                    values = codecs.decode(entry.codec(), data, (count.item(at),), dtype)
                 except CorruptDataError as error:
-                    entry, step = chunk.entry, chunk.entry.call().step
-                    chunk.file.damaged(entry.offset, entry.size, str(error), field.tag, step)
+                    file.damaged(entry.offset, entry.size, str(error), field.tag, entry.step)
                 else:
                     yield field.member, firsts.item(at), values
 
@@ -299,15 +298,10 @@ class ItemColumns:
                             yield name, first + item, values[item : item + 1]
 
 
-def _are_main(chunks: TableRows) -> np.ndarray:
-    series, position = chunks.lines("series", Tables.series)
-    return np.array([not each.member for each in series], bool)[position]
-
-
-def _turns(index: RunIndex, entries: np.ndarray) -> list[np.ndarray]:
+def _in_batches(index: RunIndex, entries: np.ndarray) -> list[np.ndarray]:
     """Cut entries into so few at a time that the columns of their chunks take little memory."""
-    turn = np.cumsum(index.column("chunk_count", entries)) // _CHUNKS_AT_ONCE
-    return [entries[positions] for _, positions in grouping.groups(turn)]
+    counts = index.column("chunk_count", entries)
+    return [entries[part] for part in grouping.batches(counts, _CHUNKS_AT_ONCE)]
 
 
 class _FieldColumn:

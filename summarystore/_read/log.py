@@ -17,7 +17,8 @@ from summarystore._read import discovery, file_index, lookup, losses
 from summarystore._read.file_index import FileIndex
 from summarystore._read.files import map_files
 from summarystore._read.losses import Loss
-from summarystore._read.rows import SelectedRows
+from summarystore._read.patterns import require_matches
+from summarystore._read.rows import SelectedRows, select
 from summarystore._read.run_index import RunIndex
 from summarystore._read.selection import Selection, relevant
 from summarystore._read.sidecars import Sidecar
@@ -89,8 +90,17 @@ class OpenLog:
         return self._listing.sidecars
 
     def select(self, selection: Selection) -> dict[str, SelectedRows]:
-        """Return what a command's filters select of each run, as `lookup.select_runs` does."""
-        return lookup.select_runs(self.runs, selection)
+        """Return what a command's filters select of each selected run.
+
+        Raises:
+            SummaryStoreError: One of the filters matches nothing. A typo must not pass for an empty
+                result, so the error says what exists.
+        """
+        runs = self.runs
+        selection = lookup.with_exact_names(runs, selection)
+        chosen = [runs[name] for name in sorted(require_matches("run", selection.runs, runs))]
+        lookup.check_selection(selection, chosen)
+        return {index.name: select(index, selection) for index in chosen}
 
     def losses(self, selection: Selection | None = None) -> list[Loss]:
         """Return the damage that is known so far, less what lies outside the selection."""

@@ -1,8 +1,8 @@
 """Finds the runs and tags that a `Selection` names, and says what there is if one is absent.
 
 The reader's methods select with `select_named`, which turns globs into exact names and has `select`
-(rows.py) pick their entries. The commands select with `select_runs`, for which any filter that
-matches nothing is an error.
+(rows.py) pick their entries. The commands select with `OpenLog.select`, which uses the checks
+here: for a command, any filter that matches nothing is an error.
 """
 
 import dataclasses
@@ -133,20 +133,6 @@ def with_curve(selected: Sequence[SelectedRows], name: str) -> list[SelectedRows
 
 
 # The commands' filters.
-
-
-def select_runs(runs: Mapping[str, RunIndex], selection: Selection) -> dict[str, SelectedRows]:
-    """Return what a command's filters select of each selected run.
-
-    Raises:
-        SummaryStoreError: One of the filters matches nothing. A typo must not pass for an empty
-            result, so the error says what exists.
-    """
-    selection = with_exact_names(runs, selection)
-    require_matches("run", selection.runs, runs)
-    chosen = [index for name, index in runs.items() if selection.has_run(name)]
-    check_selection(selection, chosen)
-    return {index.name: select(index, selection) for index in chosen}
 
 
 def with_exact_names(runs: Mapping[str, RunIndex], selection: Selection) -> Selection:

@@ -62,15 +62,6 @@ class Loss:
         return f"{', '.join(where)}: {self.reason}"
 
 
-def absent_from(
-    file: EventFile, reason: str, *, tag: str | None = None, step: int | None = None
-) -> Loss:
-    """Return the `Loss` of something that is not there, and so has no bytes to point to."""
-    return Loss(
-        run=file.run, file=file.name, start=None, end=None, reason=reason, tag=tag, step=step
-    )
-
-
 def error_for(loss: Loss) -> CorruptDataError:
     """Return the error that reading the damaged value raises."""
     error = CorruptDataError(f"{loss}. `summarystore extract` saves all that is intact.")
@@ -138,7 +129,7 @@ def _missing_records(files: Sequence[FileIndex], *, live: bool, is_whole: bool) 
             if stretch.first > expected and not is_explained and (is_whole or expected):
                 count = stretch.first - expected
                 reason = f"{count} record(s) that were written before these are missing"
-                yield absent_from(indexed.file, reason)
+                yield indexed.file.loss(reason)
             expected = max(expected, stretch.last + 1)
             follows_damage = is_damaged and not stretch.to_index
 
@@ -148,7 +139,7 @@ def _dropped_writes(files: Sequence[FileIndex]) -> Iterator[Loss]:
     for file, note in _notes(files, records.DROPPED):
         cause = "its queue was full" if note.fields.get("reason") == "full" else "of an error"
         reason = f"the writer dropped {note.fields.get('count')} write(s) because {cause}"
-        yield absent_from(file, reason, tag=note.tag, step=note.step)
+        yield file.loss(reason, tag=note.tag, step=note.step)
 
 
 def _incomplete_arrays(index: RunIndex) -> Iterator[Loss]:
@@ -156,7 +147,7 @@ def _incomplete_arrays(index: RunIndex) -> Iterator[Loss]:
     for entry in np.flatnonzero(~entries["complete"]).tolist():
         file, series = index.files[entries["file"][entry]].file, entries["series"][entry]
         tag, step = index.series.values[series].tag, entries["step"].item(entry)
-        yield absent_from(file, INCOMPLETE, tag=tag, step=step)
+        yield file.loss(INCOMPLETE, tag=tag, step=step)
 
 
 def _torn_calls(index: RunIndex) -> Iterator[Loss]:
@@ -166,7 +157,7 @@ def _torn_calls(index: RunIndex) -> Iterator[Loss]:
     reported = {call for call in noted if type(call) is int}
     for first in np.flatnonzero(grouping.firsts(steps, calls)).tolist():
         if calls.item(first) not in reported:
-            yield absent_from(index.files[files[first]].file, TORN, step=steps.item(first))
+            yield index.files[files[first]].file.loss(TORN, step=steps.item(first))
 
 
 def _notes(files: Sequence[FileIndex], event: str) -> Iterator[tuple[EventFile, records.Note]]:

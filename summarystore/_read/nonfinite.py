@@ -42,22 +42,8 @@ class Failure:
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Passing:
-    """Sums up the NaNs and Infs that a run recovered from.
-
-    Attributes:
-        count: At how many steps a stretch of them began.
-    """
-
-    tags: tuple[str, ...]
-    count: int
-    first_step: int
-    last_step: int
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class PassedOver:
-    """The non-finite steps that one call of `write` did not keep, being beyond `max_nonfinite`."""
+class BadSteps:
+    """Sums up some steps at which these tags held a NaN or Inf."""
 
     tags: tuple[str, ...]
     count: int
@@ -70,11 +56,12 @@ class Nonfinite:
     """What a run's NaNs and Infs come to. Neither `passing` nor `throughout` repeats `failure`.
 
     Attributes:
+        passing: Those that the run recovered from. It counts the steps at which a stretch began.
         throughout: The tags that hold one at every step, as a mask does.
     """
 
     failure: Failure | None
-    passing: Passing | None
+    passing: BadSteps | None
     throughout: tuple[str, ...]
 
 
@@ -141,7 +128,7 @@ def find_nonfinite(rows: SelectedRows) -> Nonfinite:
     )
 
 
-def _stretches(track: Track, run_steps: np.ndarray, unkept: PassedOver | None) -> list[_BadStretch]:
+def _stretches(track: Track, run_steps: np.ndarray, unkept: BadSteps | None) -> list[_BadStretch]:
     steps, is_bad = track.steps, track.is_nonfinite
     goes_on = is_bad[:-1] & is_bad[1:]
     ends: list[int | None] = [*steps[1:].tolist(), None]
@@ -216,10 +203,10 @@ def _leading_into(
     return event
 
 
-def _sum_up(stretches: list[_BadStretch]) -> Passing | None:
+def _sum_up(stretches: list[_BadStretch]) -> BadSteps | None:
     if not stretches:
         return None
-    return Passing(
+    return BadSteps(
         tags=tuple(sorted({stretch.place[0] for stretch in stretches})),
         count=len({stretch.first for stretch in stretches}),
         first_step=min(stretch.first for stretch in stretches),
@@ -255,10 +242,13 @@ def leading(rows: SelectedRows) -> tuple[SelectedRows, Nonfinite]:
     return min(found, key=rank)
 
 
-def passed_over(rows: SelectedRows) -> list[PassedOver]:
-    """Add up the writer's notes for each selected call of `write`. A malformed one is ignored."""
+def passed_over(rows: SelectedRows) -> list[BadSteps]:
+    """Return the steps that each selected call of `write` did not keep, past its `max_nonfinite`.
+
+    They are added up from the writer's notes. A malformed note is ignored.
+    """
     # Sets, because every host of a job notes the same steps.
-    by_call: dict[tuple[str, ...], set[PassedOver]] = {}
+    by_call: dict[tuple[str, ...], set[BadSteps]] = {}
     for note in (note for indexed in rows.index.files for note in indexed.tables.notes):
         match note.fields:
             case {
@@ -268,10 +258,10 @@ def passed_over(rows: SelectedRows) -> list[PassedOver]:
                 "first_step": int(first),
                 "last_step": int(last),
             } if _is_selected(rows, note, tags := tuple(map(str, names)), first):
-                noted = PassedOver(tags=tags, count=count, first_step=first, last_step=last)
+                noted = BadSteps(tags=tags, count=count, first_step=first, last_step=last)
                 by_call.setdefault(tags, set()).add(noted)
     return [
-        PassedOver(
+        BadSteps(
             tags=tags,
             count=sum(each.count for each in noted),
             first_step=min(each.first_step for each in noted),

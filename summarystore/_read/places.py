@@ -138,8 +138,8 @@ def tracks(rows: SelectedRows) -> Iterator[Track]:
         counts[info.tag] += info.count
     # In the index's order, tags that share a block of statistics are read together.
     in_order = [tag for tag in rows.index.tag_names.values if tag in counts]
-    for tags in _in_groups(in_order, counts):
-        for (tag, at), columns in _read(rows.narrow(tags)):
+    for part in grouping.batches(np.array([counts[tag] for tag in in_order], int), _ROWS_AT_ONCE):
+        for (tag, at), columns in _read(rows.narrow([in_order[n] for n in part])):
             kind, dtype, is_curve = _kinds.STATISTICS, "", False
             if last := lasts.get(tag):  # Damage to a tag's last rows must not hide the others.
                 kind, is_curve = last.kind, not last.shape
@@ -158,19 +158,6 @@ def tracks(rows: SelectedRows) -> Iterator[Track]:
                 has_only_arrays=tag not in measured,
                 **columns,
             )
-
-
-def _in_groups(tags: list[str], counts: Counter[str]) -> Iterator[list[str]]:
-    group: list[str] = []
-    size = 0
-    for tag in tags:
-        if group and size + counts[tag] > _ROWS_AT_ONCE:
-            yield group
-            group, size = [], 0
-        group.append(tag)
-        size += counts[tag]
-    if group:
-        yield group
 
 
 def _read(rows: SelectedRows) -> Iterator[tuple[Place, Columns]]:
@@ -197,12 +184,8 @@ def _read(rows: SelectedRows) -> Iterator[tuple[Place, Columns]]:
     tags, ats = columns.pop("tag"), columns.pop("at")
     order = grouping.order_by(tags, *ats.T)
     for own in np.split(order, np.flatnonzero(grouping.starts([tags, *ats.T], order))[1:]):
-        place = names.values[tags[own[0]]], _unpadded(ats[own[0]].tolist())
+        place = names.values[tags[own[0]]], grouping.unpadded(ats[own[:1]])[0]
         yield place, _one_for_each_step(grouping.take(columns, own))
-
-
-def _unpadded(at: list[int]) -> tuple[int, ...]:
-    return tuple(position for position in at if position != statistics.NO_POSITION)
 
 
 def _one_for_each_step(columns: Columns) -> Columns:
@@ -232,7 +215,8 @@ def execution_orders(
     """
     found: dict[tuple[int, Place], list[int]] = {}
     for block in statistics.statistics_blocks(rows.narrow(tags, steps)):
-        columns = (block[name].tolist() for name in ("step", "tag", "at", "order"))
-        for step, tag, at, order in zip(*columns, strict=True):
-            found.setdefault((step, (tag, _unpadded(at))), order)
+        places = zip(block["tag"].tolist(), grouping.unpadded(block["at"]), strict=True)
+        keys = zip(block["step"].tolist(), places, strict=True)
+        for key, order in zip(keys, block["order"].tolist(), strict=True):
+            found.setdefault(key, order)
     return found

@@ -14,14 +14,15 @@ from __future__ import annotations
 
 import copy
 import itertools
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+import operator
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Literal, TypeVar
 
 import numpy as np
 
 from summarystore import _kinds
 from summarystore._cached import cached_property
-from summarystore._format.headers import Series
+from summarystore._format.headers import BoxHeader, Series
 from summarystore._format.tables import BLOCK_ROW, CHUNK_ROW, FOREIGN, SCALAR_ROW, Context, Tables
 from summarystore._read import grouping
 from summarystore._read.file_index import FileIndex
@@ -181,7 +182,7 @@ class RunIndex:
 
     def _number_lines(self, rows: TableRows) -> Columns:
         """The run's numbers for each row's series and context, which files number differently."""
-        series, of_series = rows.lines("series", Tables.series)
+        series, of_series = rows.series()
         contexts, of_contexts = rows.lines("context", Tables.context)
         return {
             "series": self.series.column(series)[of_series],
@@ -305,6 +306,15 @@ class RunIndex:
         file, row = self.chunks["file"][chosen], self.chunks["row"][chosen]
         return TableRows(self.files, "chunks", file=file, row=row)
 
+    def chunk_rows(self, entry: int) -> Iterator[tuple[FileIndex, list[int]]]:
+        """Yield one entry's chunks in order, as a file and some rows of its table at a time."""
+        first = self.entries["first_chunk"].item(entry)
+        own = slice(first, first + self.entries["chunk_count"].item(entry))
+        files, rows = self.chunks["file"][own].tolist(), self.chunks["row"][own].tolist()
+        pairs = zip(files, rows, strict=True)
+        for file, of_file in itertools.groupby(pairs, operator.itemgetter(0)):
+            yield self.files[file], [row for _, row in of_file]
+
     @cached_property
     def listed_series(self) -> list[int]:
         """The numbers of the series that some listed entry has."""
@@ -399,19 +409,32 @@ class TableRows:
         return order, dict(zip(file[starts].tolist(), rows, strict=False))
 
     def __getitem__(self, name: str) -> np.ndarray:
-        return self._gather(lambda table: table[name], _ROW_TYPES[self._table][name])
-
-    def _gather(self, view: Callable[[np.ndarray], np.ndarray], dtype: np.dtype) -> np.ndarray:
         order, by_file = self._by_file
-        parts = [view(getattr(self.files[n].tables, self._table))[at] for n, at in by_file.items()]
-        gathered = np.empty(len(self), dtype)
-        if parts:
+        gathered = np.empty(len(self), _ROW_TYPES[self._table][name])
+        if by_file:
+            parts = [self._table_of(file)[name][rows] for file, rows in by_file.items()]
             gathered[order] = np.concatenate(parts)
         return gathered
+
+    def _table_of(self, file: int) -> np.ndarray:
+        return getattr(self.files[file].tables, self._table)
 
     def places(self) -> np.ndarray:
         """Return a number for each row that is its own in its file, and sorts as it was written."""
         return self["offset"] + np.maximum(0, self["slot"])
+
+    def series(self) -> tuple[list[Series], np.ndarray]:
+        """Return the distinct series of these rows, and which of them each row has."""
+        return self.lines("series", Tables.series)
+
+    def boxes(self) -> tuple[list[BoxHeader], np.ndarray]:
+        """Return the distinct boxes of these chunks, and which of them each chunk has."""
+        return self.parsed("box", lambda tables, rows: tables.boxes(rows["box"]))
+
+    def are_main(self) -> np.ndarray:
+        """Return a mask of the chunks that are of a main array, and not of a member."""
+        series, position = self.series()
+        return np.array([not each.member for each in series], bool)[position]
 
     def lines(self, name: str, parse: Callable[[Tables, int], _T]) -> tuple[list[_T], np.ndarray]:
         """As `parsed`, for a `parse` that takes the number of one line."""
@@ -441,18 +464,16 @@ class TableRows:
                 first_lines[id(lines)], count = count, count + len(lines)
             first_line[number] = first_lines[id(lines)]
         distinct, position = grouping.distinct(first_line[self.file] + self[name])
-        chosen = np.empty(len(distinct), np.intp)
-        chosen[position] = np.arange(len(self))
-
-        # Whole rows are gathered as plain bytes, since numpy would copy records field by field.
-        samples, dtype = self.take(chosen), _ROW_TYPES[self._table]
-        as_bytes = np.dtype(f"V{dtype.itemsize}")
-        rows = samples._gather(lambda table: table.view(as_bytes), as_bytes).view(dtype)
+        # One row stands for each distinct line, and those of a file are parsed together.
+        samples = np.empty(len(distinct), np.intp)
+        samples[position] = np.arange(len(self))
         values: list[_T] = []
-        bounds = [*np.flatnonzero(grouping.starts([first_line[samples.file]])).tolist(), len(rows)]
-        for start, end in itertools.pairwise(bounds):
-            values += parse(self.files[samples.file[start]].tables, rows[start:end])
-        return values, position
+        moved = np.empty(len(distinct), np.int32)
+        for file, own in grouping.groups(self.file[samples]):
+            moved[own] = np.arange(len(values), len(values) + len(own))
+            rows = self._table_of(file).take(self.row[samples[own]])
+            values += parse(self.files[file].tables, rows)
+        return values, moved[position]
 
 
 def _new_rows(

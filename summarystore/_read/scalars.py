@@ -115,10 +115,8 @@ def _curve_names(series: Series) -> list[str]:
 def scalar_blocks(rows: SelectedRows) -> Iterator[ScalarBlock]:
     """Yield the points of all selected curves, a bounded number at a time."""
     entries, lanes = _with_curves(rows)
-    limits = range(_POINTS_AT_ONCE, lanes.sum(), _POINTS_AT_ONCE)
-    for some in np.split(entries, np.cumsum(lanes).searchsorted(limits, "right")):
-        if len(some):
-            yield points(rows.index, some)
+    for part in grouping.batches(lanes, _POINTS_AT_ONCE):
+        yield points(rows.index, entries[part])
 
 
 def first_scalar(rows: SelectedRows) -> Summary | None:

@@ -19,11 +19,12 @@ from summarystore import _foreign as foreign
 from summarystore._errors import CorruptDataError
 from summarystore._foreign import Dashboard, Description, Dialect, Number, Plugin, Refused
 from summarystore._format import codecs, events, index, records
+from summarystore._format.headers import Series
 from summarystore._format.records import Chunk, Note
 from summarystore._format.tables import TableBuilder, Tables
 from summarystore._kinds import dialects
 from summarystore._read.files import EventFile
-from summarystore._read.foreign import add_value_row, description_line
+from summarystore._read.foreign import description_line
 from summarystore._read.losses import Loss
 from summarystore._read.scalar_scan import ScalarRun, ScalarScanner
 from summarystore._salvage import clues
@@ -229,19 +230,18 @@ class Scanner:
             group = mesh.group
             # If the writer does not say how many parts there are, the vertices complete the mesh.
             count, total = (1, found.parts) if found.parts else (int(found.part == 1), 1)
-        add_value_row(
-            self.tables,
-            tag=found.tag,
-            kind=dialects.KINDS[found.dashboard].kind,
-            dtype="" if found.part else found.dtype,  # The parts differ, yet must share a series.
+        # The parts of a mesh differ in their dtypes, yet must share a series.
+        kind, dtype = dialects.KINDS[found.dashboard].kind, "" if found.part else found.dtype
+        self.tables.add_foreign_value(
             offset=frame.offset,
             slot=found.position,
             size=share,
             step=event.step,
             wall_time=event.wall_time,
+            series=self.tables.series(Series(tag=found.tag, kind=kind, dtype=dtype)),
             nonfinite=bool(found.stats and found.stats.nan_count + found.stats.inf_count),
-            line=description_line(found, frame.size - share),
-            group=group,
+            line=self.tables.line(description_line(found, frame.size - share)),
+            group=int(self.tables.foreign_job, 16) ^ group,  # This keeps two files' groups apart.
             part=found.part,
             count=count,
             total=total,

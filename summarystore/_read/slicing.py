@@ -1,10 +1,9 @@
 """Splits a numpy index into what to fetch along each axis, and what to do with it after.
 
 This lets chunks.py answer any index that numpy takes while it fetches only the chunks that the
-index touches: `plan` finds the positions that are wanted, and `overlap` each chunk's share of them.
+index touches.
 """
 
-import bisect
 import operator
 from typing import Any
 
@@ -77,29 +76,3 @@ def _expand(index: tuple[Any, ...], shape: tuple[int, ...]) -> list[Any]:
 
 def _axes_used(parts: list[Any]) -> int:
     return sum(isinstance(part, slice | np.ndarray) for part in parts)
-
-
-def overlap(
-    axes: list[Axis], start: tuple[int, ...], size: tuple[int, ...]
-) -> tuple[tuple[slice, ...], list[slice | np.ndarray]] | None:
-    """Return where a box's wanted elements go in the result, and which they are, if it has any."""
-    target: list[slice] = []
-    source: list[slice | np.ndarray] = []
-    for axis, first, length in zip(axes, start, size, strict=True):
-        low, high = bisect.bisect_left(axis, first), bisect.bisect_left(axis, first + length)
-        if low == high:
-            return None
-        target.append(slice(low, high))
-        inside = axis[low:high]
-        if isinstance(inside, range):
-            source.append(slice(inside[0] - first, inside[-1] - first + 1, inside.step))
-        else:
-            source.append(inside - first)
-    return tuple(target), source
-
-
-def take(box: np.ndarray, source: list[slice | np.ndarray]) -> np.ndarray:
-    """Return the elements of a box that `overlap` named, taking one axis at a time."""
-    for number, positions in enumerate(source):
-        box = box[(*[slice(None)] * number, positions)]
-    return box

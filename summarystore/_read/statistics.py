@@ -118,7 +118,10 @@ class _Merged:
         near = np.flatnonzero(np.isin(rows["step"], own["step"]))
         found = grouping.matches([own[n] for n in IDENTITY], [rows[n][near] for n in IDENTITY])
         self._row_of_entry = np.append(near, -1)[found]
-        self._is_split = self._has_rows_along_an_axis()
+        # The rows that `stats_axis` makes have a longer `at` than their array, and stand alone.
+        at_ndim = np.array([len(array.at) for array in reader.arrays.values], int)
+        of_rows = np.append(at_ndim[rows["array"][near]], 0)[found]
+        self._is_split = of_rows > index.column("at_ndim", entries)
         self._row_of_entry[self._is_split] = -1
         is_alone = np.ones(len(rows["step"]), bool)
         is_alone[self._row_of_entry[self._row_of_entry >= 0]] = False
@@ -129,20 +132,6 @@ class _Merged:
             keys = [np.append(own[name], rows[name][alone]) for name in ("step", "clock", "order")]
             self.order = self.order[grouping.order_by(*keys)]
             self.order[self.order >= 0] = np.arange(len(entries))  # Entries keep their own order.
-
-    def _has_rows_along_an_axis(self) -> np.ndarray:
-        """Return for each entry whether `stats_axis` made its rows' `at` longer than its own."""
-        found, has_row = np.zeros(len(self._entries), bool), self._row_of_entry >= 0
-        sides = (
-            (self._reader.arrays, self._rows["array"][self._row_of_entry[has_row]]),
-            (self._index.contexts, self._index.column("context", self._entries[has_row])),
-        )
-        lengths = []
-        for numbering, numbers in sides:
-            used, places = grouping.distinct(numbers)
-            lengths.append(np.array([len(numbering.values[n].at) for n in used.tolist()])[places])
-        found[has_row] = lengths[0] > lengths[1]
-        return found
 
     def summary(self, number: int) -> Summary:
         """Return the summary for one of the numbers in `order`."""
@@ -248,11 +237,10 @@ def _of_arrays(index: RunIndex, entries: np.ndarray) -> tuple[np.ndarray, np.nda
 
 def _from_the_tables(index: RunIndex, entries: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     chunks = index.chunks_of(entries)
-    series, of_chunks = chunks.lines("series", Tables.series)
-    is_main = np.array([not each.member for each in series], bool)[of_chunks]
+    is_main = chunks.are_main()
     chunks = chunks.take(is_main)
     owner = np.repeat(np.arange(len(entries)), index.column("chunk_count", entries))[is_main]
-    boxes, box = chunks.parsed("box", lambda tables, rows: tables.boxes(rows["box"]))
+    boxes, box = chunks.boxes()
     arrays, array = chunks.lines("array", Tables.array)
 
     # A chunk's measures cover its own elements, or those that its items were reduced from.

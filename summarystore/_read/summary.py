@@ -23,7 +23,6 @@ from summarystore._kinds import ExportError, registry
 from summarystore._read.body import Body, ScalarBody
 from summarystore._read.chunks import ChunkedBody
 from summarystore._read.embeddings import EmbeddingBody, ProjectorFile
-from summarystore._read.file_index import FileIndex
 from summarystore._read.foreign import ForeignBody, ValueRef
 from summarystore._read.run_index import RunIndex
 
@@ -35,25 +34,24 @@ def summary_at(index: RunIndex, entry: int) -> "Summary":
     entries = index.entries
     series = index.series.values[entries["series"].item(entry)]
     indexed, row = index.files[entries["file"].item(entry)], entries["row"].item(entry)
-    chunk_count = entries["chunk_count"].item(entry)
-    first_row = (indexed.tables.chunks if chunk_count else indexed.tables.scalars)[row]
+    is_array = entries["chunk_count"].item(entry) > 0
+    first_row = (indexed.tables.chunks if is_array else indexed.tables.scalars)[row]
     call, offset = indexed.tables.call(first_row), int(first_row["offset"])
     is_foreign = first_row["seq"] == tables.FOREIGN
     if is_foreign:  # Each of another writer's events counts as a call.
         call = call.replace(id=int(call.job, 16) ^ offset, count=1)
 
     body: Body
-    if chunk_count:
-        first_chunk, complete = entries["first_chunk"].item(entry), entries["complete"].item(entry)
-        own = slice(first_chunk, first_chunk + chunk_count)
-        files = map(index.files.__getitem__, index.chunks["file"][own].tolist())
-        rows = list(zip(files, index.chunks["row"][own].tolist(), strict=True))
-        if is_foreign:
-            body = _foreign_body(rows, complete=complete)
-        else:
-            body = ChunkedBody.of(rows, series.members, complete=complete)
-    else:
+    if not is_array:
         body = ScalarBody(series.dtype, int(first_row["bits"]))
+    elif not is_foreign:
+        body = ChunkedBody.of(index, entry)
+    elif isinstance(indexed.file, ProjectorFile):
+        body = EmbeddingBody(indexed.file, offset)
+    else:
+        chunks = index.chunk_rows(entry)
+        refs = [ValueRef.of(each.file, each.tables, n) for each, rows in chunks for n in rows]
+        body = ForeignBody(refs, complete=entries["complete"].item(entry))
     return Summary(
         run=index.name,
         tag=series.tag,
@@ -65,14 +63,6 @@ def summary_at(index: RunIndex, entry: int) -> "Summary":
         _body=body,
         _call=call,
     )
-
-
-def _foreign_body(rows: Sequence[tuple[FileIndex, int]], *, complete: bool) -> Body:
-    """Return what reads another writer's summary, given its rows of `tables.chunks`."""
-    refs = [ValueRef.of(indexed.file, indexed.tables, row) for indexed, row in rows]
-    if isinstance(config := refs[0].file, ProjectorFile):
-        return EmbeddingBody(config, refs[0].offset)
-    return ForeignBody(refs, complete=complete)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, repr=False)
