@@ -40,17 +40,15 @@ class ItemChoice:
     Attributes:
         items: The tag's items at the selected steps.
         rows: Which of `items` are chosen, in the order to list them in.
-        chosen: The same, as positions within each summary, by the summary's entry in the run.
+        wanted: The same, as positions within each summary, by the summary's entry in the run.
         competing: Likewise those, and the others that must be given a path first so that the
             chosen ones get the same path as in a full extraction.
-        passed_over: The entries of the tag's summaries that have no competing item.
     """
 
     items: Items
     rows: np.ndarray
-    chosen: dict[int, list[int]]
+    wanted: dict[int, list[int]]
     competing: dict[int, list[int]]
-    passed_over: set[int]
 
 
 def chooses_items(selection: Selection) -> bool:
@@ -116,13 +114,8 @@ def choose(
     rows = selection.choose_items(items.table(), candidates)
     if len(rows) < len(competing):
         competing = _clashing(pool, competing, {_clash_key(items, row) for row in rows.tolist()})
-    by_entry = _by_entry(pool, competing)
     return ItemChoice(
-        items=items,
-        rows=rows,
-        chosen=_by_entry(items, rows),
-        competing=by_entry,
-        passed_over=set(at_all_steps.entries.tolist()) - by_entry.keys(),
+        items=items, rows=rows, wanted=_by_entry(items, rows), competing=_by_entry(pool, competing)
     )
 
 
@@ -191,8 +184,9 @@ def _clash_key(items: Items, row: int) -> str:
     return names.clash_key(name)
 
 
-def item_keys(items: Items, rows: np.ndarray) -> list[tuple[int, int]]:
-    """Return the entry of each of these items' summaries, and the item's position there."""
+def item_keys(items: Items, rows: np.ndarray | None = None) -> list[tuple[int, int]]:
+    """Return, for these items or for all, the summary's entry and the item's position there."""
+    rows = np.arange(len(items)) if rows is None else rows
     entries, positions = items.entries[items.numbers[rows]], items.positions[rows]
     return list(zip(entries.tolist(), positions.tolist(), strict=True))
 

@@ -14,83 +14,117 @@ import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 
-from summarystore._extract import csv_text
+from summarystore import _kinds
+from summarystore._extract import csv_text, names
 from summarystore._extract.destination import Content
-from summarystore._extract.earlier import csv_rows
+from summarystore._extract.earlier import EarlierFiles, csv_rows
+from summarystore._extract.planned import TableFile, new_line, short_hash
 from summarystore._read.rows import SelectedRows, select
+from summarystore._read.scalars import first_scalar
 
 _TAG_AND_STEP = re.compile(rb'(?:(?:"[^"]*")+|[^,]*),(-?\d+),')
 # The cells that say which write a row is of: the tag, the step, and a scalar's time or else `at`.
 _WRITE = re.compile(rb'(?:(?:(?:"[^"]*")+|[^,]*),){0,3}')
 
 
+def scalars_file(rows: SelectedRows, folder: str, earlier: EarlierFiles) -> TableFile | None:
+    """Return the scalars.csv of a run that has this folder, or None if it would have no rows."""
+    if (first := first_scalar(rows)) is None:
+        return None
+    return _SCALARS.file(rows, folder + names.SCALARS, first.source, earlier)
+
+
+def statistics_file(rows: SelectedRows, folder: str, earlier: EarlierFiles) -> TableFile | None:
+    """Return the run's statistics.csv, or None if it would have no rows."""
+    return _STATISTICS.file(rows, folder + names.STATISTICS, rows.index.files[0].file.name, earlier)
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class CurveTable:
-    """The content of one of the tables, a text that changes when that does, and its row count."""
-
-    content: Content
-    fingerprint: str
-    count: int
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class CurveFormat:
+class _CurveFormat:
     """How one of the two tables is made.
 
     Attributes:
+        kind: Its kind in the manifest.
         write, fingerprint: Its functions in `csv_text`.
     """
 
+    kind: str
     write: Callable[[SelectedRows], Iterable[bytes]]
     fingerprint: Callable[[SelectedRows], tuple[str, int]]
 
-    def table(self, rows: SelectedRows) -> CurveTable:
-        """Return the table of the selected rows."""
-        fingerprint, count = self.fingerprint(rows)
-        content = functools.partial(self.write, rows)
-        return CurveTable(content=content, fingerprint=fingerprint, count=count)
-
-    def joined(
-        self, rows: SelectedRows, earlier: Callable[[], Iterable[bytes]]
-    ) -> CurveTable | None:
-        """Return the table of the selected rows and an earlier file's, or None if that adds none.
-
-        An earlier row goes only if the filters select it and `latest` or `current` leaves it out.
-        """
-        scope = select(rows.index, dataclasses.replace(rows.selection, latest=False, current=False))
-        header = next(iter(self.write(rows)))
-        steps = _by_step(_with_columns(header, earlier()), self.write(scope))
-        if all(old == new or Counter(old) <= Counter(new) for old, new in steps):
+    def file(
+        self, rows: SelectedRows, path: str, source: str, earlier: EarlierFiles
+    ) -> TableFile | None:
+        """Return the table of the selected rows, and of those that the file at `path` has."""
+        content: Content = functools.partial(self.write, rows)
+        identity, count = self.fingerprint(rows)
+        if not count:
             return None
+        listed = earlier.table(path, unless_id=short_hash(identity))
+        if listed and not self._covers(rows, earlier.read(path)):
+            source, whole = listed["source"], select(rows.index)
+            if (joined := self._joined(rows, earlier.read(path))) is None:
+                # The manifest is then the same as after one extraction without filters.
+                content = functools.partial(self.write, whole)
+                identity, count = self.fingerprint(whole)
+            else:
+                text, count = joined
+                content, identity = lambda: [memoryview(text)], hashlib.sha256(text).hexdigest()
+        line = new_line(path=path, run=rows.run, kind=self.kind, source=source, identity=identity)
+        line["count"] = count
+        return TableFile(line=line, content=content)
 
-        # The content is kept in memory, as the earlier file cannot be read while it is replaced.
-        whole = select(rows.index)
-        content, count, is_whole = bytearray(header), 0, True
-        files = _with_columns(header, earlier()), *map(self.write, (scope, rows, whole))
-        for old, in_scope, selected, everything in _by_step(*files):
-            wanted = _in_order_of(everything, selected + self._outside(old, in_scope, everything))
-            content += b"".join(wanted)
+    def _covers(self, rows: SelectedRows, old_file: Iterable[bytes]) -> bool:
+        """Tell whether the filters select every row of the earlier file, so that it adds none."""
+        header = next(iter(self.write(rows)))
+        steps = _by_step(_with_columns(header, old_file), self.write(_scope_of(rows)))
+        return all(old == new or Counter(old) <= Counter(new) for old, new in steps)
+
+    def _joined(
+        self, rows: SelectedRows, old_file: Iterable[bytes]
+    ) -> tuple[bytearray, int] | None:
+        """Return the text and the row count of both together, or None if that is the whole run.
+
+        The text is kept in memory, as the earlier file cannot be read while it is replaced.
+        """
+        header = next(iter(self.write(rows)))
+        text, count, is_whole = bytearray(header), 0, True
+        new_files = map(self.write, (_scope_of(rows), rows, select(rows.index)))
+        steps = _by_step(_with_columns(header, old_file), *new_files)
+        for old, in_scope, selected, everything in steps:
+            wanted = _in_order_of(everything, selected + _outside(old, in_scope, everything))
+            text += b"".join(wanted)
             count += len(wanted)
             is_whole &= wanted == everything
-        if is_whole:  # The manifest is then the same as after one extraction without filters.
-            return self.table(whole)
-        fingerprint = hashlib.sha256(content).hexdigest()
-        return CurveTable(
-            content=lambda: [memoryview(content)], fingerprint=fingerprint, count=count
-        )
+        return None if is_whole else (text, count)
 
-    def _outside(
-        self, old: list[bytes], in_scope: list[bytes], everything: list[bytes]
-    ) -> list[bytes]:
-        """Return the old rows of other writes than those in scope.
 
-        Two jobs or layers can have rows that differ only in their values, so a row that the log
-        still gives is judged whole. Any other is judged without its values: a live log may give an
-        array's own statistics at first, and later the row that was measured on the device.
-        """
-        left = Counter(old) - Counter(in_scope)
-        writes, known = {_write_of(row) for row in in_scope}, set(everything)
-        return [r for r in left.elements() if r in known or _write_of(r) not in writes]
+_SCALARS = _CurveFormat(
+    kind=_kinds.SCALAR, write=csv_text.scalars, fingerprint=csv_text.scalars_fingerprint
+)
+_STATISTICS = _CurveFormat(
+    kind=_kinds.STATISTICS, write=csv_text.statistics, fingerprint=csv_text.statistics_fingerprint
+)
+
+
+def _scope_of(rows: SelectedRows) -> SelectedRows:
+    """Return what the filters select without `latest` and `current`.
+
+    An earlier row goes only if it is in this scope and one of those two leaves it out.
+    """
+    return select(rows.index, dataclasses.replace(rows.selection, latest=False, current=False))
+
+
+def _outside(old: list[bytes], in_scope: list[bytes], everything: list[bytes]) -> list[bytes]:
+    """Return the old rows of other writes than those in scope.
+
+    Two jobs or layers can have rows that differ only in their values, so a row that the log still
+    gives is judged whole. Any other is judged without its values: a live log may give an array's
+    own statistics at first, and later the row that was measured on the device.
+    """
+    left = Counter(old) - Counter(in_scope)
+    writes, known = {_write_of(row) for row in in_scope}, set(everything)
+    return [row for row in left.elements() if row in known or _write_of(row) not in writes]
 
 
 def _write_of(row: bytes) -> bytes:
@@ -132,13 +166,3 @@ def _in_order_of(everything: list[bytes], rows: list[bytes]) -> list[bytes]:
             waiting[row] -= 1
             found.append(row)
     return [*found, *waiting.elements()]
-
-
-SCALARS = CurveFormat(
-    write=csv_text.scalars,
-    fingerprint=csv_text.scalars_fingerprint,
-)
-STATISTICS = CurveFormat(
-    write=csv_text.statistics,
-    fingerprint=csv_text.statistics_fingerprint,
-)

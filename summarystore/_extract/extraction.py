@@ -24,22 +24,19 @@ from summarystore._extract import choice, formats
 from summarystore._extract.destination import Destination
 from summarystore._extract.earlier import EarlierFiles
 from summarystore._extract.manifest import Manifest, ManifestLine
-from summarystore._extract.plan import ExtractionPlan, PlannedFile, PlanOptions
+from summarystore._extract.plan import PlanOptions, plan_runs
+from summarystore._extract.planned import PlannedFile
 from summarystore._extract.worker import TaskResult, Workers
 from summarystore._read.files import map_files
 from summarystore._read.losses import Loss
 from summarystore._read.patterns import Patterns
 from summarystore._read.reader import Reader, open_log
-from summarystore._read.selection import At, Selection, Steps
+from summarystore._read.selection import At, Selection, Steps, relevant
 from summarystore._read.sidecars import copy_sidecars
 from summarystore._storage import Location
-from summarystore._threads import Pool, usable_cores
 
 SHARD_BYTES = 128 << 20
 
-_MAX_DEFAULT_JOBS = 16  # Each thread holds a few chunks, so this also bounds memory.
-_MIN_BUCKET_JOBS = 8  # With a bucket, threads mostly wait.
-_EXECUTOR_JOBS = 256  # An executor does not say how many workers it has.
 _MAX_CHECKED_SEGMENTS = 50
 _MAX_SHOWN_PATHS = 5
 
@@ -226,27 +223,17 @@ def extract(
         raise SummaryStoreError(f"{root} is a file. Pass a folder to extract into.")
     reader = open_log(source, storage_options=storage_options, live=live)
     downloads = Location(source, storage_options).local_path is None
-    uploads = root.local_path is None
     # Also check the records that no file is made from, unless that could be most of the work: most
     # of the reading with a filter, and most of the requests in a bucket of many segments.
     takes_all = selection == Selection(latest=latest, current=current)
     if takes_all and not (downloads and len(reader.log.files()) > _MAX_CHECKED_SEGMENTS):
         reader.log.check(payloads=False)
 
-    with contextlib.ExitStack() as stack:
-        uploads_from_here = uploads and executor is None
-        if executor is None:
-            least = _MIN_BUCKET_JOBS if downloads or uploads else 1
-            jobs = jobs or max(min(usable_cores(), _MAX_DEFAULT_JOBS), least)
-            executor = stack.enter_context(Pool(jobs, "summarystore-extract"))
-        workers = Workers(
-            executor=executor,
-            root=root,
-            max_tasks=2 * (jobs or _EXECUTOR_JOBS),
-            uploads_from_here=uploads_from_here,
-            by_segment=downloads and not uploads,
-            reads_gaps=not choice.chooses_items(selection),
-        )
+    reads_gaps = not choice.chooses_items(selection)
+    workers = Workers(
+        root, jobs=jobs, executor=executor, downloads=downloads, reads_gaps=reads_gaps
+    )
+    with contextlib.closing(workers):
         extraction = _Extraction(reader, options, workers, progress)
         report = extraction.run()
         if one_per_name and extraction.found_damage:
@@ -297,17 +284,18 @@ class _Extraction:
         progress: Callable[[int, int], None] | None,
     ) -> None:
         self._reader, self._workers, self._progress = reader, workers, progress
-        self._plan = ExtractionPlan(reader, options)
+        self._selection, self._plans = options.selection, plan_runs(reader, options)
         self._sources = {index.file.name for index in reader.log.files()}
         self._destination = Destination(workers.root)
         self._manifest = Manifest(self._destination)
         self._is_resumed = bool(self._manifest.texts)
         self._is_new_folder = workers.root.local_path is not None and workers.root.stat() is None
-        self._done_bytes, self._total_bytes = 0.0, self._plan.log_bytes()
+        self._done_bytes = 0.0
+        self._total_bytes = sum(plan.log_bytes() for plan in self._plans.values())
 
         self._planned_ids: dict[str, str] = {}  # By path.
         self._sharded_tags: set[tuple[str, str | None]] = set()
-        self._unwritten: set[str] = set()
+        self._stored: set[str] = set()  # The planned paths that have their file by now.
         self._blocked: dict[str, str] = {}  # Why each path that holds something else got no file.
         self._losses: set[Loss] = set()
         self._counts: collections.Counter[str] = collections.Counter()
@@ -316,16 +304,18 @@ class _Extraction:
 
     def run(self) -> Report:
         """Write what is missing. The manifest is saved even if that fails or is interrupted."""
-        known = self._reader.losses
+        known, plans = self._reader.losses, self._plans.values()
         try:
             self._advance(0)
-            for result in self._workers.write(self._missing(self._plan.item_files())):
+            item_files = (file for plan in plans for file in plan.item_files())
+            for result in self._workers.write(self._missing(item_files)):
                 self._record(result)
                 self._advance(result.log_bytes)
             earlier = EarlierFiles(
                 self._destination, self._manifest, self._sources, self._planned_ids
             )
-            for table in self._missing(self._plan.tables(self._unwritten, earlier)):
+            tables = (file for plan in plans for file in plan.tables(self._stored, earlier))
+            for table in self._missing(tables):
                 stored = self._destination.put(
                     table.line["path"],
                     table.content,
@@ -345,7 +335,7 @@ class _Extraction:
             raise
         self._manifest.save()
 
-        found = _other_damage(self._losses | self._plan.losses, known)
+        found = _other_damage(self._losses.union(*(plan.losses for plan in plans)), known)
         # Reading fields and boxes for the listings tells only the reader of the damage it meets.
         found += _other_damage(set(self._reader.losses) - set(known), [*known, *found])
         found.sort(key=lambda loss: (loss.file or "", loss.start or 0, str(loss)))
@@ -358,8 +348,14 @@ class _Extraction:
             size_bytes=self._counts["size_bytes"],
             kinds=dict(sorted(self._kinds.items())),
             scalars=self._counts["scalars"],
-            losses=tuple(self._plan.relevant(known + found)),
+            losses=tuple(filter(self._may_be_planned, relevant(self._selection, known + found))),
         )
+
+    def _may_be_planned(self, loss: Loss) -> bool:
+        """Tell whether damage may concern the plan, which has fewer tags if it chooses items."""
+        if loss.tag is None or not choice.chooses_items(self._selection):
+            return True
+        return loss.run in self._plans and self._plans[loss.run].has_tag(loss.tag)
 
     def _advance(self, log_bytes: float) -> None:
         self._done_bytes += log_bytes
@@ -427,7 +423,6 @@ class _Extraction:
             self._manifest.add(line)
             self._count(line, "written" if stored.is_new else "unchanged")
             self._counts["size_bytes"] += stored.size_bytes if stored.is_new else 0
-        self._unwritten.update(result.failed)
         self._losses |= result.losses
         # After a kill, an item's file can be recognised by its content. A table or a shard cannot,
         # since what it should hold changes as the log grows, so its line is saved at once.
@@ -454,9 +449,9 @@ class _Extraction:
             reason = "it has been changed"
             self._manifest.forget(path)  # The file is the user's, and the listed checksum is wrong.
         self._blocked[path] = reason
-        self._unwritten.add(path)
 
     def _count(self, line: ManifestLine, outcome: Literal["written", "unchanged"]) -> None:
+        self._stored.add(line["path"])
         self._counts[outcome] += 1
         self._counts["partial"] += "partial" in line
         self._kinds[line["kind"]] += 1

@@ -19,14 +19,18 @@ from summarystore._errors import CorruptDataError, SummaryStoreError, warn
 from summarystore._extract import formats, names
 from summarystore._extract.destination import Content, Destination, StoredFile
 from summarystore._extract.manifest import ManifestLine
-from summarystore._extract.plan import ItemFile, ShardFile, loss_of, spans_of
+from summarystore._extract.planned import ItemFile, ShardFile, loss_of
 from summarystore._format import codecs
 from summarystore._kinds import ExportError, registry
 from summarystore._read.files import expecting
 from summarystore._read.losses import Loss
 from summarystore._read.summary import Summary, body_of
 from summarystore._storage import Buffer, Location, WithCredentials
+from summarystore._threads import Pool, usable_cores
 
+_MAX_DEFAULT_JOBS = 16  # Each thread holds a few chunks, so this also bounds memory.
+_MIN_BUCKET_JOBS = 8  # With a bucket, threads mostly wait.
+_EXECUTOR_JOBS = 256  # An executor does not say how many workers it has.
 # A task is large enough to pay for a trip to a cluster, and small enough to share out and to redo.
 _TASK_ITEMS, _TASK_BYTES = 64, 16 << 20
 # From a bucket to a disk, requests are the cost. So there a task takes all that a segment holds.
@@ -41,13 +45,12 @@ class TaskResult:
 
     Attributes:
         files: Each file's line, and what was stored; None if something else is at its path.
-        failed: The paths that got no file, because of damage or because their kind's export failed.
+            A file is left out if damage or its kind's export kept it from being made.
         losses: The damage that reading ran into.
         log_bytes: About how much of the log all this stands for.
     """
 
     files: list[tuple[ManifestLine, StoredFile | None]] = dataclasses.field(default_factory=list)
-    failed: list[str] = dataclasses.field(default_factory=list)
     losses: set[Loss] = dataclasses.field(default_factory=set)
     log_bytes: float = 0
 
@@ -62,36 +65,47 @@ class _Task:
     largest_bytes: float = 0
 
 
-@dataclasses.dataclass(kw_only=True)
 class Workers:
     """Runs tasks on an executor, and hands their results back to the calling thread.
 
-    Attributes:
+    Args:
         root: DEST.
-        max_tasks: How many tasks may be under way at once.
-        uploads_from_here: Whether the workers are our own threads and DEST is a bucket.
-        by_segment: Whether SOURCE is a bucket and DEST is a disk.
+        jobs, executor: As for `extract`. Without an executor, it has threads until `close`.
+        downloads: Whether SOURCE is a bucket.
         reads_gaps: Whether to fetch what lies between two records, if that saves a request.
     """
 
-    executor: concurrent.futures.Executor
-    root: Location
-    max_tasks: int
-    uploads_from_here: bool
-    by_segment: bool
-    reads_gaps: bool
-
-    def __post_init__(self) -> None:
+    def __init__(
+        self,
+        root: Location,
+        *,
+        jobs: int | None,
+        executor: concurrent.futures.Executor | None,
+        downloads: bool,
+        reads_gaps: bool,
+    ) -> None:
+        self.root, self._reads_gaps = root, reads_gaps
+        uploads, self._is_own_executor = root.local_path is None, executor is None
+        if executor is None:
+            least = _MIN_BUCKET_JOBS if downloads or uploads else 1
+            jobs = jobs or max(min(usable_cores(), _MAX_DEFAULT_JOBS), least)
+            executor = Pool(jobs, "summarystore-extract")
+        self._executor, self._max_tasks = executor, 2 * (jobs or _EXECUTOR_JOBS)
+        self._uploads_from_here = uploads and self._is_own_executor
+        self._by_segment = downloads and not uploads
         self._pending: dict[concurrent.futures.Future[TaskResult], _Task] = {}
+
+    def close(self) -> None:
+        if self._is_own_executor:
+            self._executor.shutdown()
 
     def write(self, files: Iterable[ItemFile | ShardFile]) -> Iterator[TaskResult]:
         """Have the files written, and yield the results as they come in."""
-        run = functools.partial(run_task, reads_gaps=self.reads_gaps)
         for task in self._tasks(files):
             while self._are_busy():
                 yield from self._finished()
-            work = WithCredentials(functools.partial(run, self.root, task.files))
-            self._pending[self.executor.submit(work)] = task
+            work = functools.partial(run_task, self.root, task.files, self._reads_gaps)
+            self._pending[self._executor.submit(WithCredentials(work))] = task
         while self._pending:
             yield from self._finished()
 
@@ -105,19 +119,19 @@ class Workers:
                 yield future.result()
 
     def _tasks(self, files: Iterable[ItemFile | ShardFile]) -> Iterator[_Task]:
-        max_items = _SEGMENT_TASK_ITEMS if self.by_segment else _TASK_ITEMS
-        max_bytes = _SEGMENT_TASK_BYTES if self.by_segment else _TASK_BYTES
+        max_items = _SEGMENT_TASK_ITEMS if self._by_segment else _TASK_ITEMS
+        max_bytes = _SEGMENT_TASK_BYTES if self._by_segment else _TASK_BYTES
         # The segments of several hosts take turns in the log, so each has a task that is filling.
         filling: dict[str, _Task] = {}
         waiting_items = 0
         for file in files:
-            segment = _segment_of(file) if self.by_segment else ""
+            segment = _segment_of(file) if self._by_segment else ""
             task = filling.pop(segment, None) or _Task()
             filling[segment] = task  # It goes last, so the first is the least recently used.
             task.files.append(file)
             task.items += len(file.items)
             task.log_bytes += file.log_bytes
-            if self.uploads_from_here:
+            if self._uploads_from_here:
                 task.largest_bytes = max(task.largest_bytes, _expected_bytes(file))
             waiting_items += len(file.items)
             if task.items < max_items and task.log_bytes < max_bytes:
@@ -132,7 +146,7 @@ class Workers:
         tasks = self._pending.values()
         uploading_bytes = sum(task.largest_bytes for task in tasks)
         return (
-            len(tasks) >= self.max_tasks
+            len(tasks) >= self._max_tasks
             or sum(task.items for task in tasks) >= _MAX_PENDING_ITEMS
             or uploading_bytes >= _MAX_UPLOADING_BYTES
         )
@@ -159,20 +173,13 @@ def _expected_bytes(file: ItemFile | ShardFile) -> float:
 
 
 def _segment_of(file: ItemFile | ShardFile) -> str:
-    summary, item = file.items[0]
-    spans = spans_of(summary, item, [file.array if isinstance(file, ItemFile) else ""])
-    return next((segment.name for segment, _, _ in spans), "")
+    return next((segment.name for segment, _, _ in file.spans()), "")
 
 
 def run_task(root: Location, files: Sequence[ItemFile | ShardFile], reads_gaps: bool) -> TaskResult:
     """Write these files below `root`. Damage is no error: it is noted in the result."""
     writer = _TaskWriter(Destination(root))
-    spans = (
-        span
-        for file in files
-        for summary, item in file.items
-        for span in spans_of(summary, item, _arrays_read(file, summary))
-    )
+    spans = (span for file in files for span in file.spans())
     with expecting(spans, gaps=reads_gaps):  # Records that lie together are fetched together.
         for file in files:
             if isinstance(file, ItemFile):
@@ -181,13 +188,6 @@ def run_task(root: Location, files: Sequence[ItemFile | ShardFile], reads_gaps: 
                 writer.write_shard(file)
             writer.result.log_bytes += file.log_bytes
     return writer.result
-
-
-def _arrays_read(file: ItemFile | ShardFile, summary: Summary) -> list[str]:
-    stored = body_of(summary).members
-    if isinstance(file, ShardFile):
-        return ["", *stored]
-    return [file.array, _kinds.IDS] if _kinds.IDS in stored else [file.array]
 
 
 class _TaskWriter:
@@ -205,14 +205,12 @@ class _TaskWriter:
                 return
             self._put(file, line, content)
         except CorruptDataError as error:
-            self.result.failed.append(line["path"])
             # Of a float image's two files, only the last, which is the exact one, leaves pieces.
             is_whole_array = not summary.batch and not file.array
             if is_whole_array and file.extension not in body_of(summary).files(0)[:-1]:
                 self._write_pieces(summary, line)
             self._note_damage(error, summary, file.item)
         except ExportError as error:
-            self.result.failed.append(line["path"])
             warn(str(error))  # The item's .npy is planned as a file of its own.
         else:
             if _kinds.IDS in body_of(summary).members and (ids := self._ids(summary)):
