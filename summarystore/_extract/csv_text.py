@@ -9,6 +9,7 @@ import hashlib
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
+import msgspec
 import numpy as np
 
 from summarystore._format import dtypes
@@ -34,9 +35,11 @@ def scalars(selected: SelectedRows) -> Iterator[bytes]:
         values = np.empty(len(block.steps), object)
         for positions, column in block.values:
             values[positions] = cells(column)
-        tags = list(map(text, block.tags.tolist()))
-        columns = [tags, cells(block.steps), cells(block.wall_times), values.tolist()]
-        yield rows(columns if ats is None else [*columns, ats[block.ats].tolist()])
+        for part in _parts(len(values)):
+            tags = list(map(text, block.tags[part].tolist()))
+            steps, times = cells(block.steps[part]), cells(block.wall_times[part])
+            columns = [tags, steps, times, values[part].tolist()]
+            yield rows(columns if ats is None else [*columns, ats[block.ats[part]].tolist()])
 
 
 def _cells_of_ats(selected: SelectedRows) -> np.ndarray | None:
@@ -136,12 +139,19 @@ def cells(column: np.ndarray) -> list[str]:
     if column.dtype.kind in "OU":
         return list(map(_cell, column.tolist()))
     column = column.astype(np.uint8) if column.dtype == bool else dtypes.widen(column)
-    if column.dtype.kind == "c" or column.dtype.itemsize > 8:
+    if column.dtype.kind == "c" or column.dtype.itemsize > 8 or not len(column):
         return list(map(str, column.tolist()))
-    # Printing numbers is most of a row's cost, and steps and times come in runs of equal ones.
-    bits = column.view(f"u{column.dtype.itemsize}")
-    is_new = np.append(True, bits[1:] != bits[:-1])[: len(column)]
-    return np.array(list(map(repr, column[is_new].tolist())), object)[is_new.cumsum() - 1].tolist()
+    # Printing numbers is most of a row's cost, and msgspec is three times as quick as `repr`. It
+    # gives the same digits, but has no NaN, and spells what `repr` gives an exponent differently.
+    numbers = column.tolist()
+    found = msgspec.json.encode(numbers)[1:-1].decode().split(",")
+    if column.dtype.kind == "f":
+        with np.errstate(invalid="ignore"):  # A signalling NaN is no fault here.
+            size = np.abs(column, dtype=np.float64)
+        is_plain = (size == 0) | ((size >= 1e-4) & (size < 1e16))
+        for position in np.flatnonzero(~is_plain).tolist():
+            found[position] = repr(numbers[position])
+    return found
 
 
 def _cell(value: object) -> str:
