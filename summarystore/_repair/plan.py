@@ -9,9 +9,8 @@ A value's *place* is its record's offset in the file plus its position within th
 
 import collections
 import dataclasses
-import itertools
 import posixpath
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 
@@ -30,7 +29,6 @@ from summarystore._read.selection import Selection, takes_whole_runs
 # The plan has one such row for each scalar and each chunk.
 _VALUE = np.dtype(
     [
-        ("file", "i4"),  # Its file's number, in TensorBoard's order of reading.
         ("place", "i8"),
         ("origin", "i4"),  # The number of its old run and tag.
         ("tag", "i4"),  # The number of its new tag.
@@ -43,6 +41,9 @@ _VALUE = np.dtype(
         ("current", "?"),  # No restart abandoned it.
         ("ours", "?"),  # It is in our format, and not another writer's.
         ("chunk", "?"),
+        ("partial", "?"),  # It is a chunk of a batch, some of whose items a restart replaced.
+        ("kept", "?"),  # This and the next are what the plan decides. See `FilePlan`.
+        ("moved", "?"),
     ]
 )
 
@@ -121,51 +122,39 @@ class RunPlan:
         if renames or self.is_merged or not self.is_whole:
             self.settled = {} if self.is_merged else self._settle(runs[0].index)
 
-        files = [(rows.run, index) for rows in runs for index in rows.index.files]
-        order = sorted(range(len(files)), key=lambda number: _name_of_copy(files[number][1]))
-        values = self._gather(runs, asked)
-        values["file"] = np.argsort(order)[values["file"]]
-        values = values[np.lexsort((values["place"], values["file"]))]
-
-        kept = values["selected"] & (values["current"] | self.keeps_restarts)
-        moved = np.zeros(len(values), bool)
-        self.abandoned, self.shared_steps = _count(values[values["selected"] & ~kept]), 0
-        self.sorted_tags: set[str] = set()
-        for number, at in grouping.groups(values["tag"]):
-            tag = self._tags.values[number]
-            kept[at] = self._keep_of_tag(tag, values[at], kept[at])
-            moved[at] = kept[at] & (tag in self.sorted_tags)
-
-        ours = values["ours"]
-        self._require_distinct(values[kept & ours])
-        self.left_out = _left_out(values[ours], kept[ours])
         replaced = _replaced_items(runs)
-        is_whole = kept & ours & values["chunk"]
-        parts = _parts(values["file"], len(files))
-        for number, part in zip(order, parts, strict=True):
-            is_whole[part] &= ~np.isin(
-                values["place"][part], [*replaced[files[number][1].file.name]]
-            )
-        self._kept_arrays = set(values[is_whole][["origin", "step", "preview"]].tolist())
+        files = [(rows.run, index) for rows in runs for index in rows.index.files]
+        files.sort(key=lambda pair: _name_of_copy(pair[1]))
+        by_file = dict(pair for rows in runs for pair in self._gather(rows, asked, replaced))
+        ends = np.cumsum([len(by_file[index.file.name]) for _, index in files])
+        values = np.concatenate([by_file.pop(index.file.name) for _, index in files])
+        self.abandoned = self.shared_steps = 0
+        self.sorted_tags: set[str] = set()
+        self._decide(values)
+
+        ours = values[values["ours"]]
+        self._require_distinct(ours[ours["kept"]])
+        self.left_out = _left_out(ours)
+        chunks = ours[ours["kept"] & ours["chunk"]]
+        self._kept_arrays = set(chunks[~chunks["partial"]][["origin", "step", "preview"]].tolist())
         if not selection.current:
-            self.abandoned += _count(values[kept & ours & values["chunk"] & ~is_whole])
+            self.abandoned += _count(chunks[chunks["partial"]])
 
         notes = _notes_of_damage(runs)
         statistics = {rows.run: statistics_positions(rows) for rows in runs}
-        self.files = []
-        for number, part in zip(order, parts, strict=True):
-            run, index = files[number]
-            file = FilePlan(
+        self.files = [
+            FilePlan(
                 run=run,
                 index=index,
                 name=_name_of_copy(index),
-                kept=values["place"][part][kept[part]],
-                moved=values["place"][part][moved[part]],
+                kept=own["place"][own["kept"]],
+                moved=own["place"][own["moved"]],
                 replaced=replaced[index.file.name],
                 statistics=statistics[run],
                 notes=notes[index.file.name],
             )
-            self.files.append(file)
+            for (run, index), own in zip(files, np.split(values, ends[:-1]), strict=True)
+        ]
 
     def rename(self, tag: str) -> str:
         return self.renames.get(tag, tag)
@@ -192,24 +181,27 @@ class RunPlan:
                 steps[self.rename(tag)].append(distinct_steps(rows.narrow([tag])))
         return {tag: spread(grouping.union(steps[tag]), at_most) for tag in steps}
 
-    def _gather(self, runs: Sequence[SelectedRows], asked: Selection) -> np.ndarray:
-        """Return a row for every value of the runs, and only one where a run holds copies of it."""
-        parts: list[np.ndarray] = []
-        for rows in runs:
-            present, selected, current = (
-                select(rows.index, selection).places()
-                for selection in (Selection(), asked, Selection(current=True))
+    def _gather(
+        self, rows: SelectedRows, asked: Selection, replaced: Mapping[str, Iterable[int]]
+    ) -> Iterator[tuple[str, np.ndarray]]:
+        """Yield the name of each of a run's files, and its values in order of place.
+
+        Where the run holds copies of a value, only one of them is given.
+        """
+        present, selected, current = (
+            select(rows.index, selection).places()
+            for selection in (Selection(), asked, Selection(current=True))
+        )
+        for number, index in enumerate(rows.index.files):
+            found = index.tables
+            values = np.concatenate(
+                [self._values(rows.run, found, each) for each in (found.scalars, found.chunks)]
             )
-            for number, index in enumerate(rows.index.files):
-                found = index.tables
-                part = np.concatenate(
-                    [self._values(rows.run, found, each) for each in (found.scalars, found.chunks)]
-                )
-                part["file"] = len(parts)
-                part["selected"] = np.isin(part["place"], selected[number])
-                part["current"] = np.isin(part["place"], current[number])
-                parts.append(part[np.isin(part["place"], present[number])])
-        return np.concatenate(parts)
+            values = values[np.argsort(values["place"], kind="stable")]
+            values["selected"] = np.isin(values["place"], selected[number])
+            values["current"] = np.isin(values["place"], current[number])
+            values["partial"] = np.isin(values["place"], [*replaced[index.file.name]])
+            yield index.file.name, values[np.isin(values["place"], present[number])]
 
     def _values(self, run: str, found: tables.Tables, rows: np.ndarray) -> np.ndarray:
         """Turn a file's table of scalars, or of chunks, into rows of the plan."""
@@ -236,9 +228,18 @@ class RunPlan:
         values["preview"] = np.where(is_version_1, jobs, rows["call"])
         return values
 
-    def _keep_of_tag(self, tag: str, values: np.ndarray, kept: np.ndarray) -> np.ndarray:
-        """Narrow down which values of one new tag stay, given them all in TensorBoard's order."""
-        steps = values["step"]
+    def _decide(self, values: np.ndarray) -> None:
+        """Fill in "kept" and "moved", given all the values in TensorBoard's order of reading."""
+        values["kept"] = values["selected"] & (values["current"] | self.keeps_restarts)
+        self.abandoned += _count(values[values["selected"] & ~values["kept"]])
+        for number, at in grouping.groups(values["tag"]):
+            tag = self._tags.values[number]
+            values["kept"][at] = kept = self._keep_of_tag(tag, values[at])
+            values["moved"][at] = kept & (tag in self.sorted_tags)
+
+    def _keep_of_tag(self, tag: str, values: np.ndarray) -> np.ndarray:
+        """Narrow down which values of one new tag stay, and note whether they must be sorted."""
+        steps, kept = values["step"], values["kept"].copy()
         if self.thinned_steps is not None:
             kept &= np.isin(steps, self.thinned_steps.get(tag, ()))
         is_joined = len(np.unique(values["origin"][kept])) > 1
@@ -286,12 +287,6 @@ def _name_of_copy(index: FileIndex) -> str:
     return f"events.out.tfevents.{max(0, int(index.opened))}.{name[:100]}"
 
 
-def _parts(sorted_numbers: np.ndarray, count: int) -> list[slice]:
-    """Return where each number below `count` lies in the array."""
-    bounds = sorted_numbers.searchsorted(np.arange(count + 1)).tolist()
-    return [slice(start, end) for start, end in itertools.pairwise(bounds)]
-
-
 def _is_out_of_order(values: np.ndarray) -> bool:
     """Tell whether the steps go back, although no restart says so and none is written again."""
     steps = values["step"][values["current"]]
@@ -324,9 +319,9 @@ def _count(values: np.ndarray) -> int:
     return len(_summaries(values[values["ours"]])) + int(np.count_nonzero(~values["ours"]))
 
 
-def _left_out(values: np.ndarray, kept: np.ndarray) -> dict[tuple[int, int], int]:
-    gone = values[~kept]
-    of_kept_calls = gone[np.isin(gone["call"], values["call"][kept])]
+def _left_out(values: np.ndarray) -> dict[tuple[int, int], int]:
+    gone = values[~values["kept"]]
+    of_kept_calls = gone[np.isin(gone["call"], values["call"][values["kept"]])]
     return collections.Counter(_summaries(of_kept_calls)[["call", "step"]].tolist())
 
 
