@@ -297,7 +297,7 @@ _MULTILINE, _MARGIN = 2, 3  # In Chart.
 _SERIES = 1  # In the content of either form of chart.
 
 
-class ScalarLayout(Text):
+class ChartLayout(Text):
     """Says which curves share a chart: {category: {title: ["Multiline" or "Margin", tags]}}."""
 
     TAG = "custom_scalars__config__"

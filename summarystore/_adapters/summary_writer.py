@@ -689,7 +689,7 @@ class SummaryWriter:
         Raises:
             ValueError: A margin chart does not have three tags.
         """
-        self._write(conventions.ScalarLayout.TAG, conventions.ScalarLayout(layout), 0)
+        self._write(conventions.ChartLayout.TAG, conventions.ChartLayout(layout), 0)
 
     def add_custom_scalars_multilinechart(
         self, tags: Sequence[str], category: str = "default", title: str = "untitled"
