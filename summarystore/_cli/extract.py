@@ -135,8 +135,8 @@ def _extract(options: Namespace) -> Exit:
 
 
 def _lines(report: Report, dest: str) -> Iterator[str]:
-    from summarystore import _kinds
-    from summarystore._kinds import registry
+    from summarystore._kinds import SCALAR
+    from summarystore._kinds.text import Raw
 
     parts = [f"Wrote {count(report.written, 'file')} ({size(report.size_bytes)}) to {dest}"]
     if report.unchanged:
@@ -146,10 +146,12 @@ def _lines(report: Report, dest: str) -> Iterator[str]:
     if report.removed:
         parts.append(f"removed {report.removed:,} that newer files replace")
     yield "; ".join(parts) + "."
-    notes = {kind: registry.files_note(kind) for kind in report.kinds}
-    notes[_kinds.SCALAR] = f"({count(report.scalars, 'point')})"
+    notes = {
+        SCALAR: f"({count(report.scalars, 'point')})",
+        Raw.kind: "(of unknown plugins, kept as their bytes)",
+    }
     rows = [
-        ["", f"{files:,}", f"{kind} {'file' if files == 1 else 'files'} {notes[kind]}"]
+        ["", f"{files:,}", f"{kind} {'file' if files == 1 else 'files'} {notes.get(kind, '')}"]
         for kind, files in report.kinds.items()
     ]
     yield from terminal.table(rows, right_aligned={1})

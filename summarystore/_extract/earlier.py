@@ -10,6 +10,7 @@ import csv
 from collections.abc import Container, Iterable, Iterator
 
 from summarystore._cached import cached_property
+from summarystore._extract import formats
 from summarystore._extract.destination import Destination
 from summarystore._extract.manifest import Manifest, ManifestLine, split_lines
 from summarystore._read.summary import Summary
@@ -59,8 +60,9 @@ class EarlierFiles:
         """Return the path that an item got earlier, if the file is still there."""
         key = summary.source, summary.call, item if summary.batch else None
         paths = self._item_paths.get((summary.run, summary.tag), {}).get(key, ())
-        # A float image has two files, and the one to list is its picture.
-        in_order = sorted(paths, key=lambda path: path.endswith(".npy"))
+        # A float image or clip has two files, and the one to list is not the exact array.
+        exact = ".npy", formats.SAFETENSORS
+        in_order = sorted(paths, key=lambda path: path.lower().endswith(exact))
         return next(filter(self._destination.find, in_order), None)
 
     @cached_property

@@ -1,11 +1,11 @@
-"""Makes the files that list one tag's items: metadata.csv, table.csv, and its kind's, such as COCO.
+"""Makes the files that list one tag's items: metadata.csv, table.csv, and COCO files of boxes.
 
 They are made after the items' own files, because they must list only the items that did get one.
 The chosen items come first, in their order, and then those that earlier extractions put into DEST.
 """
 
 import hashlib
-from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 
 import numpy as np
 
@@ -14,11 +14,12 @@ from summarystore._errors import CorruptDataError
 from summarystore._extract import choice, csv_text, names
 from summarystore._extract.earlier import EarlierFiles
 from summarystore._extract.planned import TableFile, kind_of, new_line, spans_of
-from summarystore._kinds import registry
+from summarystore._kinds import annotations, registry
 from summarystore._read.files import expecting
 from summarystore._read.items import Items
 from summarystore._read.rows import SelectedRows, select
 from summarystore._read.summary import Summary, body_of
+from summarystore._storage import Buffer
 
 METADATA = "metadata.csv"
 TABLE = "table.csv"  # It takes the place of metadata.csv where the items are nothing but fields.
@@ -80,6 +81,7 @@ class TagListings:
             if path is not None and path.startswith(folder):
                 file_names[row] = path.removeprefix(folder)
 
+        blocks: list[Buffer]
         for name, first in self.first.items():
             if name == TABLE:
                 columns = self._table_columns(items)
@@ -91,8 +93,7 @@ class TagListings:
                 blocks = list(csv_text.fields(items.fields, [*file_names], [*file_names.values()]))
             else:
                 kind, count = kind_of(name), len(file_names)
-                exported = _ExportedItems(items, file_names, name)
-                blocks = list(registry.export_collection(first.kind, name, exported))
+                blocks = annotations.export_coco(name, _with_boxes(items, file_names, name))
             digest = hashlib.sha256()  # Only its content tells whether a listing has changed.
             for block in blocks:
                 digest.update(block)
@@ -132,38 +133,33 @@ class TagListings:
         return [row for row in candidates if keys[row] in missing]
 
 
-class _ExportedItems(Iterable[_kinds.ExportedItem]):
-    """The items that have a part in one of a kind's listings, in the order of the log.
+def _with_boxes(
+    items: Items, file_names: Mapping[int, str], coco_file: str
+) -> Iterator[annotations.ExportedItem]:
+    """Yield the items that have a part in one COCO file, in the order of the log."""
 
-    This is a class and no generator because a kind may go through the items more than once.
-    """
+    def arrays_of(summary: Summary) -> Sequence[str]:
+        return registry.coco_files(summary.kind, body_of(summary).members).get(coco_file, ())
 
-    def __init__(self, items: Items, file_names: Mapping[int, str], listing: str) -> None:
-        self._items, self._file_names, self._listing = items, file_names, listing
-
-    def __iter__(self) -> Iterator[_kinds.ExportedItem]:
-        rows = sorted(self._file_names)
-        for first in range(0, len(rows), _ITEMS_READ_AT_ONCE):
-            some = rows[first : first + _ITEMS_READ_AT_ONCE]
-            located = map(self._items.locate, some)
-            spans = (s for each, i in located for s in spans_of(each, i, self._arrays(each)))
-            with expecting(spans, gaps=False):
-                exported = list(map(self._export, some))
-            yield from filter(None, exported)
-
-    def _arrays(self, summary: Summary) -> Sequence[str]:
-        return registry.collections(summary.kind, body_of(summary).members).get(self._listing, ())
-
-    def _export(self, row: int) -> _kinds.ExportedItem | None:
-        summary, item = self._items.locate(row)
+    def read(row: int) -> annotations.ExportedItem | None:
+        summary, item = items.locate(row)
         index = item if summary.batch else ...
         try:
-            arrays = {name: summary.arrays.read(name, index) for name in self._arrays(summary)}
+            arrays = {name: summary.arrays.read(name, index) for name in arrays_of(summary)}
         except CorruptDataError:
             return None  # The reader reports the damage.
         if not arrays:
             return None
-        shape, file_name = body_of(summary).item_shape(item), self._file_names[row]
-        return _kinds.ExportedItem(
-            file_name=file_name, shape=shape, attrs=summary.attrs, arrays=arrays
+        shape = body_of(summary).item_shape(item)
+        return annotations.ExportedItem(
+            file_name=file_names[row], shape=shape, attrs=summary.attrs, arrays=arrays
         )
+
+    rows = sorted(file_names)
+    for first in range(0, len(rows), _ITEMS_READ_AT_ONCE):
+        some = rows[first : first + _ITEMS_READ_AT_ONCE]
+        located = map(items.locate, some)
+        spans = (span for each, item in located for span in spans_of(each, item, arrays_of(each)))
+        with expecting(spans, gaps=False):
+            found = list(map(read, some))
+        yield from filter(None, found)

@@ -86,7 +86,7 @@ class _Contents:
             with contextlib.suppress(CorruptDataError):  # The reader reports a lost array.
                 if extensions := registry.array_extensions(kind, name, body.member(name).dtype):
                     arrays[name] = extensions
-        listed_in = list(registry.collections(kind, body.members))
+        listed_in = list(registry.coco_files(kind, body.members))
         if any(name.startswith(_kinds.FIELDS) for name in body.members):
             listed_in.append(listings.METADATA if has_files else listings.TABLE)
         return cls(has_files=has_files, arrays=arrays, listings=listed_in)

@@ -272,7 +272,7 @@ def _content(file: ItemFile) -> Content | None:
         array = np.asarray(summary.arrays.read(file.array, item if summary.batch else ...))
         if extension not in registry.array_extensions(kind, file.array, array.dtype, array):
             return None
-        return lambda: [registry.export_array(kind, file.array, extension, array, body.attrs)]
+        return lambda: [registry.export_array(extension, array)]
     if extension == formats.SAFETENSORS and extension not in body.files(item):
         return functools.partial(formats.safetensors, summary, item)
     return functools.partial(body.stream, item, extension)

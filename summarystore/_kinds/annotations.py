@@ -5,6 +5,7 @@ A mask is the further array `masks/<name>`, and extracts as a label PNG for each
 for the whole tag, in the layout of the COCO dataset.
 """
 
+import dataclasses
 import io
 import itertools
 import json
@@ -15,6 +16,7 @@ from typing import Any
 import numpy as np
 
 from summarystore._format import codecs, dtypes
+from summarystore._format.framing import Buffer
 from summarystore._kinds.arrays import (
     as_array,
     each_on_host,
@@ -24,7 +26,7 @@ from summarystore._kinds.arrays import (
     padded,
     whole_number,
 )
-from summarystore._kinds.protocol import BOXES, MASKS, ArrayLike, Attrs, ExportedItem
+from summarystore._kinds.protocol import BOXES, MASKS, ArrayLike, Attrs
 
 _MAX_LABEL = 1 << 53  # JavaScript, and so the tab, holds no larger integer exactly.
 _MAX_PALETTE_LABEL = 255
@@ -222,6 +224,23 @@ def _check_box_parts(
             raise TypeError(f"{subject} with {part} of dtype {array.dtype}. Pass real numbers.")
 
 
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ExportedItem:
+    """An extracted image, as a COCO file needs it.
+
+    Attributes:
+        file_name: The name of the item's own file.
+        shape: The item's shape.
+        attrs: The attributes of its summary.
+        arrays: Its part of the further arrays that the file is made from.
+    """
+
+    file_name: str
+    shape: tuple[int, ...]
+    attrs: Attrs
+    arrays: Mapping[str, np.ndarray]
+
+
 def coco_files(stored: Collection[str]) -> dict[str, tuple[str, ...]]:
     """Name the COCO file of each set of boxes among `stored`, with the arrays that it needs."""
     return {
@@ -231,59 +250,57 @@ def coco_files(stored: Collection[str]) -> dict[str, tuple[str, ...]]:
     }
 
 
-def export_coco(file: str, items: Iterable[ExportedItem]) -> Iterator[bytes]:
-    """Stream one of the `coco_files`.
-
-    It goes over `items` twice, so that only the categories of a large dataset are kept in memory.
-    """
-    categories: dict[int, str] = {}
-    yield b'{"info": {}, "images": ['
-    yield from _json_elements(
-        {"id": number, "file_name": item.file_name, "height": item.shape[0], "width": item.shape[1]}
-        for number, item in enumerate(items, 1)
-    )
-    yield b'], "annotations": ['
-    yield from _json_elements(_coco_annotations(file.removesuffix(".json"), items, categories))
-    yield b'], "categories": ['
-    yield from _json_elements(
-        {"id": label, "name": categories[label] or str(label)} for label in sorted(categories)
-    )
-    yield b"]}\n"
-
-
-def _coco_annotations(
-    name: str, items: Iterable[ExportedItem], categories: dict[int, str]
-) -> Iterator[dict[str, Any]]:
-    """Describe each box, and add to `categories` each label that is named or used."""
-    ids = itertools.count(1)
+def export_coco(file: str, items: Iterable[ExportedItem]) -> list[Buffer]:
+    """Make one of the `coco_files`, in pieces. Its categories are the labels named or used."""
+    # The lists are kept as JSON text, which takes a fraction of the memory of a dict for each box.
+    images, annotations, categories = bytearray(), bytearray(), bytearray()
+    box_ids = itertools.count(1)
+    names: dict[int, str] = {}
     known_classes = None
     for image_id, item in enumerate(items, 1):
+        size = {"height": item.shape[0], "width": item.shape[1]}
+        _append(images, {"id": image_id, "file_name": item.file_name, **size})
         if item.attrs.get("classes") != known_classes:
             known_classes = item.attrs.get("classes")
-            categories.update(_classes_by_label(item.attrs))
-        parts = {
-            part: dtypes.widen(np.asarray(item.arrays[name + suffix])).tolist()
-            for part, suffix in _BOX_SUFFIXES.items()
-            if name + suffix in item.arrays
+            names.update(_classes_by_label(item.attrs))
+        for box in _coco_boxes(file.removesuffix(".json"), item):
+            names.setdefault(box["category_id"], "")
+            _append(annotations, {"id": next(box_ids), "image_id": image_id, **box})
+    for label in sorted(names):
+        _append(categories, {"id": label, "name": names[label] or str(label)})
+    return [
+        *(b'{"info": {}, "images": [', images),
+        *(b'], "annotations": [', annotations),
+        *(b'], "categories": [', categories),
+        b"]}\n",
+    ]
+
+
+def _append(elements: bytearray, value: object) -> None:
+    """Add to the text of a JSON list's elements, on a line of its own."""
+    elements += (b",\n" if elements else b"\n") + json.dumps(value).encode()
+
+
+def _coco_boxes(name: str, item: ExportedItem) -> Iterator[dict[str, Any]]:
+    """Describe each of an item's boxes that is not padding."""
+    parts = {
+        part: dtypes.widen(np.asarray(item.arrays[name + suffix])).tolist()
+        for part, suffix in _BOX_SUFFIXES.items()
+        if name + suffix in item.arrays
+    }
+    boxes = parts.get("boxes", [])
+    labels = parts.get("labels", itertools.repeat(0))
+    scores = parts.get("scores", itertools.repeat(None))
+    for (x0, y0, x1, y1), label, score in zip(boxes, labels, scores, strict=False):
+        if label == _PADDING_LABEL:
+            continue
+        box = {
+            "category_id": label,
+            "bbox": [_json_number(x) for x in (x0, y0, x1 - x0, y1 - y0)],
+            "area": _json_number((x1 - x0) * (y1 - y0)),
+            "iscrowd": 0,
         }
-        boxes = parts.get("boxes", [])
-        labels = parts.get("labels", itertools.repeat(0))
-        scores = parts.get("scores", itertools.repeat(None))
-        for (x0, y0, x1, y1), label, score in zip(boxes, labels, scores, strict=False):
-            if label == _PADDING_LABEL:
-                continue
-            categories.setdefault(label, "")
-            annotation = {
-                "id": next(ids),
-                "image_id": image_id,
-                "category_id": label,
-                "bbox": [_json_number(x) for x in (x0, y0, x1 - x0, y1 - y0)],
-                "area": _json_number((x1 - x0) * (y1 - y0)),
-                "iscrowd": 0,
-            }
-            if score is not None:
-                annotation["score"] = _json_number(score)
-            yield annotation
+        yield box if score is None else box | {"score": _json_number(score)}
 
 
 def _classes_by_label(attrs: Attrs) -> dict[int, str]:
@@ -295,8 +312,3 @@ def _classes_by_label(attrs: Attrs) -> dict[int, str]:
 def _json_number(number: float) -> float | None:
     """JSON has no NaN or infinity, so those become null."""
     return float(number) if math.isfinite(number) else None
-
-
-def _json_elements(values: Iterable[object]) -> Iterator[bytes]:
-    for position, value in enumerate(values):
-        yield (b",\n" if position else b"\n") + json.dumps(value).encode()

@@ -96,23 +96,6 @@ class Preview:
     tag: str | None = None
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class ExportedItem:
-    """An extracted item, as a file that covers its whole tag needs it.
-
-    Attributes:
-        file_name: The name of the item's own file.
-        shape: The item's shape.
-        attrs: The attributes of its summary.
-        arrays: Its part of the further arrays that the file is made from.
-    """
-
-    file_name: str
-    shape: tuple[int, ...]
-    attrs: Attrs
-    arrays: Mapping[str, np.ndarray]
-
-
 class Kind:
     """Wraps arrays to say what they are. Subclass it to add a kind.
 

@@ -7,7 +7,7 @@ missing or faulty, and neither costs the data, because its items always extract 
 
 import functools
 import re
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -21,7 +21,7 @@ from summarystore._kinds.hparams import HParams
 from summarystore._kinds.image import Image, Video
 from summarystore._kinds.mesh import Mesh
 from summarystore._kinds.pr_curve import PrCurve
-from summarystore._kinds.protocol import FIELDS, IDS, MASKS, Attrs, ExportedItem, Kind
+from summarystore._kinds.protocol import FIELDS, IDS, MASKS, Attrs, Kind
 from summarystore._kinds.table import Table
 from summarystore._kinds.tensor import Scalar, Statistics, Tensor
 from summarystore._kinds.text import File, Graph, Raw, Text, Verbatim
@@ -176,11 +176,6 @@ def decode_text(stored: np.ndarray) -> str:
     return stored.tobytes().decode(errors="surrogatepass")
 
 
-def files_note(name: str) -> str:
-    """Return what a report adds after a count of this kind's files, if they need explaining."""
-    return "(of unknown plugins, kept as their bytes)" if name == Raw.kind else ""
-
-
 # The files of an item's further arrays
 
 
@@ -195,25 +190,17 @@ def array_extensions(
         return ()
     if name != Image.kind:
         return (".npy",)
-    # An image's sizes are those of its files, and its boxes go into one of the `collections`.
+    # An image's sizes are those of its files, and its boxes go into the `coco_files`.
     return annotations.mask_extensions(dtype, item) if member.startswith(MASKS) else ()
 
 
-def export_array(name: str, member: str, extension: str, item: np.ndarray, attrs: Attrs) -> bytes:
+def export_array(extension: str, item: np.ndarray) -> bytes:
     """Make one of the files that `array_extensions` lists."""
     if extension == ".png":
         return annotations.export_mask(item)
     return codecs.encode_npy(item.astype(str) if item.dtype == object else item)
 
 
-# The files that all of a tag's items make together
-
-
-def collections(name: str, stored: Collection[str]) -> dict[str, tuple[str, ...]]:
-    """Name the files that a tag's items make together, each with the further arrays it needs."""
+def coco_files(name: str, stored: Collection[str]) -> dict[str, tuple[str, ...]]:
+    """Name the files of a tag's boxes, each with the further arrays that it is made from."""
     return annotations.coco_files(stored) if name == Image.kind else {}
-
-
-def export_collection(name: str, file: str, items: Iterable[ExportedItem]) -> Iterator[bytes]:
-    """Stream one of the files that `collections` lists. It may go over `items` more than once."""
-    return annotations.export_coco(file, items)

@@ -37,3 +37,14 @@ def test_a_number_of_any_size_is_spelled_as_python_prints_it(log, out, dtype):
     ss.extract(log, out)
 
     assert [row["x"] for row in points(out / "t/table.csv")] == list(map(repr, numbers.tolist()))
+
+
+@pytest.mark.parametrize(("name", "tensor_format"), [("a", "safetensors"), ("a.NPY", "npy")])
+def test_metadata_goes_on_listing_an_earlier_clip_by_its_sound_file(log, out, name, tensor_format):
+    clips = [ss.Audio(np.zeros(8), 8000, names=[n], fields={"snr": 1.0}) for n in (name, "b")]
+    write(log, *((step, {"t": clip}) for step, clip in enumerate(clips)))
+
+    for step in (0, 1):
+        ss.extract(log, out, steps=step, tensor_format=tensor_format)
+
+    assert [row["file_name"] for row in points(out / "t/metadata.csv")] == ["b.wav", "a.wav"]
