@@ -1,9 +1,9 @@
 /** Draws an array's stored statistics over steps, beside a tensor or under a histogram. */
 
 import { get } from "../lib/api.js";
-import { MARKS } from "../lib/colours.js";
+import { markOfFlags } from "../lib/colours.js";
 import { h } from "../lib/dom.js";
-import { DAMAGED, INF, NAN, describeCell } from "../lib/format.js";
+import { DAMAGED, describeCell } from "../lib/format.js";
 import { showTooltip } from "../lib/popups.js";
 import { setStep } from "../lib/state.js";
 import { extent, linearAxis, stepAxis } from "./axes.js";
@@ -20,11 +20,8 @@ export class HistoryChart extends Chart {
 
   /** @param {Scene} scene */
   async update({ selection, tag, step, summary }) {
-    const params = selection.with({ at: summary?.layer ?? undefined }).params();
-    const options = { tags: JSON.stringify([tag?.name]), columns: this.columns, peak: "" };
-    /** @type {Health} */
-    const health = await get("health", { ...params, ...options }, tag?.stamp);
-    const cells = health.rows[0].filter((cell) => cell !== null);
+    const ofLayer = selection.with({ at: summary?.layer ?? undefined });
+    const cells = await loadCells(ofLayer, this.columns, tag?.stamp);
     const across = stepAxis([step, ...cells.map((cell) => cell.step)]);
     /** @param {MouseEvent} event */
     const cellAt = (event) =>
@@ -51,17 +48,30 @@ export class HistoryChart extends Chart {
             h("polyline", { class: "line", points: points(stretch, "mean").join(" ") }),
           ];
         }),
-        ...cells
-          .filter(({ flags }) => flags & (NAN | INF))
-          .map(({ step, flags }) => {
-            const stroke = flags & NAN ? MARKS.nan : MARKS.positive;
-            return h("path", { class: "nonfinite", stroke, d: `M${at(step)} ${top - 6}v8` });
-          }),
+        cells.map(({ step, flags }) => {
+          const stroke = markOfFlags(flags);
+          return (
+            stroke && h("path", { class: "nonfinite", stroke, d: `M${at(step)} ${top - 6}v8` })
+          );
+        }),
         h("path", { class: "cursor", d: `M${at(step)} ${top}V${bottom}` }),
         mean !== undefined && h("circle", { class: "dot", cx: at(step), cy: y(mean), r: 3 }),
       ];
     });
   }
+}
+
+/**
+ * Fetches the statistics of a selection's one tag: the peak of each column of steps that has any.
+ * @param {import("../lib/selection.js").LogSelection} selection
+ * @param {number} columns
+ * @param {string | undefined} stamp
+ */
+export async function loadCells(selection, columns, stamp) {
+  const tags = JSON.stringify(selection.fields.tags);
+  /** @type {Health} */
+  const health = await get("health", { ...selection.params(), tags, columns, peak: "" }, stamp);
+  return health.rows[0].filter((cell) => cell !== null);
 }
 
 /**

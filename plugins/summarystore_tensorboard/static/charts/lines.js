@@ -2,7 +2,7 @@
 
 import { get } from "../lib/api.js";
 import { markOf } from "../lib/colours.js";
-import { select, toggle } from "../lib/controls.js";
+import { select, spacer, toggle } from "../lib/controls.js";
 import { h, make, render } from "../lib/dom.js";
 import { curveMarks } from "../lib/findings.js";
 import { numberOf, short } from "../lib/format.js";
@@ -35,8 +35,7 @@ export class LineChart {
     this.key = make("span", { class: "fields" });
     this.note = make("span", { class: "quiet" });
     this.controls = make("span", { class: "fields" });
-    const spacer = h("span", { class: "spacer" });
-    this.toolbar = make("div", { class: "toolbar" }, this.key, this.note, spacer, this.controls);
+    this.toolbar = make("div", { class: "toolbar" }, this.key, this.note, spacer(), this.controls);
     this.element = make("div", { class: "lines" }, this.toolbar, this.chart.element);
   }
 

@@ -1,11 +1,20 @@
 /** Draws the panel beside the errors: one write in both runs, and what else sets the runs apart. */
 
+import { loadCells } from "../charts/history.js";
 import { LineChart, loadCurves } from "../charts/lines.js";
 import { get } from "../lib/api.js";
 import { lineColour } from "../lib/colours.js";
 import { icon, linkButton } from "../lib/controls.js";
 import { h, make, render } from "../lib/dom.js";
-import { INF, NAN, atLayer, bracketed, counted, numberOf, short } from "../lib/format.js";
+import {
+  atLayer,
+  bracketed,
+  counted,
+  magnitudeOf,
+  nonfiniteOf,
+  numberOf,
+  short,
+} from "../lib/format.js";
 import { LogSelection } from "../lib/selection.js";
 import { change, go } from "../lib/state.js";
 import { errorText } from "./errors.js";
@@ -211,13 +220,10 @@ function unpaired(side, { tags, count }) {
 async function lineOf({ a, b }, { tag, layer, kind }, side) {
   const run = side ? b : a;
   const selection = new LogSelection({ runs: [run], tags: [tag], current: true });
-  const params = { ...selection.params(), tags: JSON.stringify([tag]), layer, peak: "" };
-  /** @type {Health} */
-  const health = await get("health", { ...params, columns: COLUMNS }, run.version);
-  const cells = health.rows[0].filter((cell) => cell !== null);
-  const points = cells.flatMap(({ step, flags, min, max }) => {
-    if (flags & (NAN | INF)) return [[step, flags & NAN ? "NaN" : "Inf"]];
-    return min === undefined || max === undefined ? [] : [[step, String(Math.max(-min, max))]];
+  const cells = await loadCells(selection.with({ at: layer ?? undefined }), COLUMNS, run.version);
+  const points = cells.flatMap((cell) => {
+    const value = nonfiniteOf(cell.flags) || magnitudeOf(cell);
+    return value === undefined ? [] : [[cell.step, String(value)]];
   });
   const [curve] = kind === "scalar" && layer === null ? await loadCurves(selection) : [];
   return {

@@ -7,7 +7,7 @@
  */
 
 import { explain, get } from "../lib/api.js";
-import { chip, icon, iconButton, linkButton, select, spacer } from "../lib/controls.js";
+import { icon, iconButton, linkButton, removableChip, select, spacer } from "../lib/controls.js";
 import { h, make, render } from "../lib/dom.js";
 import { atLayer, counted, matcher } from "../lib/format.js";
 import { showToast } from "../lib/popups.js";
@@ -148,10 +148,14 @@ export default class DifferenceView {
       toleranceField("atol", "A value of A may be this far from B's"),
       renameForm(rules),
       rules.map(([from, to], n) =>
-        removable(`${from} → ${to}`, () => changeList("rename", rules.toSpliced(n, 1).flat())),
+        removableChip(`${from} → ${to}`, "mono", () =>
+          changeList("rename", rules.toSpliced(n, 1).flat()),
+        ),
       ),
       leftOut.map((tag, n) =>
-        removable(`without ${tag}`, () => changeList("exclude", leftOut.toSpliced(n, 1))),
+        removableChip(`without ${tag}`, "mono", () =>
+          changeList("exclude", leftOut.toSpliced(n, 1)),
+        ),
       ),
       isBehind && [
         spacer(),
@@ -351,17 +355,6 @@ function renameForm(rules) {
 function rulesOf(state) {
   const names = parseStrings(state.rename) ?? [];
   return names.flatMap((name, n) => (n % 2 ? [[names[n - 1], name]] : []));
-}
-
-/**
- * @param {string} text
- * @param {() => void} onclick
- */
-function removable(text, onclick) {
-  return chip(
-    [text, h("button", { "aria-label": `Remove ${text}`, onclick }, icon("close"))],
-    "mono",
-  );
 }
 
 /**

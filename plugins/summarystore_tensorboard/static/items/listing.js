@@ -6,7 +6,7 @@
  */
 
 import { get, refer } from "../lib/api.js";
-import { chip, icon, iconButton, menu, searchField, select, toggle } from "../lib/controls.js";
+import { iconButton, menu, removableChip, searchField, select, toggle } from "../lib/controls.js";
 import { h } from "../lib/dom.js";
 import { clamp, counted, grouped, hasPictures, matcher } from "../lib/format.js";
 import { change, parseIndex, parseStrings } from "../lib/state.js";
@@ -135,7 +135,11 @@ export class Listing {
         ),
       (sort !== undefined || top !== undefined) && topField(top),
       fields.length > 0 && conditionForm(where, fields),
-      where.map((_, n) => conditionChip(where, n)),
+      where.map(({ field, operator, value }, n) =>
+        removableChip(`${field} ${operator} ${value}`, "warn", () =>
+          setConditions(where.toSpliced(n, 1)),
+        ),
+      ),
     ];
   }
 
@@ -236,20 +240,6 @@ function conditionForm(conditions, fields) {
     menu("Comparison", OPERATORS, {}),
     h("input", { class: "number", placeholder: "value", "aria-label": "Value to compare with" }),
     h("button", { class: "toggle" }, "Apply"),
-  );
-}
-
-/**
- * @param {Condition[]} conditions
- * @param {number} number
- */
-function conditionChip(conditions, number) {
-  const { field, operator, value } = conditions[number];
-  const text = `${field} ${operator} ${value}`;
-  const onclick = () => setConditions(conditions.toSpliced(number, 1));
-  return chip(
-    [text, h("button", { "aria-label": `Remove ${text}`, onclick }, icon("close"))],
-    "warn",
   );
 }
 

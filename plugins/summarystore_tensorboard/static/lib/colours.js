@@ -1,6 +1,6 @@
 /** Turns values into colours. Every scale suits colour-blind eyes, and avoids those of NaN and Inf. */
 
-import { clamp } from "./format.js";
+import { INF, NAN, clamp } from "./format.js";
 
 const LEVELS = 255;
 const DIVERGING_LIGHT = [
@@ -47,11 +47,16 @@ export function lineColour(number) {
   );
 }
 
-export const MARKS = { nan: "#ff1fce", positive: "#ffe600", negative: "#00e5c0" };
+const MARKS = { nan: "#ff1fce", positive: "#ffe600", negative: "#00e5c0" };
 
 /** @param {number} value A NaN or an infinity. */
 export function markOf(value) {
   return value > 0 ? MARKS.positive : value < 0 ? MARKS.negative : MARKS.nan;
+}
+
+/** @param {number} flags They give a colour only if they say NaN or Inf. */
+export function markOfFlags(flags) {
+  return flags & NAN ? MARKS.nan : flags & INF ? MARKS.positive : undefined;
 }
 
 function isDark() {

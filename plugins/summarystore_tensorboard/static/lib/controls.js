@@ -161,6 +161,19 @@ export function chip(content, look = "", title) {
   return h("span", { class: `chip ${look}`, title }, content);
 }
 
+/**
+ * Describes a chip for a choice that was added, with a button that takes it away again.
+ * @param {string} text
+ * @param {"mono" | "warn"} look
+ * @param {() => void} onclick
+ */
+export function removableChip(text, look, onclick) {
+  return chip(
+    [text, h("button", { "aria-label": `Remove ${text}`, onclick }, icon("close"))],
+    look,
+  );
+}
+
 /** Describes the gap that pushes the rest of a toolbar to the right. */
 export function spacer() {
   return h("span", { class: "spacer" });

@@ -77,7 +77,7 @@ const ask = async (route, params) => (await request(urlOf(route, params))).json(
 export const findings = new Answers(1, async ([run]) => [await ask("findings", { run })]);
 
 /** @type {Answers<Verdict>} These only count them, for a table of many runs. */
-export const verdicts = new Answers(20, (runs) => ask("verdicts", { runs: JSON.stringify(runs) }));
+const verdicts = new Answers(20, (runs) => ask("verdicts", { runs: JSON.stringify(runs) }));
 
 /** Starts a drawing, which will say again which runs it shows. */
 export function forgetWanted() {
@@ -98,7 +98,7 @@ export function findingsFetcher(onNews) {
  * Returns the findings that are known of a run so far.
  * @param {Run} run
  */
-export function knownFindings(run) {
+function knownFindings(run) {
   const answer = findings.of(run);
   return answer && "findings" in answer ? answer.findings : [];
 }

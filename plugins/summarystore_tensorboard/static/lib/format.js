@@ -26,6 +26,11 @@ export function describeFlags(flags) {
   return names.filter(([flag]) => flags & flag).map(([, name]) => name);
 }
 
+/** @param {number} flags A write that has both counts as NaN, and one with neither gives "". */
+export function nonfiniteOf(flags) {
+  return flags & NAN ? "NaN" : flags & INF ? "Inf" : "";
+}
+
 /**
  * @param {number} value
  * @param {number} low
@@ -129,6 +134,11 @@ export function matcher(pattern) {
   } catch {
     return plain;
   }
+}
+
+/** @param {Cell} cell */
+export function magnitudeOf({ min, max }) {
+  return min === undefined || max === undefined ? undefined : Math.max(-min, max);
 }
 
 /**

@@ -40,6 +40,11 @@ export function shownSteps(scene) {
   return [scene.steps.at(first), scene.steps.at(last)];
 }
 
+/** @param {Scene} scene Its selection is narrowed to the steps that are shown. */
+export function shownSelection(scene) {
+  return scene.selection.with({ steps: shownSteps(scene) });
+}
+
 /**
  * Narrows or widens the steps shown, around the current one.
  * @param {Scene} scene

@@ -3,7 +3,7 @@
 import { icon, linkButton } from "../lib/controls.js";
 import { h, make, render } from "../lib/dom.js";
 import { findings, openFinding, openPlace } from "../lib/findings.js";
-import { bracketed, counted } from "../lib/format.js";
+import { bracketed, counted, grouped } from "../lib/format.js";
 import { beforeRestart, placeText, ties } from "../views/findings.js";
 
 // Every run of a sweep may hold a loss scaler's overflows, and checking one reads all of it.
@@ -70,10 +70,7 @@ function firstFailed(runs, shown) {
 function banner({ run, finding, abandoned }, isOwn) {
   const { tag, layer, step, growth } = finding;
   const { nanCount, infCount, firstNonfinite } = finding.nonfinite?.[0]?.stats ?? {};
-  const counts = [
-    nanCount && `${nanCount.toLocaleString("en")} NaN`,
-    infCount && `${infCount.toLocaleString("en")} Inf`,
-  ];
+  const counts = [nanCount && `${grouped(nanCount)} NaN`, infCount && `${grouped(infCount)} Inf`];
   const sentence = [
     ["NaN or Inf began in ", h("b", {}, tag)],
     layer !== null && [" at layer ", h("b", {}, layer), ","],

@@ -8,24 +8,24 @@
 import { extent } from "../charts/axes.js";
 import { explain, get, serially } from "../lib/api.js";
 import { onZoomKey, zoomButtons } from "../lib/camera.js";
-import { MARKS, Scale, themed } from "../lib/colours.js";
+import { Scale, markOfFlags, themed } from "../lib/colours.js";
 import { icon, rampKey, spacer, swatchKey } from "../lib/controls.js";
 import { h, make, prepareCanvas, render } from "../lib/dom.js";
 import { gridMark, marksByTag, overLayers } from "../lib/findings.js";
 import {
   DAMAGED,
-  INF,
-  NAN,
   REPEATED,
   bracketed,
   describeCell,
+  magnitudeOf,
   matcher,
+  nonfiniteOf,
   short,
 } from "../lib/format.js";
 import { hideTooltip, showTooltip } from "../lib/popups.js";
 import { Scroller } from "../lib/scroller.js";
 import { current, go } from "../lib/state.js";
-import { Ruler, shownSteps, zoomSteps } from "../lib/step_range.js";
+import { Ruler, shownSelection, zoomSteps } from "../lib/step_range.js";
 import { columnOf } from "../lib/steps.js";
 import { findingsList } from "./findings.js";
 
@@ -89,7 +89,7 @@ export default class HealthView {
     await this.fill();
     if (!this.tags.length) return {};
     const tags = state.filter === undefined ? undefined : this.tags.map(({ name }) => name);
-    const selection = selectionOf(scene).with({ tags });
+    const selection = shownSelection(scene).with({ tags });
     return { python: selection.python("statistics"), command: selection.extract() };
   }
 
@@ -151,17 +151,12 @@ export default class HealthView {
   fetchPage(scene, tags) {
     const { run, step, selection } = scene;
     const names = { tags: JSON.stringify(tags.map(({ name }) => name)) };
-    const grid = { ...selectionOf(scene).params(), ...this.ruler.params(), peak: "", rise: "" };
+    const grid = { ...shownSelection(scene).params(), ...this.ruler.params(), peak: "", rise: "" };
     return Promise.all([
       get("health", { ...grid, ...names }, run.version),
       get("latest", { ...selection.params(), ...names, step }, run.version),
     ]);
   }
-}
-
-/** @param {Scene} scene */
-function selectionOf(scene) {
-  return scene.selection.with({ steps: shownSteps(scene) });
 }
 
 /** A strip is one tag's bars. Their colour compares it with other tags, and their height with itself. */
@@ -232,8 +227,8 @@ class Strip {
       const across = Math.round((n + 1) * width) - left - 1;
       const magnitude = magnitudeOf(cell);
       let height = full;
-      if (cell.flags & (NAN | INF))
-        context.fillStyle = cell.flags & NAN ? MARKS.nan : MARKS.positive;
+      const mark = markOfFlags(cell.flags);
+      if (mark) context.fillStyle = mark;
       else if (cell.flags & DAMAGED) context.fillStyle = warning;
       else if (magnitude === undefined) [context.fillStyle, height] = [faint, 6];
       else {
@@ -246,16 +241,11 @@ class Strip {
       context.fillStyle = "#000";
       if (cell.flags & DAMAGED)
         for (let y = 2; y < full; y += 5) context.fillRect(left, top + y, across, 2);
-      else if (cell.flags & (NAN | INF)) context.fillRect(left, top + full / 2 - 1, across, 2);
+      else if (mark) context.fillRect(left, top + full / 2 - 1, across, 2);
       context.fillStyle = ink;
       if (cell.flags & REPEATED) for (const y of [0, 3]) context.fillRect(left, y + 1, across, 1.5);
     }
   }
-}
-
-/** @param {Cell} cell */
-function magnitudeOf({ min, max }) {
-  return min === undefined || max === undefined ? undefined : Math.max(-min, max);
 }
 
 /**
@@ -265,7 +255,7 @@ function magnitudeOf({ min, max }) {
  */
 function row(tag, { shape, dtype, cell }, strip) {
   const type = dtype === "text" ? tag.kind : `${dtype}${shape.length ? bracketed(shape) : ""}`;
-  const nonfinite = cell && (cell.flags & NAN ? "NaN" : cell.flags & INF ? "Inf" : "");
+  const nonfinite = cell && nonfiniteOf(cell.flags);
   const magnitude = cell ? magnitudeOf(cell) : undefined;
   const name = h(
     "button",

@@ -9,14 +9,14 @@ import { extent } from "../charts/axes.js";
 import { LineChart } from "../charts/lines.js";
 import { explain, get, serially } from "../lib/api.js";
 import { onZoomKey, zoomButtons } from "../lib/camera.js";
-import { MARKS, Scale, themed } from "../lib/colours.js";
+import { Scale, markOfFlags, themed } from "../lib/colours.js";
 import { rampKey, select, spacer, swatchKey } from "../lib/controls.js";
 import { h, make, onResize, prepareCanvas, render } from "../lib/dom.js";
 import { gridMark, marksByTag } from "../lib/findings.js";
-import { INF, NAN, describeFlags, roundStride, short } from "../lib/format.js";
+import { describeFlags, nonfiniteOf, roundStride, short } from "../lib/format.js";
 import { hideTooltip, showTooltip } from "../lib/popups.js";
 import { change } from "../lib/state.js";
-import { Ruler, shownSteps, zoomSteps } from "../lib/step_range.js";
+import { Ruler, shownSelection, zoomSteps } from "../lib/step_range.js";
 import { columnOf } from "../lib/steps.js";
 
 const MAX_BAND_PIXELS = 28;
@@ -73,7 +73,7 @@ export default class LayersView {
     this.scene = scene;
     this.marks = marksByTag(scene.run).get(scene.tag?.name ?? "") ?? [];
     await this.fill();
-    const selection = selectionOf(scene);
+    const selection = shownSelection(scene);
     return { python: selection.python("statistics"), command: selection.extract() };
   }
 
@@ -96,7 +96,7 @@ export default class LayersView {
     if (!scene?.summary) return;
     const { state, summary } = scene;
     const [measure, name] = MEASURES.find(([key]) => key === state.measure) ?? MEASURES[0];
-    const params = { ...selectionOf(scene).params(), ...this.ruler.params(), measure };
+    const params = { ...shownSelection(scene).params(), ...this.ruler.params(), measure };
     /** @type {LayerMap} */
     const map = await get("layers", params, scene.tag?.stamp);
     const chosen = bandOf(map, summary.layer);
@@ -157,8 +157,7 @@ export default class LayersView {
       for (const [column, cell] of band.cells.entries()) {
         if (!cell) continue;
         const [, , value, flags] = cell;
-        const mark = flags & NAN ? MARKS.nan : flags & INF ? MARKS.positive : null;
-        context.fillStyle = mark ?? ((value !== null && colourOf(value)) || faint);
+        context.fillStyle = markOfFlags(flags) ?? ((value !== null && colourOf(value)) || faint);
         context.fillRect(...box(row, column));
       }
     Object.assign(context, { strokeStyle: "#fff", lineWidth: 2 });
@@ -214,11 +213,6 @@ export default class LayersView {
   }
 }
 
-/** @param {Scene} scene */
-function selectionOf(scene) {
-  return scene.selection.with({ steps: shownSteps(scene) });
-}
-
 /**
  * Returns the number of the band that holds a layer, or -1 if the map has no such layer.
  * @param {LayerMap} map
@@ -268,15 +262,13 @@ function coloursFor({ bands }, measure) {
 function lineOf({ first, last, cells }, isChosen) {
   const written = cells
     .filter((cell) => cell !== null)
-    .filter(([, , value, flags]) => value !== null || flags & (NAN | INF));
+    .filter(([, , value, flags]) => value !== null || nonfiniteOf(flags));
   return {
     label: first && (first === last ? `layer ${first}` : `layers ${first} to ${last}`),
     colour: isChosen ? "var(--accent)" : "var(--faint)",
     look: isChosen ? "" : "faint",
     steps: written.map(([step]) => step),
-    values: written.map(([, , value, flags]) =>
-      flags & NAN ? "NaN" : flags & INF ? "Inf" : String(value),
-    ),
+    values: written.map(([, , value, flags]) => nonfiniteOf(flags) || String(value)),
     onPick: (step) => pick(step, written.find((cell) => cell[0] === step)?.[1] ?? first),
   };
 }
