@@ -24,7 +24,7 @@ from summarystore._foreign import media, tensors
 from summarystore._format import dtypes, events, stats, wire
 from summarystore._format.framing import Buffer
 from summarystore._format.stats import Stats
-from summarystore._salvage import clues
+from summarystore._salvage import evidence
 
 if TYPE_CHECKING:
     from tensorboard.compat.proto.event_pb2 import Event
@@ -136,8 +136,9 @@ def _with_escaped_tags(message: bytes, path: Sequence[int]) -> bytes:
     if not path:
         return message.decode(errors="backslashreplace").encode()
     pieces, position = [], 0
-    for field in clues.fields_in(message):
-        if (field.number, field.wire_type) == (path[0], clues.BYTES) and field.end <= len(message):
+    for field in evidence.fields_in(message):
+        is_on_path = (field.number, field.wire_type) == (path[0], evidence.BYTES)
+        if is_on_path and field.end <= len(message):
             inner = _with_escaped_tags(message[field.start : field.end], path[1:])
             pieces.append(wire.field(field.number, inner))
         else:

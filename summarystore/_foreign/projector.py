@@ -22,7 +22,7 @@ from summarystore._errors import CorruptDataError
 from summarystore._foreign import tensors
 from summarystore._format import dtypes
 from summarystore._format.framing import mask
-from summarystore._salvage import clues
+from summarystore._salvage import evidence
 
 CONFIG = "projector_config.pbtxt"
 CHECKPOINT_STATE = "checkpoint"
@@ -351,7 +351,7 @@ def check_checksum(data: bytes, checksum: int) -> None:
 def _varints(data: bytes, position: int, count: int) -> tuple[list[int], int]:
     numbers = []
     for _ in range(count):
-        if (found := clues.varint(data, position)) is None:
+        if (found := evidence.varint(data, position)) is None:
             raise CorruptDataError("the checkpoint's index is malformed")
         number, position = found
         numbers.append(number)
@@ -374,7 +374,7 @@ def _block(data: bytes, start: int, size: int) -> Iterator[tuple[bytes, bytes]]:
 
 
 def _message(data: bytes) -> dict[int, bytes]:
-    return {field.number: data[field.start : field.end] for field in clues.fields_in(data)}
+    return {field.number: data[field.start : field.end] for field in evidence.fields_in(data)}
 
 
 def _number(message: dict[int, bytes], field: int) -> int:

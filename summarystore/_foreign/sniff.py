@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator
 
 from summarystore._format import gzipped
 from summarystore._format.framing import HEADER_BYTES
-from summarystore._salvage.clues import BYTES, FIXED64, VARINT, WireField, fields_in
+from summarystore._salvage.evidence import BYTES, FIXED64, VARINT, WireField, fields_in
 from summarystore._salvage.frames import FRAME_BYTES, Frames, header_length
 
 HEAD_BYTES = 2048

@@ -15,7 +15,7 @@ import numpy as np
 
 from summarystore._errors import CorruptDataError
 from summarystore._format import dtypes
-from summarystore._salvage import clues
+from summarystore._salvage import evidence
 
 if TYPE_CHECKING:
     from tensorboard.compat.proto.tensor_pb2 import TensorProto
@@ -173,7 +173,7 @@ def _unpack_strings(content: bytes, count: int) -> list[bytes]:
     """Read TensorFlow's packed form: every length as a varint, then every string."""
     lengths: list[int] = []
     position = 0
-    while len(lengths) < count and (number := clues.varint(content, position)):
+    while len(lengths) < count and (number := evidence.varint(content, position)):
         length, position = number
         lengths.append(length)
     if len(lengths) != count or position + sum(lengths) != len(content):

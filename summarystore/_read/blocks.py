@@ -86,8 +86,8 @@ class StatisticsReader:
         arrays: What the rows were measured on: a tag, dtype, shape and `at` each.
     """
 
-    def __init__(self, rows: SelectedRows, *, only_nonfinite: bool = False) -> None:
-        self._rows, self._index, self._only_nonfinite = rows, rows.index, only_nonfinite
+    def __init__(self, rows: SelectedRows) -> None:
+        self._rows, self._index = rows, rows.index
         self.arrays: Numbering[Row] = Numbering()
         self._ats: Numbering[tuple[int, ...]] = Numbering()
         self._numbered: dict[tuple[Row, ...], Columns] = {}
@@ -169,8 +169,7 @@ class StatisticsReader:
     def _selected(self, number: int, block: Block) -> Columns:
         """The rows of one block that the selection keeps."""
         arrays = self._number(block.rows)
-        is_chosen = arrays["is_selected"][block.row] & self._rows.has_steps(block.step)
-        chosen = np.flatnonzero(is_chosen & block.nonfinite if self._only_nonfinite else is_chosen)
+        chosen = np.flatnonzero(arrays["is_selected"][block.row] & self._rows.has_steps(block.step))
         if len(chosen) < len(block):
             block = block.take(chosen)
         array = block.row.astype(np.intp)
@@ -333,13 +332,14 @@ def _thinned_steps(rows: SelectedRows) -> dict[int, np.ndarray] | None:
 def first_nonfinite_rows(selected: SelectedRows, up_to: int) -> list[Summary]:
     """Return the rows with a NaN or Inf that come first, unless that is after the step `up_to`."""
     blocks = grouping.union(each["block"][each["nonfinite"] > 0] for each in candidates(selected))
-    reader, rows = StatisticsReader(selected, only_nonfinite=True), grouping.no_rows(_ROW)
+    reader, rows = StatisticsReader(selected), grouping.no_rows(_ROW)
     # The index has each block's first such step, so the blocks after the answer are never read.
     for step, own in grouping.groups(selected.index.blocks["nonfinite_step"][blocks]):
         if step > rows["step"].min(initial=up_to):
             break
         for block in blocks[own]:
-            rows = grouping.concatenate([rows, reader.read(block[None])])
+            found = reader.read(block[None])
+            rows = grouping.concatenate([rows, grouping.take(found, found["nonfinite"])])
             rows = grouping.take(rows, rows["step"] == rows["step"].min(initial=up_to))
             if len(rows["order"]):
                 rows = grouping.take(rows, rows["order"] == rows["order"].min())

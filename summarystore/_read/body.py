@@ -125,7 +125,10 @@ class StatisticsBody(Body):
         nans, infs = map(int, self._values[5:])
         if low is not None and high is not None and dtypes.widened(self.dtype).kind in "biu":
             low, high = int(low), int(high)
-        return Stats(low, high, mean, nans, infs, () if nans + infs and not self.shape else None)
+        first = () if nans + infs and not self.shape else None
+        return Stats(
+            min=low, max=high, mean=mean, nan_count=nans, inf_count=infs, first_nonfinite=first
+        )
 
     def read(self, index: Any) -> Any:
         raise SummaryStoreError(

@@ -339,33 +339,39 @@ class ChunkMap:
     def __init__(self, array: Array, chunks: Sequence[StoredChunk], main: ChunkMap | None) -> None:
         self._array, self._batch = array, array.batch
         samples = {chunk.header_key: chunk for chunk in chunks}
-        alike = {key: chunk.entry.box(array) for key, chunk in samples.items()}
-        self.is_cropped = any(box.extent is not None for box in alike.values())
-        self.is_measured = any(box.stats is not None for box in alike.values())
+        box_of = {key: chunk.entry.box(array) for key, chunk in samples.items()}
+        self.is_cropped = any(box.extent is not None for box in box_of.values())
+        self.is_measured = any(box.stats is not None for box in box_of.values())
 
         # Each chunk's start and length along the first axis. A 0-d array counts as one position.
         stride = math.prod(length or 1 for length in array.shape[1:])
-        length = {key: box.size[0] if box.size else 1 for key, box in alike.items()}
-        skipped = {key for key, box in alike.items() if array.batch and box.codec == codecs.PADDING}
-        self._chunks = [chunk for chunk in chunks if chunk.header_key not in skipped]
+        length_of = {key: box.size[0] if box.size else 1 for key, box in box_of.items()}
+        pads = {key for key, box in box_of.items() if array.batch and box.codec == codecs.PADDING}
+        self._chunks = [chunk for chunk in chunks if chunk.header_key not in pads]
         self._starts = [chunk.position // stride for chunk in self._chunks]
-        self._lengths = [length[chunk.header_key] for chunk in self._chunks]
+        self._lengths = [length_of[chunk.header_key] for chunk in self._chunks]
 
-        own = (chunk for chunk in chunks if chunk.header_key in skipped) if skipped else ()
-        self._padding = sorted({(c.position // stride, length[c.header_key]) for c in own})
+        self.shape = array.shape
+        self._padding: list[tuple[int, int]] = []  # The first item and the count of each stretch.
         if main and array.batch:
             self._padding = main._padding
-        self.shape = array.shape
+        elif pads:
+            own = (chunk for chunk in chunks if chunk.header_key in pads)
+            self._padding = sorted({(c.position // stride, length_of[c.header_key]) for c in own})
         if self._padding:
-            before = list(itertools.accumulate((count for _, count in self._padding), initial=0))
-            self.shape = (array.shape[0] - before[-1], *array.shape[1:])
-            self._starts = [n - before[bisect.bisect(self._padding, (n,))] for n in self._starts]
+            self._leave_out_padding()
+        else:  # The samples' boxes need no moving, and so no second parsing.
+            for key, chunk in samples.items():
+                chunk.box = box_of[key]
+
         # Shards may be cut differently, so only the furthest end so far is sorted.
         ends = map(operator.add, self._starts, self._lengths)
         self._reach = list(itertools.accumulate(ends, max))
-        if not self._padding:  # The samples' boxes need no moving, and so no second parsing.
-            for key, chunk in samples.items():
-                chunk.box = alike[key]
+
+    def _leave_out_padding(self) -> None:
+        before = list(itertools.accumulate((count for _, count in self._padding), initial=0))
+        self.shape = (self.shape[0] - before[-1], *self.shape[1:])
+        self._starts = [n - before[bisect.bisect(self._padding, (n,))] for n in self._starts]
 
     def overlapping(self, axes: list[slicing.Axis]) -> list[Overlap]:
         """Return the chunks that hold some of these positions, and which part of each does."""

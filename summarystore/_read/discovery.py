@@ -17,7 +17,7 @@ from summarystore._read import sidecars
 from summarystore._read.embeddings import Projector
 from summarystore._read.files import EventFile, map_files
 from summarystore._read.losses import Loss
-from summarystore._read.sidecars import Listed, Sidecar, SidecarFile
+from summarystore._read.sidecars import Listed, Sidecar
 from summarystore._storage import Entry, Lister, Location, archives
 
 _USUAL_NAME = "events.out.tfevents."
@@ -66,16 +66,19 @@ class Finder:
 
         # A root with files below it is a folder. Asking a bucket would cost two more requests.
         entries = self._lister.entries(on_error) if self._is_folder else []
-        found = None if entries else root.stat()
-        if not entries and found is None and not may_be_missing:
-            raise SummaryStoreError(
-                f"{root} does not exist. Pass an event file, a folder, a URL, or a zip or tar "
-                "archive."
-            )
-        if found and found.is_folder and not self._is_folder:
-            entries = self._lister.entries(on_error)
+        file = None
+        if not entries:
+            found = root.stat()
+            if found is None and not may_be_missing:
+                raise SummaryStoreError(
+                    f"{root} does not exist. Pass an event file, a folder, a URL, or a zip or tar "
+                    "archive."
+                )
+            if found and not found.is_folder:
+                file = found
+            elif found and not self._is_folder:
+                entries = self._lister.entries(on_error)
         self._is_folder = bool(entries)
-        file = found if found and not found.is_folder else None
         if (seen := (file, entries, losses)) != self._seen:
             self._listing = self._of_file(file) if file else self._of_tree(entries, losses, root)
             self._seen = seen
@@ -112,7 +115,8 @@ class Finder:
         others = [entry for entry in others if types.get(entry.relative) != FileType.EVENTS]
 
         losses = list(unreached)
-        files = list(map(_event_file, _without_links(logs) if folder else _measured(logs, losses)))
+        readable = _without_links(logs) if folder else _readable_members(logs, losses)
+        files = list(map(_event_file, readable))
         beside = _sidecars(others, types, {file.run for file in files}, folder)
 
         configs = [entry.relative for entry in others if _base_name(entry) == projector.CONFIG]
@@ -209,7 +213,7 @@ def _without_links(entries: Sequence[Listed]) -> Iterable[Listed]:
     return kept.values()
 
 
-def _measured(members: Iterable[Listed], losses: list[Loss]) -> Iterator[Listed]:
+def _readable_members(members: Iterable[Listed], losses: list[Loss]) -> Iterator[Listed]:
     """Yield an archive's members as far as they can be read, and add the rest to `losses`."""
     for member in members:
         assert isinstance(member, archives.Member)
@@ -230,7 +234,7 @@ def _sidecars(
         if not key and types.get(entry.relative) == FileType.ARCHIVE:
             key = sidecars.run_above(entry.relative, runs), sidecars.ARCHIVE
         if key and _base_name(entry) != projector.CONFIG:
-            groups[key].append(SidecarFile.of(entry))
+            groups[key].append(entry)
     return [
         Sidecar(run=run, what=what, files=tuple(files), folders=sidecars.own_folders(folder, run))
         for (run, what), files in groups.items()

@@ -36,7 +36,7 @@ from summarystore._read.body import Body
 from summarystore._read.files import EventFile
 from summarystore._read.foreign import ForeignMember
 from summarystore._read.losses import Loss, error_for
-from summarystore._read.sidecars import Listed, Sidecar, SidecarFile
+from summarystore._read.sidecars import Listed, Sidecar
 from summarystore._storage import Location
 
 _PLUGIN_FOLDER = "plugins/org_tensorflow_tensorboard_projector"
@@ -55,14 +55,14 @@ class Embedding:
 
     tag: str
     step: int
-    vectors: SidecarFile
+    vectors: Listed
     shape: tuple[int, ...]
     dtype: str = "float64"
     span: tuple[int, int] | None = None
     """The offset and size of the vectors, if they are binary."""
     checksum: int | None = None
-    labels: SidecarFile | None = None
-    sprite: SidecarFile | None = None
+    labels: Listed | None = None
+    sprite: Listed | None = None
     sprite_size: tuple[int, ...] = ()
 
     @property
@@ -86,24 +86,24 @@ class ProjectorFile(EventFile):
 
 
 @functools.lru_cache(1024)
-def _config(file: SidecarFile) -> projector.ProjectorConfig:
+def _config(file: Listed) -> projector.ProjectorConfig:
     return projector.parse(_read(file, projector.MAX_CONFIG_BYTES))
 
 
 @functools.lru_cache(1024)
-def _latest_checkpoint(file: SidecarFile) -> str:
+def _latest_checkpoint(file: Listed) -> str:
     return projector.latest_checkpoint(_read(file, projector.MAX_CONFIG_BYTES))
 
 
 @functools.lru_cache(1024)
-def _variables(file: SidecarFile, names: tuple[str, ...]) -> dict[str, projector.Variable | str]:
+def _variables(file: Listed, names: tuple[str, ...]) -> dict[str, projector.Variable | str]:
     return projector.find_variables(_read(file, projector.MAX_INDEX_BYTES), names)
 
 
-def _read(file: SidecarFile, max_bytes: int) -> bytes:
+def _read(file: Listed, max_bytes: int) -> bytes:
     if file.size_bytes > max_bytes:
         raise CorruptDataError(f"it has {file.size_bytes} bytes, beyond the limit of {max_bytes}")
-    return file.read()
+    return sidecars.read(file)
 
 
 class Projector:
@@ -114,7 +114,7 @@ class Projector:
     """
 
     def __init__(self, name: str, root: Location | None, listed: Mapping[str, Listed]) -> None:
-        self._config, self._root, self._listed = SidecarFile.of(listed[name]), root, listed
+        self._config, self._root, self._listed = listed[name], root, listed
         self._folder = posixpath.dirname(name)
         self._run = self._folder.removesuffix(_PLUGIN_FOLDER).rstrip("/") or "."
         self._folders = sidecars.own_folders(root, self._run)
@@ -131,10 +131,10 @@ class Projector:
     def file(self) -> ProjectorFile | None:
         if not self._embeddings:
             return None
-        versions = ascii([(file.name, file.version, file.size_bytes) for file in self._files])
+        versions = ascii([(file.relative, file.version, file.size_bytes) for file in self._files])
         return ProjectorFile(
             location=self._config.location,
-            name=self._config.name,
+            name=self._config.relative,
             run=self._run,
             size_bytes=self._config.size_bytes + sum(each.size_bytes for each in self._embeddings),
             version=hashlib.sha256(versions.encode()).hexdigest(),
@@ -155,7 +155,7 @@ class Projector:
         )
 
     def _report(self, reason: str, tag: str | None = None, step: int | None = None) -> None:
-        run, name = self._run, self._config.name
+        run, name = self._run, self._config.relative
         self.losses.append(
             Loss(run=run, file=name, start=None, end=None, reason=reason, tag=tag, step=step)
         )
@@ -185,13 +185,14 @@ class Projector:
 
     def _in_file(self, declared: Declared, tag: str, step: int) -> Embedding:
         file, shape = self._find(declared.tensor), declared.shape
-        name, size = file.name.lower(), file.size_bytes
+        name, size = file.relative.lower(), file.size_bytes
         fits = len(shape) == 2 and size == 4 * math.prod(shape) > 0
         if name.endswith(_TEXT_EXTENSIONS) or not (fits or name.endswith(_BINARY_EXTENSIONS)):
             return Embedding(tag=tag, step=step, vectors=file, shape=shape)
         if not fits:
             raise CorruptDataError(
-                f"the {size} bytes of {file.name} are not float32 of the tensor_shape {shape!r:.80}"
+                f"the {size} bytes of {file.relative} are not float32 of the tensor_shape "
+                f"{shape!r:.80}"
             )
         return Embedding(
             tag=tag, step=step, vectors=file, shape=shape, dtype="float32", span=(0, size)
@@ -221,11 +222,11 @@ class Projector:
             return None
         variable = _variables(index, names)[name]
         if isinstance(variable, str):
-            self._unread.append(f"{variable} ({name!r:.200} in {index.name})")
+            self._unread.append(f"{variable} ({name!r:.200} in {index.relative})")
             return None
         file = self._find(checkpoint + variable.suffix)
         if variable.offset + variable.size > file.size_bytes:
-            raise CorruptDataError(f"{file.name} ends before the variable does")
+            raise CorruptDataError(f"{file.relative} ends before the variable does")
         return Embedding(
             tag=tag,
             step=step,
@@ -236,7 +237,7 @@ class Projector:
             checksum=variable.checksum,
         )
 
-    def _optional(self, path: str, owner: Embedding | None) -> SidecarFile | None:
+    def _optional(self, path: str, owner: Embedding | None) -> Listed | None:
         try:
             return self._find(path) if path else None
         except CorruptDataError as error:
@@ -244,11 +245,11 @@ class Projector:
                 self._report(str(error), owner.tag, owner.step)
             return None
 
-    def _find(self, path: str) -> SidecarFile:
+    def _find(self, path: str) -> Listed:
         names = (self._name(spelling) for spelling in (path, path.replace("\\", "/")))
         name = next((name for name in names if name in self._listed), None)
-        file = SidecarFile.of(self._listed[name]) if name else None
-        if file is None or not file.lies_in(self._folders):
+        file = self._listed[name] if name else None
+        if file is None or not sidecars.lies_in(file, self._folders):
             raise CorruptDataError(
                 f"the path {path!r:.200} is missing or leads outside SOURCE, and is not followed; "
                 "put the file in the run's folder, and give its path from there"
@@ -294,14 +295,14 @@ def tables_of(config: ProjectorFile) -> Tables:
 
 def _parse_vectors(embedding: Embedding) -> np.ndarray:
     if embedding.span is None:
-        vectors = projector.parse_vectors(embedding.vectors.read())
+        vectors = projector.parse_vectors(sidecars.read(embedding.vectors))
         if embedding.shape not in ((), vectors.shape):
             raise CorruptDataError(
                 f"it has the shape {vectors.shape}, and {projector.CONFIG} says {embedding.shape}"
             )
         return vectors
     file, (offset, size) = embedding.vectors, embedding.span
-    data = file.read() if size == file.size_bytes else file.location.read(offset, size)
+    data = sidecars.read(file) if size == file.size_bytes else file.location.read(offset, size)
     if len(data) != size:
         raise CorruptDataError("the file is shorter than it was when listed")
     if embedding.checksum is not None:
@@ -313,13 +314,13 @@ _recent_vectors = functools.lru_cache(1)(_parse_vectors)
 
 
 @functools.lru_cache(4096)
-def _shape_of_text(file: SidecarFile) -> tuple[int, int]:
-    return projector.vectors_shape(file.read())
+def _shape_of_text(file: Listed) -> tuple[int, int]:
+    return projector.vectors_shape(sidecars.read(file))
 
 
 @functools.lru_cache(1)
-def _labels(file: SidecarFile, count: int) -> projector.Labels:
-    return projector.parse_labels(file.read(), count)
+def _labels(file: Listed, count: int) -> projector.Labels:
+    return projector.parse_labels(sidecars.read(file), count)
 
 
 class EmbeddingBody(Body):
@@ -369,12 +370,12 @@ class EmbeddingBody(Body):
         if name == _LABELS:
             return self._labels().array()[index]
         with self._reporting_damage(self._embedding.sprite) as file:
-            return media.decode_image(file.read())[index]
+            return media.decode_image(sidecars.read(file))[index]
 
     def files(self, item: int) -> tuple[str, ...]:
         extensions = [".npy", *([_LABELS_FILE] if self._embedding.labels else ())]
         if sprite := self._embedding.sprite:
-            extension = posixpath.splitext(sprite.name)[1].lower()
+            extension = posixpath.splitext(sprite.relative)[1].lower()
             extensions.append(".sprite" + (extension if _EXTENSION.fullmatch(extension) else ""))
         return tuple(extensions)
 
@@ -385,7 +386,7 @@ class EmbeddingBody(Body):
             yield self._labels().encode()
         else:
             with self._reporting_damage(self._embedding.sprite) as file:
-                yield from file.blocks()
+                yield from sidecars.stream(file)
 
     def copy(self, folder: Location, within: str, tag: str) -> Declared | None:
         """Write the intact files below `folder / within`, unless the vectors are damaged."""
@@ -396,7 +397,7 @@ class EmbeddingBody(Body):
             return None
         name, shape = "tensors.tsv", ()
         if embedding.span is None:
-            content: Iterable[Buffer] = embedding.vectors.blocks()
+            content: Iterable[Buffer] = sidecars.stream(embedding.vectors)
         elif vectors.dtype == np.float32 and vectors.size:
             name, shape, content = "tensors.bytes", vectors.shape, [dtypes.as_bytes(vectors)]
         else:  # The projector's binary form is float32 alone.
@@ -426,14 +427,14 @@ class EmbeddingBody(Body):
             return _labels(file, count)
 
     @contextlib.contextmanager
-    def _reporting_damage(self, file: SidecarFile | None) -> Iterator[SidecarFile]:
+    def _reporting_damage(self, file: Listed | None) -> Iterator[Listed]:
         assert file is not None
         try:
             yield file
         except CorruptDataError as error:
             loss = Loss(
                 run=self._config.run,
-                file=file.name,
+                file=file.relative,
                 start=0,
                 end=file.size_bytes,
                 reason=str(error),

@@ -46,6 +46,7 @@ class FileIndex:
     """What one file holds, and what is wrong with it."""
 
     listed: EventFile
+    """The file as discovery found it."""
     file: EventFile
     """The file to read records from. It is `listed`, or its content if that is gzipped."""
     tables: Tables
@@ -88,17 +89,17 @@ def index_files(
 ) -> list[FileIndex]:
     """Index the files below `root`. Those that have not changed come back as `known` has them."""
     are_many = root.local_path is None and len(listed) > _CHECK_WHOLE_SEGMENTS
-    check = not are_many and sum(file.size_bytes for file in listed) <= _CHECK_WHOLE_BYTES
-    found = {
-        file.name: old
-        for file in listed
-        if (old := known.get(file.name)) and _is_current(old, file) and (old.checked or not check)
-    }
+    is_small = not are_many and sum(file.size_bytes for file in listed) <= _CHECK_WHOLE_BYTES
+    found: dict[str, FileIndex] = {}
+    for file in listed:
+        old = known.get(file.name)
+        if old and _is_current(old, file) and (old.checked or not is_small):
+            found[file.name] = old
     if are_many:
         new = [file for file in listed if file.name not in known]
         found.update((each.file.name, each) for each in _from_rollups(root, new))
     left = [file for file in listed if file.name not in found]
-    indexed = map_files(root, lambda f: index_file(f, known.get(f.name), check=check), left)
+    indexed = map_files(root, lambda f: index_file(f, known.get(f.name), check=is_small), left)
     found.update((each.file.name, each) for each in indexed)
     return list(_with_inherited_plugins(found[file.name] for file in listed))
 

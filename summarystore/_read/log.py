@@ -41,6 +41,7 @@ class OpenLog:
         self._files: dict[str, FileIndex] = {}
         self.grew_at: dict[str, float] = {}
         self._lock = threading.Lock()
+        self.refresh()
 
     def refresh(self) -> bool:
         """Take in what was written since the last time, and return whether anything changed."""

@@ -1,6 +1,6 @@
 """The public `Reader`, where every read starts.
 
-`Reader(path).get("x", 3).read()` goes through these files, each of which hands on to the next.
+`Reader(path).get("x", 3).read()` goes through these files, in this order.
 Opening the log indexes it, and reads no values:
 
 1. log.py keeps the index up to date. It takes the next three steps.
@@ -110,7 +110,6 @@ class Reader:
     ) -> None:
         # The package's own commands select and stream through `log`. It is not public.
         self.log = OpenLog(Location(path, storage_options), live=live)
-        self.refresh()
 
     def refresh(self) -> bool:
         """Take in what was written since the last refresh, and return whether anything changed.
@@ -745,7 +744,7 @@ class Reader:
         return notebook.table(self._title(), infos, self.losses)
 
     def _title(self) -> str:
-        count = sum(len(index.listed) for index in self._runs(None))
+        count = sum(len(index.visible) for index in self._runs(None))
         losses = f", {len(self.losses)} loss(es)" if self.losses else ""
         return (
             f"{str(self.log.root)!r}: {len(self.runs())} run(s), {len(self.tags())} tag(s), "

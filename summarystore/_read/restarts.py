@@ -150,14 +150,14 @@ class Restarts:
         return np.minimum(kept, _least_from(by_rank)[follower])
 
     def _abandon_steps(self, index: RunIndex) -> None:
-        job, tag, step = (index.column(name, index.listed) for name in ("job", "tag", "step"))
-        seq, offset, clock = index.table_columns(index.listed, "seq", "offset", "clock")
+        job, tag, step = (index.column(name, index.visible) for name in ("job", "tag", "step"))
+        seq, offset, clock = index.table_columns(index.visible, "seq", "offset", "clock")
         moment = np.where(seq == FOREIGN, offset, clock)
-        self.is_abandoned[index.listed] = step > self.last_kept(job, tag, moment)
+        self.is_abandoned[index.visible] = step > self.last_kept(job, tag, moment)
 
     def _judge_named_items(self, index: RunIndex) -> None:
         """Decide for each named item in an abandoned step, or in one that several jobs wrote."""
-        arrays = index.listed[index.column("chunk_count", index.listed) > 0]
+        arrays = index.visible[index.column("chunk_count", index.visible) > 0]
         *keys, jobs = (index.column(name, arrays) for name in ("step", "tag", "job"))
         first = grouping.matches(keys, keys)
         is_disputed = self.is_abandoned[arrays] | (jobs != jobs[first])
@@ -341,7 +341,7 @@ def _spans(index: RunIndex) -> Columns:
 
     "first" and "count" leave out step 0, and "has_zero" says whether that is there too.
     """
-    step, tag, job = (index.column(name, index.listed) for name in ("step", "tag", "job"))
+    step, tag, job = (index.column(name, index.visible) for name in ("step", "tag", "job"))
     is_new = grouping.firsts(step, tag, job)
     step, tallies = step[is_new], index.cached(TallyIndex).of_tags(index.statistics_tags)
     first = np.append(step, tallies["first_step"])
@@ -377,7 +377,7 @@ def _lifetimes(
 ) -> tuple[np.ndarray, np.ndarray]:
     """When each job started and when it last wrote. Both are infinite for what is no job."""
     is_event_file = np.array([indexed.file.is_event_file for indexed in index.files], bool)
-    entries = index.listed[is_event_file[index.column("file", index.listed)]]
+    entries = index.visible[is_event_file[index.column("file", index.visible)]]
     job, (clock, seq) = index.column("job", entries), index.table_columns(entries, "clock", "seq")
     opened = np.array([indexed.opened for indexed in index.files])[index.column("file", entries)]
     # Other writers store the caller's time. One before the file or after today is no clock's.

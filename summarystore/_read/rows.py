@@ -1,6 +1,7 @@
 """Finds the part of a run's index that a `Selection` describes.
 
-`select` gives `SelectedRows`, from which summaries, curves, items and statistics are all made.
+`select` gives `SelectedRows`, from which summaries, curves, items and statistics are all made. Its
+"rows" are of two sorts: entries of the index, one for each summary, and rows of statistics.
 """
 
 from __future__ import annotations
@@ -32,7 +33,7 @@ def select(
     """
     if tags is None and (selection.tags is not None or selection.exclude):
         tags = filter(selection.has_tag, index.tags)
-    names, entries, statistics_tags = index.tags, index.listed, index.statistics_tags
+    names, entries, statistics_tags = index.tags, index.visible, index.statistics_tags
     if tags is not None:
         names = names.intersection(tags)
         numbers = index.tag_numbers(names)

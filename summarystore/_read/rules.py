@@ -195,9 +195,9 @@ def spikes(track: Track, level: Level) -> list[Sign]:
         if stays and not (is_loss and is_strong):
             continue
         rule: Rule = "growth" if stays and logs[-_BLOCK:].min() - usual >= math.log(2) else "spike"
-        sizes = _usual_magnitude(level, start), level.magnitudes[start:stop].max()
+        before, peak = _usual_magnitude(level, start), level.magnitudes[start:stop].max()
         step = level.steps.item(start)
-        found.append(_sign(rule, track, step, *sizes, is_strong=is_strong, end=end))
+        found.append(_sign(rule, track, step, before, peak, is_strong=is_strong, end=end))
     return found
 
 

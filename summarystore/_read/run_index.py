@@ -5,9 +5,14 @@ it. One summary may have chunks in several files, and a copied file may hold the
 `RunIndex.extend` sorts that out. It works on numpy columns throughout, so a million summaries cost
 no million objects; a `Summary` is made from an entry only when someone asks for it.
 
-The tables are described in `_format/tables.py`. A row there has only numbers, and refers to "lines"
-of JSON for the rest, such as its tag. Its "slot" is its position among the values of its record,
-and its "place" adds the record's offset. A "member" is an array beside a summary's main one.
+The tables are described in `_format/tables.py`. These words come from there:
+
+- A row has only numbers, and refers to *lines* of JSON for the rest.
+- A *series* is the line with a value's tag, kind and dtype.
+- A *context* is the line with the job, host and `at` of a *call*, which is one executed write.
+- A row's *slot* is its position among the values of its record. Its *place* adds the record's
+  offset, and so sorts as it was written.
+- A *member* is an array beside a summary's main one, such as a mask or a field.
 """
 
 from __future__ import annotations
@@ -67,7 +72,7 @@ class RunIndex:
 
     Attributes:
         entries: The columns of `_ENTRY`. `column` gives these and more.
-        listed: The numbers of the entries that users see. The others have lost their main array,
+        visible: The numbers of the entries that users see. The others have lost their main array,
             or are held back because the rest of them may still be written.
         chunks: The "file" and "row" of each array's chunks: those of the main array in row-major
             order, and then those of each member.
@@ -84,7 +89,7 @@ class RunIndex:
         self.files: Sequence[FileIndex] = ()
         self.hides_incomplete = False
         self.entries = grouping.no_rows(_ENTRY)
-        self.listed = np.zeros(0, np.int32)
+        self.visible = np.zeros(0, np.int32)
         self.chunks = grouping.no_rows({"file": "i4", "row": "i4"})
         self.blocks = grouping.no_rows(_BLOCK)
         # Columns hold numbers in place of what has no fixed size.
@@ -111,10 +116,10 @@ class RunIndex:
         new.files, new.hides_incomplete = files, hide_incomplete
         new._add_blocks(_new_rows(files, "blocks", known))
         new._add_entries(_new_rows(files, "scalars", known), _new_rows(files, "chunks", known))
-        is_listed = new.column("member") == 0
+        is_visible = new.column("member") == 0
         if hide_incomplete:
-            is_listed &= new.entries["complete"]
-        new.listed = np.flatnonzero(is_listed).astype(np.int32)
+            is_visible &= new.entries["complete"]
+        new.visible = np.flatnonzero(is_visible).astype(np.int32)
         return new
 
     def _inherit(self, old: RunIndex, files: Sequence[FileIndex]) -> dict[int, Tables]:
@@ -316,9 +321,9 @@ class RunIndex:
             yield self.files[file], [row for _, row in of_file]
 
     @cached_property
-    def listed_series(self) -> list[int]:
-        """The numbers of the series that some listed entry has."""
-        return grouping.distinct(self.column("series", self.listed))[0].tolist()
+    def visible_series(self) -> list[int]:
+        """The numbers of the series that some visible entry has."""
+        return grouping.distinct(self.column("series", self.visible))[0].tolist()
 
     @cached_property
     def statistics_tags(self) -> np.ndarray:
@@ -327,8 +332,8 @@ class RunIndex:
 
     @cached_property
     def tags(self) -> frozenset[str]:
-        """The tags that have a listed entry or rows of statistics."""
-        stored = (self.series.values[number].tag for number in self.listed_series)
+        """The tags that have a visible entry or rows of statistics."""
+        stored = (self.series.values[number].tag for number in self.visible_series)
         return frozenset(itertools.chain(stored, *self.tag_lists.values))
 
     def tag_numbers(self, tags: Iterable[str]) -> np.ndarray:
@@ -337,16 +342,16 @@ class RunIndex:
         return np.array(sorted({known[tag] for tag in tags if tag in known}), np.int32)
 
     def entries_of(self, tags: np.ndarray) -> np.ndarray:
-        """Return the listed entries of the tags with these numbers, without a look at the rest."""
+        """Return the visible entries of the tags with these numbers, without a look at the rest."""
         by_tag, bounds = self._by_tag
         found = by_tag[grouping.ranges(bounds[tags], bounds[tags + 1] - bounds[tags])]
         return np.sort(found) if len(tags) > 1 else found
 
     @cached_property
     def _by_tag(self) -> tuple[np.ndarray, np.ndarray]:
-        tags = self.column("tag", self.listed)
+        tags = self.column("tag", self.visible)
         counts = np.bincount(tags, minlength=len(self.tag_names))
-        return self.listed[grouping.order_by(tags)], np.append(0, np.cumsum(counts))
+        return self.visible[grouping.order_by(tags)], np.append(0, np.cumsum(counts))
 
     def are_intact(self, entries: np.ndarray) -> np.ndarray:
         """Return whether each entry's call is intact, and no read has since found damage in it."""

@@ -25,7 +25,7 @@ from summarystore._format import dtypes, events, records, tables
 from summarystore._format.framing import FOOTER_BYTES, HEADER_BYTES
 from summarystore._format.records import Scalars
 from summarystore._format.tables import Context, TableBuilder
-from summarystore._salvage.clues import fields_in
+from summarystore._salvage.evidence import fields_in
 from summarystore._salvage.frames import Batch
 
 _MIN_RECORDS = 8

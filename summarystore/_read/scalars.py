@@ -76,7 +76,7 @@ class Curves:
         self.tags_of: dict[str, set[str]] = collections.defaultdict(set)
         self.lanes, names = np.zeros(len(index.series), np.int32), []
         sizes = np.bincount(index.entries["series"], index.entries["size"])
-        for number in index.listed_series:
+        for number in index.visible_series:
             series = index.series.values[number]
             if series.lanes > _MAX_LANES_PER_BYTE * sizes[number]:
                 continue

@@ -27,7 +27,7 @@ from summarystore._read.files import EventFile
 from summarystore._read.foreign import description_line
 from summarystore._read.losses import Loss
 from summarystore._read.scalar_scan import ScalarRun, ScalarScanner
-from summarystore._salvage import clues
+from summarystore._salvage import evidence
 from summarystore._salvage.frames import Batch, Frame
 from summarystore._salvage.scan import Damage, scan_batches
 
@@ -298,7 +298,7 @@ class Scanner:
     def _name_damage_from_bytes(self, file: EventFile, damaged: _DamagedRange) -> None:
         """With no index, read the tags and step from what is left of the first damaged record."""
         damage, size = damaged.damage, damaged.damage.end - damaged.damage.start
-        remains = clues.remains_of(file.read(damage.start, min(size, _SEARCHED_BYTES)))
+        remains = evidence.remains_of(file.read(damage.start, min(size, _SEARCHED_BYTES)))
         damaged.names = []
         if remains is None:
             return

@@ -14,12 +14,11 @@ import zlib
 from collections.abc import Collection, Iterable, Iterator
 
 from summarystore._errors import CorruptDataError, SummaryStoreError, warn
-from summarystore._format.gzipped import Readable
 from summarystore._storage import Entry, Location
 from summarystore._storage.archives import Member
 
 Listed = Entry | Member
-"""A file in a folder or in an archive."""
+"""A file in a folder or in an archive, as it was when listed."""
 
 PROJECTOR, ARCHIVE = "projector", "archive"
 
@@ -36,58 +35,12 @@ _NAMES_SHOWN = 3
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class SidecarFile:
-    """A file as it was when listed. `name` is relative to the reader's path."""
-
-    name: str
-    location: Readable
-    size_bytes: int
-    version: str
-    problem: str | None = None
-    """Why it cannot be read."""
-    crc32: int | None = None
-
-    @classmethod
-    def of(cls, entry: Listed) -> "SidecarFile":
-        return cls(
-            name=entry.relative,
-            location=entry.location,
-            size_bytes=entry.size_bytes,
-            version=entry.version,
-            problem=entry.problem if isinstance(entry, Member) else None,
-            crc32=entry.crc32 if isinstance(entry, Member) else None,
-        )
-
-    def lies_in(self, folders: tuple[str, ...]) -> bool:
-        """Whether the file is in one of `own_folders`, once links are resolved."""
-        path = self.location.local_path
-        return not (folders and path) or os.path.realpath(path).startswith(folders)
-
-    def blocks(self) -> Iterator[bytes]:
-        """Yield the whole file. Raises `CorruptDataError` if its archive is damaged there."""
-        if self.problem:
-            raise CorruptDataError(self.problem)
-        crc32 = 0
-        for offset in range(0, self.size_bytes, _BLOCK_BYTES):
-            size = min(_BLOCK_BYTES, self.size_bytes - offset)
-            if len(block := self.location.read(offset, size)) < size:
-                raise CorruptDataError("the file is shorter than it was when listed")
-            crc32 = zlib.crc32(block, crc32) if self.crc32 is not None else 0
-            yield block
-        if crc32 != (self.crc32 or 0):
-            raise CorruptDataError("the file fails the archive's checksum")
-
-    def read(self) -> bytes:
-        return b"".join(self.blocks())
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
 class Sidecar:
     """The files of one tool in one run. `what` names the tool or plugin, or is `ARCHIVE`."""
 
     run: str
     what: str
-    files: tuple[SidecarFile, ...]
+    files: tuple[Listed, ...]
     folders: tuple[str, ...]
     """The local folders that links may not lead out of."""
     note: str = ""
@@ -103,7 +56,7 @@ class Sidecar:
         return self.what != ARCHIVE
 
     def __str__(self) -> str:
-        names = [file.name for file in self.files]
+        names = [file.relative for file in self.files]
         if self.what == ARCHIVE:
             more = f" and {len(names) - _NAMES_SHOWN:,} more" if names[_NAMES_SHOWN:] else ""
             return (
@@ -116,6 +69,32 @@ class Sidecar:
         size = f"{self.size_bytes:,} byte{'s' * (self.size_bytes != 1)}"
         note = self.note and f"; {self.note}"
         return f"{where}: {contents}, {count}, {size}{note}"
+
+
+def stream(file: Listed) -> Iterator[bytes]:
+    """Yield the whole file. Raises `CorruptDataError` if its archive is damaged there."""
+    problem, expected = (file.problem, file.crc32) if isinstance(file, Member) else (None, None)
+    if problem:
+        raise CorruptDataError(problem)
+    crc32 = 0
+    for offset in range(0, file.size_bytes, _BLOCK_BYTES):
+        size = min(_BLOCK_BYTES, file.size_bytes - offset)
+        if len(block := file.location.read(offset, size)) < size:
+            raise CorruptDataError("the file is shorter than it was when listed")
+        crc32 = zlib.crc32(block, crc32) if expected is not None else 0
+        yield block
+    if crc32 != (expected or 0):
+        raise CorruptDataError("the file fails the archive's checksum")
+
+
+def read(file: Listed) -> bytes:
+    return b"".join(stream(file))
+
+
+def lies_in(file: Listed, folders: tuple[str, ...]) -> bool:
+    """Return whether the file is in one of `own_folders`, once links are resolved."""
+    path = file.location.local_path
+    return not (folders and path) or os.path.realpath(path).startswith(folders)
 
 
 def own_folders(root: Location | None, run: str) -> tuple[str, ...]:
@@ -161,27 +140,27 @@ def copy_sidecars(sidecars: Iterable[Sidecar], dest: Location) -> int:
     count = 0
     for file, folders in files.items():
         try:
-            if not file.lies_in(folders):
+            if not lies_in(file, folders):
                 raise CorruptDataError("it is a link that leads outside SOURCE")
-            _copy(file, dest / file.name)
+            _copy(file, dest / file.relative)
             count += 1
         except CorruptDataError as error:
-            warn(f"{file.name} was not copied: {error}.")
+            warn(f"{file.relative} was not copied: {error}.")
     return count
 
 
-def _copy(file: SidecarFile, target: Location) -> None:
+def _copy(file: Listed, target: Location) -> None:
     if (there := target.stat()) is None:
-        target.write(file.blocks(), overwrite=False)
-    elif there.is_folder or _digest(SidecarFile.of(there)) != _digest(file):
+        target.write(stream(file), overwrite=False)
+    elif there.is_folder or _digest(there) != _digest(file):
         raise SummaryStoreError(
-            f"{target} is there already, and differs from {file.name} of the source. Remove it, or "
-            "name another folder."
+            f"{target} is there already, and differs from {file.relative} of the source. "
+            "Remove it, or name another folder."
         )
 
 
-def _digest(file: SidecarFile) -> bytes:
+def _digest(file: Listed) -> bytes:
     digest = hashlib.sha256()
-    for block in file.blocks():
+    for block in stream(file):
         digest.update(block)
     return digest.digest()

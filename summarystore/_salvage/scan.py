@@ -38,8 +38,8 @@ from collections.abc import Callable, Iterator, Sequence
 from summarystore._cached import cached_property
 from summarystore._format.boxes import CHUNK_BYTES
 from summarystore._format.framing import FOOTER_BYTES, HEADER_BYTES, frame_footer
-from summarystore._salvage import clues
-from summarystore._salvage.clues import Sample
+from summarystore._salvage import evidence
+from summarystore._salvage.evidence import Sample
 from summarystore._salvage.frames import (
     FRAME_BYTES,
     MAX_RECORD_BYTES,
@@ -157,7 +157,7 @@ class _Chain:
 
     @cached_property
     def sample(self) -> Sample | None:
-        return clues.sample(self.payloads)
+        return evidence.sample(self.payloads)
 
 
 class _Search:
@@ -176,7 +176,7 @@ class _Search:
         """Return 0, unless the file lost its start and now happens to open on a nested record."""
         head = self._frames.get(0, HEADER_BYTES + _FIRST_EVENT_BYTES)
         length = header_length(head)
-        if length is None or clues.starts_file(head[HEADER_BYTES : HEADER_BYTES + length]):
+        if length is None or evidence.starts_file(head[HEADER_BYTES : HEADER_BYTES + length]):
             return 0
         if not self._verifies(0, length) or (chain := self._chain_from(0)).is_endless:
             return 0
@@ -211,7 +211,7 @@ class _Search:
         claim = self._claim_at(offset)
         if claim and self._next_intact(offset + 1)[0] == claim.end:
             return claim.end, None
-        return self._find_real_chain(offset + 1, claim, clues.sample(recent))
+        return self._find_real_chain(offset + 1, claim, evidence.sample(recent))
 
     def _find_real_chain(
         self, position: int, claim: _Claim | None, before: Sample | None
@@ -291,7 +291,7 @@ class _Search:
     def _opens_field(self, chain: _Chain, around: _Claim | None) -> bool:
         """Whether the chain begins exactly where a field of bytes in a broken record does."""
         peek = self._frames.peek
-        field = around and clues.enclosing_field(peek, around.start + HEADER_BYTES, chain.start)
+        field = around and evidence.enclosing_field(peek, around.start + HEADER_BYTES, chain.start)
         if field:
             # If the record was torn at that very byte, the appended file outgrows the field.
             return field.holds_bytes and field.start == chain.start and chain.end <= field.end
@@ -299,7 +299,7 @@ class _Search:
             return False
         # The record's start is gone, but the bytes just before the chain may still open a field.
         last = self._frames.size - FOOTER_BYTES
-        return any(chain.end <= end <= last for end in clues.announced_ends(peek, chain.start))
+        return any(chain.end <= end <= last for end in evidence.announced_ends(peek, chain.start))
 
     def _tears(self, chain: _Chain, claim: _Claim, holds_file: bool) -> bool:
         """Whether a chain wholly inside a claim was appended after that record was torn."""
@@ -314,14 +314,14 @@ class _Search:
             overruns, previous = later.end >= claim.end, later
         if not overruns and self._is_boundary(claim.end):
             return False  # The record has its full length.
-        field = clues.enclosing_field(frames.peek, claim.start + HEADER_BYTES, chain.start)
+        field = evidence.enclosing_field(frames.peek, claim.start + HEADER_BYTES, chain.start)
         if field and field.end == chain.end:
             return False
         reaches_an_end = overruns or chain.end == frames.size
         if holds_file:
             return chain.starts_file and reaches_an_end
         # A payload holds only what was written before it, and only in a field of plain bytes.
-        written = clues.wall_time_at(frames.peek, claim.start + HEADER_BYTES)
+        written = evidence.wall_time_at(frames.peek, claim.start + HEADER_BYTES)
         is_newer = bool(chain.sample and written is not None and chain.sample.first_time > written)
         cannot_hold = field is None or not field.holds_bytes
         return (is_newer or cannot_hold) if reaches_an_end else (is_newer and cannot_hold)
@@ -356,14 +356,14 @@ class _Search:
         frames = self._frames
         next_header, _ = next(frames.headers_from(chain.end + 1), (frames.size, 0))
         ends = {following.start, next_header}
-        return any(clues.is_payload_tail(frames.peek, chain.end, end) for end in ends)
+        return any(evidence.is_payload_tail(frames.peek, chain.end, end) for end in ends)
 
     def _ends_at_record(self, chain: _Chain) -> bool:
         """Whether the chain is followed by the file's end, or by the remains of another record."""
         frames = self._frames
         if chain.is_endless or frames.size - chain.end < HEADER_BYTES:
             return True
-        if clues.resembles_header(frames.peek, chain.end):
+        if evidence.resembles_header(frames.peek, chain.end):
             return True
         # A short record may have lost only its header. Its payload then opens with the key of an
         # event's time, and matches the checksum just before the next chain.
@@ -408,7 +408,7 @@ class _Search:
         tail: collections.deque[bytes] = collections.deque(maxlen=_SAMPLE_RECORDS)
         end, starts_file = start, False
         for payload in self._frames.payloads_from(start):
-            is_first_event = len(payload) < _FIRST_EVENT_BYTES and clues.starts_file(payload)
+            is_first_event = len(payload) < _FIRST_EVENT_BYTES and evidence.starts_file(payload)
             if end == start:
                 starts_file = is_first_event
             elif is_first_event:
@@ -469,7 +469,7 @@ class _Search:
         if len(header) < HEADER_BYTES:
             return
         stated, _, checksum = struct.unpack("<III", header)
-        implied = [end - start for end in clues.event_ends(frames.peek, start, frames.size)]
+        implied = [end - start for end in evidence.event_ends(frames.peek, start, frames.size)]
         for length in dict.fromkeys([*implied, stated, length_with_checksum(checksum)]):
             end = start + length + FOOTER_BYTES
             if not 0 < length <= MAX_RECORD_BYTES or end > frames.size:
