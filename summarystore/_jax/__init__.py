@@ -3,12 +3,13 @@
 Under a trace, `primitive` stages a write as one JAX primitive, with a rule for each transformation.
 From there, or from an eager write, its arrays take one of three ways:
 
-    summarystore.jit   primitive → jit (or collect) → rewrite → fetch → unbatch → queue
-    jax.jit            primitive → callback → unbatch → queue
-    no trace           eager → fetch → unbatch → queue
+    summarystore.jit   jit (or collect) → rewrite → fetch → unbatch
+    jax.jit            callback → receive → unbatch
+    no trace           eager → fetch → unbatch
 
 `rewrite` makes the arrays outputs of the program, and `fetch` brings those that were due to the
-host. `callback` has the compiled code call the host instead. `unbatch` undoes `vmap` and sharding.
+host, on a thread of the queue's. `callback` has the compiled code call `receive` on the host
+instead. `unbatch` undoes `vmap` and sharding, and gives the `Write`s that the queue then holds.
 
 The other modules serve those. `detached` and `pending` have the types of a write before and after
 `rewrite`. `steps` follows a step to its source, and `control_flow` keeps writes true where JAX

@@ -5,15 +5,16 @@ transformation, so a `cond` here stays a branch even under `vmap`. At run time, 
 to three sorts of call, in this order:
 
 1. If it is due only as a bad step, it asks whether `max_nonfinite` allows the step.
-2. It sends its statistics and its bare values, whole. The host answers with the call's identity.
-3. Each device sends its own shards of the `Sharded` values, along with that identity.
+2. It sends its statistics, and whole arrays of the values that are not wrapped in `Sharded`. The
+   host answers with the call's order and id.
+3. Each device sends its own shards of the `Sharded` values, along with that answer.
 
-`_CallbackStager` is the device's side of those calls, and `_CallbackHost` is the host's, which has
-`unbatch` make a `Write` and puts that in the queue.
+A plain write makes only the second: `_CallbackStager.stage` → `_send_whole` → `compat.call_host`.
+All that follows `_send_whole` here is for meshes. The path goes on at `Receiver.take_whole` in
+`receive`, which has the functions that these calls run on the host.
 """
 
 import collections
-import dataclasses
 import functools
 import math
 import weakref
@@ -31,25 +32,14 @@ from jax.sharding import NamedSharding, PartitionSpec
 from summarystore._arrays import is_tracer
 from summarystore._errors import warn
 from summarystore._format.boxes import Shape
-from summarystore._jax import compat, hosts, jaxprs, reduce, sharding, unbatch
-from summarystore._jax.detached import DetachedSpec, DeviceValue, by_value
+from summarystore._jax import compat, hosts, jaxprs, reduce, sharding
+from summarystore._jax.detached import DetachedSpec, DeviceValue
+from summarystore._jax.receive import NO_ORDER_AND_ID, Receiver, SmallOperands
 from summarystore._jax.sharding import Partition, Tile
-from summarystore._jax.unbatch import LaneGroup, Shard
-from summarystore._write import order, queue
 from summarystore._write.failures import describe
-from summarystore._write.model import Flag, StatisticsRows, both
+from summarystore._write.model import Flag, both
 
 _LARGE_GATHER_BYTES = 64 << 20
-
-_Signals = Mapping[str, Any]
-"""The small operands of a call, by name.
-
-They are the spec's traced `keys`, and as far as they are needed: the flags `due` and `measured`,
-the `words` of statistics, the `device` within a shard_map, and the call's `identity`.
-"""
-
-_NO_IDENTITY = np.zeros(4, np.uint32)
-"""An identity is two uint64, the order and the call's id, in a type that survives with x64 off."""
 
 _checked_shard_maps: weakref.WeakSet[Any] = weakref.WeakSet()
 
@@ -75,7 +65,7 @@ def lower(ctx: Any, *operands: Any, spec: DetachedSpec) -> list[Any]:
 class _CallbackStager:
     """Stages the calls of one write, in the program that it is being lowered into."""
 
-    _host: "_CallbackHost"
+    _receiver: Receiver
 
     def __init__(self, spec: DetachedSpec, context: Any) -> None:
         self._spec, self._mesh = spec, jax.sharding.get_abstract_mesh()
@@ -104,27 +94,27 @@ class _CallbackStager:
             spec.host_holds_nonfinite or reduce.holds_nonfinite(spec, lanes, mains)
         )
         controls["is_bad"] = spec.may_keep and spec.is_bad(controls, holds_nonfinite)
-        signals = {}
+        small = {}
         if self._manual_axes:
             place = {name: lax.axis_index(name) for name in self._manual_axes}
-            signals["device"] = sharding.row_major(place, self._manual_axes, self._mesh)
-        all_lanes = (*self._share_controls(controls, signals.get("device")), *lanes)
-        signals |= {name: controls[name] for name in spec.keys if name in traced}
+            small["device"] = sharding.row_major(place, self._manual_axes, self._mesh)
+        all_lanes = (*self._share_controls(controls, small.get("device")), *lanes)
+        small |= {name: controls[name] for name in spec.keys if name in traced}
 
         # A TPU does not compile a call from each device in a partly manual shard_map. There, each
-        # manual shard of a `Sharded` value goes as a bare value does.
+        # manual shard of a `Sharded` value goes as any other value does.
         sends_shards = self._is_parallel and not (self._is_tpu and self._is_partly_manual)
         arrays_of = dict(enumerate(values))
         sharded = {
             i: x for i, x in arrays_of.items() if sends_shards and spec.device_values[i].is_sharded
         }
-        bare = {i: x for i, x in arrays_of.items() if i not in sharded}
+        whole = {i: x for i, x in arrays_of.items() if i not in sharded}
         measured = spec.statistics_due(controls)
         shared_name = None
         if sharded or self._manual_axes:
             # The digest may have to ask the other hosts, which a callback must not do.
             shared_name = str(hosts.digest(spec.name, [device.id for device in self._devices]))
-        self._host = _CallbackHost(
+        self._receiver = Receiver(
             spec=spec,
             lanes=lanes,
             shared_name=shared_name,
@@ -132,30 +122,30 @@ class _CallbackStager:
             step_may_wrap="step" in traced and traced["step"].dtype.itemsize < 8,
         )
 
-        due = self._arrays_due(controls, signals, all_lanes)
+        due = self._arrays_due(controls, small, all_lanes)
         if all_lanes or measured is not False:
-            signals["due"] = jnp.broadcast_to(due, all_lanes)
+            small["arrays_due"] = jnp.broadcast_to(due, all_lanes)
         if measured is not False:
-            signals["measured"] = jnp.broadcast_to(measured, all_lanes)
-        with_words = dict(signals)
-        if self._host.decoder:
+            small["statistics_due"] = jnp.broadcast_to(measured, all_lanes)
+        with_words = dict(small)
+        if self._receiver.decoder:
             with_words["words"] = reduce.or_zeros(
                 measured,
-                lambda: self._share(reduce.words(spec, lanes, mains), signals.get("device")),
+                lambda: self._share(reduce.words(spec, lanes, mains), small.get("device")),
             )
         for value, arrays in zip(spec.device_values, values, strict=True):
             if due is not False and value.reduce is None:
                 compat.check_public_route(value.tag, arrays, self._platforms)
         if due is not False and self._is_parallel:
-            for number, arrays in bare.items():
+            for number, arrays in whole.items():
                 _warn_of_gather(spec.device_values[number], jax.typeof(arrays[0]))
 
         def send_all() -> None:
-            identity = self._send_whole(with_words, bare, wants_identity=bool(sharded))
-            self._send_shards({**signals, "identity": identity}, sharded)
+            answer = self._send_whole(with_words, whole, wants_answer=bool(sharded))
+            self._send_shards({**small, "order_and_id": answer}, sharded)
 
         def send_statistics() -> None:
-            self._send_whole(with_words, {}, wants_identity=False)
+            self._send_whole(with_words, {}, wants_answer=False)
 
         reduce.branch(due, send_all, lambda: reduce.branch(measured, send_statistics, lambda: None))
         return []
@@ -183,30 +173,30 @@ class _CallbackStager:
         wide = array.astype(np.int32) if array.dtype.itemsize < 4 else array
         return lax.psum(jnp.where(is_mine, wide, 0), self._manual_axes).astype(array.dtype)
 
-    def _arrays_due(self, controls: Mapping[str, Any], signals: _Signals, lanes: Shape) -> Flag:
+    def _arrays_due(self, controls: Mapping[str, Any], small: SmallOperands, lanes: Shape) -> Flag:
         due = self._spec.arrays_due(controls)
-        suspect = self._spec.due_if_admitted(controls, controls["is_bad"])
-        if suspect is False:
+        must_ask = both(self._spec.is_unscheduled(controls), controls["is_bad"])
+        if must_ask is False:
             return due
         # The host is asked first, so that no array moves once its allowance is used up.
-        asking = {**signals, "due": jnp.broadcast_to(suspect, lanes)}
-        ask = self._host.guarded(self._host.admit, list(asking), np.zeros(lanes, np.uint32))
+        asking = {**small, "arrays_due": jnp.broadcast_to(must_ask, lanes)}
+        ask = self._receiver.guarded(self._receiver.admit, list(asking), np.zeros(lanes, np.uint32))
         refused = jnp.zeros(lanes, np.uint32)
         granted = reduce.branch(
-            suspect, lambda: self._call_once(ask, [*asking.values()], refused), lambda: refused
+            must_ask, lambda: self._call_once(ask, [*asking.values()], refused), lambda: refused
         )
         return due | both(granted > 0, controls["when"])
 
     def _send_whole(
-        self, signals: _Signals, values: Mapping[int, Sequence[jax.Array]], *, wants_identity: bool
+        self, small: SmallOperands, values: Mapping[int, Sequence[jax.Array]], *, wants_answer: bool
     ) -> Any:
         layouts = [self._spec.device_values[number] for number in values]
         reduced = map(reduce.to_send, layouts, values.values())
         arrays = [reduce.in_device_memory(x) for together in reduced for x in together]
-        take = functools.partial(self._host.take_whole, layouts)
-        like = jnp.asarray(_NO_IDENTITY) if wants_identity else None
-        function = self._host.guarded(take, list(signals), _NO_IDENTITY)
-        return self._call_once(function, [*signals.values(), *arrays], like)
+        take = functools.partial(self._receiver.take_whole, layouts)
+        like = jnp.asarray(NO_ORDER_AND_ID) if wants_answer else None
+        function = self._receiver.guarded(take, list(small), NO_ORDER_AND_ID)
+        return self._call_once(function, [*small.values(), *arrays], like)
 
     def _call_once(self, function: Callable[..., Any], operands: Sequence[Any], like: Any) -> Any:
         """Call the host with whole operands: once, or once for each shard of a shard_map."""
@@ -226,7 +216,7 @@ class _CallbackStager:
 
         return _manually(on_each_device, self._mesh, operands, [PartitionSpec()] * len(operands))
 
-    def _send_shards(self, signals: _Signals, values: Mapping[int, Sequence[jax.Array]]) -> None:
+    def _send_shards(self, small: SmallOperands, values: Mapping[int, Sequence[jax.Array]]) -> None:
         """Have each device hand its own shards to its own host."""
         values = {i: list(map(reduce.in_device_memory, arrays)) for i, arrays in values.items()}
         whole_lanes = any(self._spec.mapped)
@@ -251,13 +241,13 @@ class _CallbackStager:
             replicated = tuple(n for n in mesh.axis_names if not any(n in p for p in partition))
             as_cut[mesh, replicated][number] = partition
         for mesh, group in as_compiled.items():
-            self._send_as_compiled(signals, group, mesh)
+            self._send_as_compiled(small, group, mesh)
         for (mesh, replicated), partitions in as_cut.items():
-            self._send_as_cut(signals, values, partitions, mesh, replicated)
+            self._send_as_cut(small, values, partitions, mesh, replicated)
 
     def _send_as_cut(
         self,
-        signals: _Signals,
+        small: SmallOperands,
         values: Mapping[int, Sequence[jax.Array]],
         partitions: Mapping[int, Partition],
         mesh: Any,
@@ -265,12 +255,14 @@ class _CallbackStager:
     ) -> None:
         """Cut the values by a shard_map of our own, in which the first replica of each calls."""
         tiles = {number: sharding.tiles_of_spec(each, mesh) for number, each in partitions.items()}
-        take = self._host.guarded(functools.partial(self._host.take_shards, tiles, {}), [*signals])
+        take = self._receiver.guarded(
+            functools.partial(self._receiver.take_shards, tiles, {}), [*small]
+        )
         free = _free_axes(mesh)
         # Inside a nested shard_map, XLA cannot give the index along an outer axis.
         outer = [lax.axis_index(name) for name in self._manual_axes]
-        small = [*outer, *signals.values()]
-        operands, in_specs = list(small), [PartitionSpec()] * len(small)
+        shared = [*outer, *small.values()]
+        operands, in_specs = list(shared), [PartitionSpec()] * len(shared)
         for number, partition in partitions.items():
             inner = tuple(tuple(name for name in names if name in free) for names in partition)
             operands += values[number]
@@ -279,7 +271,7 @@ class _CallbackStager:
         def on_each_device(place: dict[str, Any], *operands: Any) -> None:
             place = place | dict(zip(self._manual_axes, operands, strict=False))
             device = sharding.row_major(place, mesh.axis_names, mesh)
-            arrays = [*operands[len(outer) : len(small)], device, *operands[len(small) :]]
+            arrays = [*operands[len(outer) : len(shared)], device, *operands[len(shared) :]]
             # Without a branch, repeats of one write interleave their sends on a TPU.
             is_first = jnp.asarray(sharding.row_major(place, replicated, mesh) == 0)
             is_first = lax.optimization_barrier(is_first)
@@ -291,7 +283,7 @@ class _CallbackStager:
             on_each_device({}, *operands)
 
     def _send_as_compiled(
-        self, signals: _Signals, arrays: Mapping[int, jax.Array], mesh: Any
+        self, small: SmallOperands, arrays: Mapping[int, jax.Array], mesh: Any
     ) -> None:
         """Leave the arrays as the compiler cuts them, and learn from it how that is."""
         tiles: dict[int, Sequence[Tile | None]] = dict.fromkeys(arrays, ())
@@ -303,13 +295,13 @@ class _CallbackStager:
         for number, array in arrays.items():
             _inspect_p.bind(array, learn=functools.partial(learn, number, array.ndim))
         shapes = {number: array.shape for number, array in arrays.items()}
-        take = functools.partial(self._host.take_shards, tiles, shapes)
+        take = functools.partial(self._receiver.take_shards, tiles, shapes)
         everywhere = NamedSharding(mesh, PartitionSpec())
-        small = lax.with_sharding_constraint([*signals.values()], everywhere)
+        shared = lax.with_sharding_constraint([*small.values()], everywhere)
         one_each = NamedSharding(mesh, PartitionSpec(mesh.axis_names))
         device = lax.with_sharding_constraint(jnp.arange(self._device_count), one_each)
-        operands = [*small, device, *arrays.values()]
-        compat.call_host(self._host.guarded(take, [*signals]), operands, partitioned=True)
+        operands = [*shared, device, *arrays.values()]
+        compat.call_host(self._receiver.guarded(take, [*small]), operands, partitioned=True)
 
 
 def _check_all_devices_write(
@@ -425,168 +417,3 @@ _inspect_p = Primitive("summarystore_inspect")
 _inspect_p.multiple_results = True
 _inspect_p.def_effectful_abstract_eval(lambda _, learn: ([], {compat.effect(False)}))
 mlir.register_lowering(_inspect_p, _lower_inspect, cacheable=False)
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class _CallbackHost:
-    """The functions that one compiled write calls. They run on JAX's threads, and call no jax.
-
-    Attributes:
-        spec: The write.
-        lanes: The shape of its lanes on one device.
-        shared_name: Names the write and its devices, if several of them each bring a part.
-        decoder: Reads its statistics, if it has any.
-        step_may_wrap: Whether its step is traced, and has fewer than 64 bits.
-    """
-
-    spec: DetachedSpec
-    lanes: Shape
-    shared_name: str | None
-    decoder: reduce.WordDecoder | None
-    step_may_wrap: bool
-
-    def guarded(
-        self,
-        method: Callable[[_Signals, Sequence[np.ndarray]], np.ndarray | None],
-        names: Sequence[str],
-        failed: np.ndarray | None = None,
-    ) -> Callable[..., np.ndarray | None]:
-        """Return `method` as a function that takes the named signals and then arrays, flat.
-
-        An exception would fail the step and lose its donated arrays. So the function reports any to
-        the writer, and returns `failed`.
-        """
-
-        def run(*operands: np.ndarray) -> np.ndarray | None:
-            signals = dict(zip(names, operands, strict=False))
-            try:
-                return method(signals, operands[len(names) :])
-            except BaseException as error:
-                first = {
-                    name: int(signals[name].flat[0]) for name in self.spec.keys if name in names
-                }
-                controls = {**self.spec.known, **first}
-                if target := queue.resolve(controls["writer"], self.spec.tags):
-                    target.failures.fail(self.spec.tags, controls["step"], error)
-                return failed
-
-        return run
-
-    def admit(self, signals: _Signals, _: Sequence[np.ndarray]) -> np.ndarray:
-        """Return which lanes belong to a kept step. Those that are bad are `due`."""
-        spec, granted = self.spec, np.zeros(signals["due"].shape, np.uint32)
-        for group in unbatch.lane_groups(spec, self.lanes, signals):
-            target = queue.resolve(group.controls["writer"], spec.tags)
-            step, is_lead = group.controls["step"], not signals.get("device")
-            if target and target.budgets.admit(spec.call_site, step, is_lead=is_lead):
-                # If the devices of a shard_map are sure to agree, the signals lack their axis.
-                granted.reshape(-1)[group.members.reshape(-1)[: granted.size]] = 1
-        return granted
-
-    def take_whole(
-        self, values: Sequence[DeviceValue], signals: _Signals, arrays: Sequence[np.ndarray]
-    ) -> np.ndarray:
-        """Take the statistics and the bare values, and return the identity of the call."""
-        spec, device = self.spec, int(signals.get("device", 0))
-        number, call_id = self._identity(device, signals.get("step", spec.known.get("step")))
-        shards = [
-            Shard(value=value, arrays=together).in_global_array(spec, device)
-            for value, together in zip(values, by_value(arrays, values), strict=True)
-        ]
-        for group in unbatch.lane_groups(spec, self.lanes, signals):
-            # What all devices have alike is stored by the first one that takes part.
-            statistics: list[StatisticsRows | None] = []
-            if _is_first(group.measured, device):
-                if self.decoder:
-                    statistics.append(group.statistics(self.decoder, signals["words"]))
-                statistics.append(spec.host_statistics)
-            is_lead = _is_first(group.due, device)
-            self._deliver(group, shards, device, number, call_id, is_lead, statistics)
-        return np.array([number, call_id], np.uint64).view(np.uint32)
-
-    def take_shards(
-        self,
-        tiles: Mapping[int, Sequence[Tile | None]],
-        shapes: Mapping[int, Shape],
-        signals: _Signals,
-        operands: Sequence[np.ndarray],
-    ) -> None:
-        """Take one device's shards of some `Sharded` values.
-
-        Args:
-            tiles: For each of those values, by its number, the tile of every device of the mesh.
-            shapes: The global shapes of those that the compiler has cut, and so may have padded.
-            signals: The call's signals.
-            operands: The device's number in the mesh, and then the arrays.
-        """
-        number, call_id = np.ascontiguousarray(signals["identity"]).view(np.uint64).tolist()
-        values, shards = [self.spec.device_values[i] for i in tiles], []
-        for i, value, arrays in zip(tiles, values, by_value(operands[1:], values), strict=True):
-            if tile := tiles[i][operands[0].item()]:
-                shard = Shard(value=value, arrays=arrays).in_tile(tile)
-                shard = _without_padding(shard, tile, shapes[i]) if i in shapes else shard
-                if shard.arrays[0].size or not any(tile.number):
-                    shards.append(shard)
-        device = int(signals.get("device", 0))
-        for group in unbatch.lane_groups(self.spec, self.lanes, signals):
-            mine = dataclasses.replace(group, due=group.due & group.members[device])
-            self._deliver(mine, shards, device, number, call_id)
-
-    def _identity(self, device: int, steps: Any) -> tuple[int, int]:
-        """Return the call's number in execution order, and its id."""
-        listed = np.ravel(steps).tolist()
-        first, last = min(listed), max(listed)
-        # Devices run at their own pace, so the order that counts is the first device's.
-        number = order.now() if device else order.of_callback(first, self.spec.is_ordered)
-        if self.shared_name:
-            return number, hosts.shared_call_id(self.shared_name, device, first, last)
-        # Unordered callbacks share their number, and still need ids of their own.
-        return number, order.call_id(number if self.spec.is_ordered else order.now())
-
-    def _deliver(
-        self,
-        group: LaneGroup,
-        shards: Sequence[Shard | None],
-        device: int,
-        number: int,
-        call_id: int,
-        with_host_values: bool = False,
-        statistics: Sequence[StatisticsRows | None] = (),
-    ) -> None:
-        placed = [each for shard in shards if shard and (each := group.place(shard, device))]
-        if not (placed or with_host_values or any(statistics)):
-            return
-
-        def arrays_of(position: int, member: int) -> list[np.ndarray]:
-            return [shard.arrays[member] for shard in placed if shard.value.position == position]
-
-        if target := queue.resolve(group.controls["writer"], self.spec.tags):
-            if self.step_may_wrap:
-                target.failures.check_step(self.spec.tags[0], group.controls["step"])
-            write = group.write(
-                target.job,
-                values=unbatch.frozen_values(self.spec, arrays_of),
-                shards=placed,
-                with_host_values=with_host_values,
-                statistics=statistics,
-                call_id=call_id,
-                order=(number,),
-            )
-            target.put_from_device(write)
-
-
-def _is_first(lanes: np.ndarray, device: int) -> bool:
-    """Return whether a device is the first that has any lane in a table of flags."""
-    return bool(lanes[device].any() and not (device and lanes[:device].any()))
-
-
-def _without_padding(shard: Shard, tile: Tile, shape: Shape) -> Shard:
-    """Cut off what the compiler has added to make an axis divide evenly between the devices."""
-    (array,) = shard.arrays
-    if array.shape != tuple(-(-size // n) for size, n in zip(shape, tile.out_of, strict=True)):
-        raise RuntimeError(
-            f"A shard of {shard.value.tag!r} has shape {array.shape}, though the compiler said "
-            f"that it cuts {shape} into {tile.out_of}. Pass Sharded a spec."
-        )
-    inside: list[Any] = [slice(max(0, a - b)) for a, b in zip(shape, shard.start, strict=True)]
-    return dataclasses.replace(shard, arrays=[array[(*inside, ...)]], shape=shape)

@@ -275,7 +275,7 @@ def call_host(
     if internals is None:
         shape = None if like is None else jax.ShapeDtypeStruct(like.shape, like.dtype)
         return jax.experimental.io_callback(run, shape, *wide)
-    internals.unchain()
+    internals.unchain()  # Otherwise JAX would wait for each step before it dispatches the next.
     results = _call_p.bind(
         *wide,
         function=run,

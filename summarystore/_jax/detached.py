@@ -18,7 +18,8 @@ from summarystore._write.model import Controls, WriteSpec, copied
 def detach(spec: WriteSpec, controls: Controls) -> tuple["DetachedSpec", list[ArrayLike]]:
     """Take the JAX arrays out of a call, and return the spec that remains and those operands.
 
-    Compiled code may keep the spec for long, so it gets copies of the numpy arrays.
+    Numpy arrays never go to the device. The spec gets copies of them, and each execution of the
+    write stores those copies, when `unbatch` puts the values together again.
     """
     values, device_values, operands = [], [], list(controls.values())
     for position, value in enumerate(spec.values):
@@ -60,6 +61,12 @@ class DetachedSpec(WriteSpec):
     def keys(self) -> tuple[str, ...]:
         """The controls that lanes must share in order to be stacked into one summary."""
         return "writer", "step", *(self.at or ())
+
+    @property
+    def host_bytes(self) -> int:
+        """The size of the numpy arrays, which stay in the spec."""
+        arrays = [x for value in self.values for x in value.arrays.values() if x is not None]
+        return sum([array.nbytes for array in arrays])
 
     def split(self, operands: Sequence[Any]) -> tuple[dict[str, Any], list[Sequence[Any]]]:
         """Return the traced controls among the operands, and the arrays of each device value."""

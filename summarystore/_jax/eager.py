@@ -26,7 +26,7 @@ def write(target: WriteQueue, spec: WriteSpec, controls: Controls) -> None:
     may_keep = spec.may_keep
     spec, controls = _with_ready_arrays_on_host(target, spec, controls)
     # A `keep` that has turned out to be false ends the write here, and is a good step.
-    if "step" in spec.known and spec.due_if_admitted(spec.known, may_keep):
+    if "step" in spec.known and may_keep and spec.is_unscheduled(spec.known):
         target.budgets.count(spec.call_site, spec.known["step"])
     if spec.is_never_due:
         return

@@ -1,9 +1,12 @@
 """Queues the outputs of a program's writes, and later fetches those that turn out to be due.
 
-`submit` is the entry. It puts a `_Fetch` in each writer's queue without waiting for the device, and
-there the caller's part ends. The queue has a thread of its own call `_Fetch.run`, which reads the
-small controls first, asks the spec what was due, and brings only those arrays to the host.
-`unbatch` makes `Write`s of them, which take the fetch's place in the queue.
+This happens in two parts, on two threads:
+
+1. On the caller's, `submit` reserves room in each writer's queue for a `_Fetch`, without waiting
+   for the device.
+2. The queue's fetching thread then calls `_Fetch.run`. That reads the small controls first, asks
+   the spec what was due, and brings only those arrays to the host. `unbatch.writes` makes `Write`s
+   of them, which take the fetch's place in the queue.
 
 Among several processes, nothing here may look at whether an array is ready and then dispatch other
 work. The processes would answer differently, and pair their collectives wrongly.
@@ -25,15 +28,19 @@ from summarystore._format.boxes import Shape
 from summarystore._jax import hosts, sharding, unbatch
 from summarystore._jax.detached import DetachedSpec
 from summarystore._jax.pending import Outgoing, OutputPlan, Pending
-from summarystore._jax.unbatch import LaneGroup, Shard
+from summarystore._jax.unbatch import Arrival, Shard
 from summarystore._kinds import Value
 from summarystore._write import order, queue
-from summarystore._write.model import Flag, Write, both
+from summarystore._write.model import Controls, Flag, Write, both
 from summarystore._write.queue import ENTRY_BYTES, WriteQueue
 
 
-def submit(plan: OutputPlan, arrays: list[Any]) -> None:
-    """Hand the outputs of one run to their writers, without waiting for the device."""
+def submit(plan: OutputPlan, arrays: list[Any], *, may_raise: bool = True) -> None:
+    """Hand the outputs of one run to their writers, without waiting for the device.
+
+    During an outage a full queue raises, but only if `may_raise`. An error from the call of a step
+    would cost its caller the results, so `jit` asks the queues before the step instead.
+    """
     # Outputs that are spread over several hosts make one call, on whose id they must agree.
     shared = next((array for array in arrays if not sharding.is_local(array)), None)
     shared_id = None
@@ -55,6 +62,8 @@ def submit(plan: OutputPlan, arrays: list[Any]) -> None:
         by_writer.setdefault(writer, []).append(pending)
     for writer, pendings in by_writer.items():
         if target := _queue_for(writer, pendings[0].spec):
+            if may_raise:
+                target.wait_if_overfull()
             used = [x for p in (*pendings, *plan.callback_starts) for x in p.small_arrays()]
             used += [x for pending in pendings for x in pending.value_arrays()]
             _Fetch(
@@ -145,6 +154,8 @@ class _Fetch:
                 self._values[pending.spec] = self._frozen_values(pending.spec)
         summaries = sum([len(pending.values or ()) or 1 for pending in self.pendings])
         size_bytes = sum(map(sharding.local_bytes, self.arrays.values())) + ENTRY_BYTES * summaries
+        if self.plan.is_eager:  # Its numpy arrays are copies, which no other write shares.
+            size_bytes += self.pendings[0].spec.host_bytes
         if not self.target.put_fetch(self.run, size_bytes):
             # Only the device knows what was due, and so what has been dropped. The large arrays
             # are freed, and the fetch goes on with the small ones in order to count.
@@ -188,12 +199,12 @@ class _Fetch:
         self._keep_bad_steps(tables)
         if not self._is_dropped and jax.default_backend() != "cpu":
             for pending, table in tables.items():
-                for each in pending.value_arrays() if _any(table["due"]) else ():
+                for each in pending.value_arrays() if _any(table["arrays_due"]) else ():
                     sharding.start_copy(self.arrays[each.number])
         jax.block_until_ready([x for x in self.arrays.values() if isinstance(x, jax.Array)][:1])
 
         for pending, table in tables.items():
-            wanted = table["due"] | table["measured"]
+            wanted = table["arrays_due"] | table["statistics_due"]
             if not _any(wanted):
                 continue
             varying = {name: x for name, x in table.items() if isinstance(x, np.ndarray)}
@@ -203,10 +214,9 @@ class _Fetch:
                     continue
                 controls = table | {name: column[row] for name, column in varying.items()}
                 layers = tuple(itertools.compress(at, is_layer))
-                for group in unbatch.lane_groups(pending.spec, pending.lanes, controls):
-                    if target := self._target_of(group.controls["writer"], pending.spec, True):
-                        for write in self._writes_of(target, pending, at, layers, group):
-                            yield pending.offset_at(at), target, write
+                for arrival in self._arrivals(pending, controls, at, layers):
+                    for target, write in unbatch.writes(arrival):
+                        yield pending.offset_at(at), target, write
 
     def _controls(self, pending: Pending) -> dict[str, Any]:
         """Return the controls of all executions of a write, and what the spec says is due.
@@ -220,9 +230,9 @@ class _Fetch:
         holds_nonfinite = spec.checks_nonfinite and spec.host_holds_nonfinite
         for each in pending.nonfinite:
             holds_nonfinite = holds_nonfinite | self._column(pending, each)
-        table["due"] = pending.values is not None and spec.arrays_due(table)
-        table["measured"] = pending.has_statistics and spec.statistics_due(table)
-        table["suspect"] = spec.due_if_admitted(table, spec.is_bad(table, holds_nonfinite))
+        table["arrays_due"] = pending.values is not None and spec.arrays_due(table)
+        table["statistics_due"] = pending.has_statistics and spec.statistics_due(table)
+        table["is_bad"] = spec.is_bad(table, holds_nonfinite)
         return table
 
     def _column(self, pending: Pending, each: Outgoing) -> Any:
@@ -248,22 +258,20 @@ class _Fetch:
         for pending, table in tables.items():
             if not (spec := pending.spec).may_keep:
                 continue
-            is_beyond_schedule = spec.due_if_admitted(table, True)
-            lanes = np.broadcast(
-                table["writer"], table["step"], is_beyond_schedule, table["suspect"]
-            )
-            for writer, step, is_beyond, is_suspect in dict.fromkeys(lanes):
+            is_unscheduled = spec.is_unscheduled(table)
+            lanes = np.broadcast(table["writer"], table["step"], is_unscheduled, table["is_bad"])
+            for writer, step, counts, is_bad in dict.fromkeys(lanes):
                 writer = int(writer) if isinstance(writer, np.integer) else writer
-                if not (is_beyond and (target := self._target_of(writer, spec, is_suspect))):
+                if not (counts and (target := self._target_of(writer, spec, is_bad))):
                     continue
                 site, step = spec.call_site, int(step)
                 target.budgets.count(site, step)
-                if is_suspect and target.budgets.admit(site, step, is_lead=self.is_lead):
+                if is_bad and target.budgets.admit(site, step, is_lead=self.is_lead):
                     kept.setdefault(spec.name, set()).add((writer, step))
         for pending, table in tables.items() if kept else ():
             for writer, step in kept.get(pending.spec.name, ()):
                 is_kept = (table["step"] == step) & (table["writer"] == writer) & table["when"]
-                table["due"] = table["due"] | (is_kept & (pending.values is not None))
+                table["arrays_due"] = table["arrays_due"] | (is_kept & (pending.values is not None))
 
     def _target_of(self, handle: Any, spec: DetachedSpec, is_due: bool) -> WriteQueue | None:
         """Return the queue that a `writer` control names. A closed one matters only if `is_due`."""
@@ -271,65 +279,69 @@ class _Fetch:
             return self.target
         return queue.resolve(handle, spec.tags) if is_due else queue.by_handle(handle)
 
-    def _writes_of(
-        self, target: WriteQueue, pending: Pending, at: Shape, layers: Shape, group: LaneGroup
-    ) -> Iterator[Write]:
-        """Yield this host's part of the call at a position of the loops, of which `layers` count.
+    def _arrivals(
+        self, pending: Pending, controls: Controls, at: Shape, layers: Shape
+    ) -> Iterator[Arrival]:
+        """Yield this host's part of the execution at position `at` of the loops.
 
-        In a call that hosts share, the arrays that only this host has make a second `Write`. It
-        names the host, so that a reader does not take them for shards of the others' arrays.
+        In a call that hosts share, the arrays that only this host has are a second part. It names
+        the host, so that a reader does not take them for shards of the others' arrays.
         """
-        spec, values, step = pending.spec, self._values[pending.spec], group.controls["step"]
-        is_due, is_measured = bool(group.due.any()), bool(group.measured.any())
-        if isinstance(values, BaseException):
-            return target.failures.fail(spec.tags, step, values)
-        if (each := pending.controls.get("step")) and self.arrays[each.number].dtype.itemsize < 8:
-            try:
-                target.failures.check_step(spec.tags[0], step)
-            except OverflowError as error:  # The program's other writes may count otherwise.
-                return target.failures.fail(spec.tags, step, error)
-        if self._is_dropped:
-            rows = [row for _, decoder in pending.statistics for row in decoder.rows]
-            rows += spec.host_statistics.rows if is_measured and spec.host_statistics else ()
-            tags = spec.tags if is_due else list(dict.fromkeys([row.tag for row in rows]))
-            return target.failures.drop(tags, step)
-
+        values = self._values[pending.spec]
+        if isinstance(values, BaseException) or self._is_dropped:
+            return self._report_missing(pending, controls)
         first, offset = self.reservation.first(), pending.offset_at(at)
+        first_id = order.call_id(first) if self.shared_id is None else self.shared_id
         is_shared, indices = self.shared_id is not None, pending.device_indices(at)
+        step = pending.controls.get("step")
         for is_own in (False, True) if is_shared else (True,):
-            # A traced program's host values are constants, which all hosts have alike.
-            are_alike = is_shared and not self.plan.is_eager
-            has_host_values = self.is_lead and not is_own if are_alike else is_own
-            shards = list(self._shards(pending, indices, group, is_own)) if is_due else []
-            statistics = [
-                group.statistics(decoder, np.stack([self._fetch_whole(each)[i] for i in indices]))
-                for each, decoder in (pending.statistics if is_measured else ())
-                if self._is_local(each) == is_own and (is_own or self.is_lead)
+            if is_shared and not self.plan.is_eager:
+                # A traced program's numpy values are constants, so one host stores them for all.
+                has_host_values = self.is_lead and not is_own
+            else:
+                has_host_values = is_own
+            shards = self._shards(pending, indices, is_own) if _any(controls["arrays_due"]) else ()
+            words = [
+                (decoder, np.stack([self._fetch_whole(each)[i] for i in indices]))
+                for each, decoder in pending.statistics
+                if _any(controls["statistics_due"])
+                and self._is_local(each) == is_own
+                and (is_own or self.is_lead)
             ]
-            write = group.write(
-                target.job,
+            yield Arrival(
+                spec=pending.spec,
+                lanes=pending.lanes,
+                controls=controls,
                 values=values,
-                shards=shards,
-                with_host_values=has_host_values and is_due,
-                statistics=[
-                    *statistics,
-                    spec.host_statistics if has_host_values and is_measured else None,
-                ],
-                call_id=(order.call_id(first) if self.shared_id is None else self.shared_id)
-                + offset,
+                shards=list(shards),
+                words=words,
+                has_host_values=has_host_values,
+                target=self.target if self.knows_writer else None,
+                step_may_wrap=step is not None and self.arrays[step.number].dtype.itemsize < 8,
+                call_id=first_id + offset,
                 order=self._order(first, offset),
                 clock=self._clock,
+                layers=layers,
+                host=jax.process_index() if is_shared and is_own else 0,
             )
-            if write.values or write.statistics:
-                call = write.call.replace(
-                    at=layers if spec.at is None else write.call.at,
-                    host=jax.process_index() if is_shared and is_own else 0,
-                )
-                yield dataclasses.replace(write, call=call)
 
-    def _shards(
-        self, pending: Pending, indices: Sequence[Shape], group: LaneGroup, is_own: bool
-    ) -> Iterator[Shard]:
+    def _report_missing(self, pending: Pending, controls: Controls) -> None:
+        """Record what was due of an execution that was dropped, or whose names have failed."""
+        spec, values = pending.spec, self._values[pending.spec]
+        for group in unbatch.lane_groups(spec, pending.lanes, controls):
+            if not (target := self._target_of(group.controls["writer"], spec, True)):
+                continue
+            step = group.controls["step"]
+            if isinstance(values, BaseException):
+                target.failures.fail(spec.tags, step, values)
+            elif group.arrays_due.any():
+                target.failures.drop(spec.tags, step)
+            else:
+                rows = [row for _, decoder in pending.statistics for row in decoder.rows]
+                rows += spec.host_statistics.rows if spec.host_statistics else ()
+                target.failures.drop(list(dict.fromkeys([row.tag for row in rows])), step)
+
+    def _shards(self, pending: Pending, indices: Sequence[Shape], is_own: bool) -> Iterator[Shard]:
         """Yield what each device wrote, of the arrays that are this host's own or of the others."""
         spec, stacked_ndim = pending.spec, len(pending.axes)
         for value, together in zip(spec.device_values, pending.values or (), strict=False):
@@ -344,12 +356,11 @@ class _Fetch:
                 inside: list[Any] = [i - s for i, s in zip(index, start, strict=False)]
                 if not all(0 <= i < n for i, n in zip(inside, first.shape, strict=False)):
                     continue
-                shard = Shard(value=value, arrays=[data[(*inside, ...)] for _, data in parts])
+                sent = [data[(*inside, ...)] for _, data in parts]
+                shard = Shard(value=value, arrays=sent, device=device)
                 if first.shape[stacked_ndim:] != shape:
                     shard = dataclasses.replace(shard, shape=shape, start=start[stacked_ndim:])
-                tiled = shard.in_global_array(spec, device)
-                if tiled and (placed := group.place(tiled, device)):
-                    yield placed
+                yield shard
 
     def _order(self, first: int, offset: int) -> tuple[int, ...]:
         """Return an execution's order. One that ran before a callback sorts just ahead of that."""

@@ -99,13 +99,13 @@ class Jitted:
         # All programs call this jit, whose cache lets them share one trace of the function.
         static = {n: options[n] for n in ("static_argnums", "static_argnames") if n in options}
         self._traced: Any = _jax_jit(function, **static)
-        # The programs go by their level, and by which arguments the host knows.
+        # Maps a level, and the arguments that the host knows, to the program for those.
         self._programs: dict[tuple[int, tuple[_Argument, ...]], Any] = {}
-        # These are the arguments that are a step or a writer, in any trace so far.
+        # Maps each argument that is a step or a writer, in any trace so far, to its periods.
         self._periods: dict[_Argument, list[int]] = {}
-        # These are the arguments that a step is or is computed from, and a tag written at it.
+        # Maps each argument that a step is, or is computed from, to a tag that is written at it.
         self._steps: dict[_Argument, str] = {}
-        # Of those, these reach a write only by way of the device, where they have 32 bits.
+        # The part of `_steps` that reaches a write only by way of the device, and so in 32 bits.
         self._narrowed: dict[_Argument, str] = {}
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -128,7 +128,7 @@ class Jitted:
                 continue
             self._programs[key] = program
             if plan:
-                fetch.submit(plan, [*map(np.int64, on_host.values()), *arrays])
+                fetch.submit(plan, [*map(np.int64, on_host.values()), *arrays], may_raise=False)
             return result
 
     def trace(self, *args: Any, **kwargs: Any) -> Any:
@@ -292,5 +292,5 @@ class _Stage:
             _check_fits(_leaf_at(argument, args, kwargs), tag)
         result, (plan, arrays) = self._stage(*args, **kwargs)
         if plan:
-            fetch.submit(plan, arrays)
+            fetch.submit(plan, arrays, may_raise=False)
         return result

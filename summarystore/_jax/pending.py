@@ -63,7 +63,7 @@ class Pending:
         spec: What is static in the write.
         lanes: The shape of its traced controls, which `vmap` may have given axes.
         controls: The traced controls.
-        taken: For each `cond` around the write, whether its branch was taken.
+        taken: Flags without which it has not happened: one for each `cond` around it.
         nonfinite: Flags that each say whether some of its arrays hold a NaN or Inf.
         values: The arrays of each of the spec's `device_values`, or None if they can't be due.
         statistics: The words of its statistics, in one or more arrays, and their decoders.

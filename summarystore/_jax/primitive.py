@@ -31,14 +31,17 @@ def stage(spec: WriteSpec, controls: Controls) -> None:
     """Have the write happen whenever this point of the traced program runs.
 
     It is staged even if nothing in it is traced. Otherwise it would happen once, at trace time.
+    Its numpy arrays are no operands: the spec keeps copies, which every run stores.
     """
-    located, operands = _located(spec, controls)
+    located, operands = _with_meshes(spec, controls)
+    # No call leads on from here. Once the trace has ended, this equation is found by
+    # `Jitted._program` in `jit` under summarystore.jit, or by `callback.lower` under jax.jit.
     write_p.bind(*operands, spec=located)
 
 
-def _located(call: WriteSpec, controls: Controls) -> tuple[DetachedSpec, list[Any]]:
+def _with_meshes(attached: WriteSpec, controls: Controls) -> tuple[DetachedSpec, list[Any]]:
     """Return the operands, and the spec with what only the trace knows of the meshes around it."""
-    spec, operands = detach(call, controls)
+    spec, operands = detach(attached, controls)
     pairs = zip(spec.device_values, spec.split(operands)[1], strict=True)
     mesh = jax.sharding.get_abstract_mesh()
     spec = dataclasses.replace(
@@ -152,7 +155,7 @@ def gradients_of(tag: str, tree: Any) -> tuple[Any, list[Value]]:
 
 def watch_gradients(spec: WriteSpec, controls: Controls, tree: Any) -> Any:
     """Return `tree` unchanged, and write its arrays' gradients in the backward pass."""
-    located, operands = _located(spec, controls)
+    located, operands = _with_meshes(spec, controls)
     arrays = operands[len(controls) :]
     watched = watch_p.bind(*operands, spec=located)
     by_id = {id(array): new for array, new in zip(arrays, watched, strict=True)}

@@ -3,7 +3,7 @@
 `evaluate` is the entry. It returns the function's results, and the arrays of its writes as extra
 outputs with the `OutputPlan` that says what they are. This runs after `grad`, `vmap` and remat have
 had their turn, so their rules have already put each write, and each tap of a gradient, where it
-belongs. What is left to do is to carry arrays out of the higher-order primitives:
+belongs. What is left to do is to return arrays from the higher-order primitives:
 
 - A `scan` stacks them as extra results, so the stacked axis is the position in the loop.
 - A `cond` gives every branch the outputs of all branches, and a flag for the one that was taken.
@@ -12,7 +12,8 @@ belongs. What is left to do is to carry arrays out of the higher-order primitive
 - A `while_loop` has no length to stack by, so its writes stay callbacks. So do those of a `scan`
   over many steps.
 
-`steps` says which of these an equation is, and which of a write's controls the host knows.
+`steps` says which of these an equation is, and which of a write's controls the host knows. Each
+write becomes a `Pending` in `_Collector._write`. After each run, `fetch.submit` gets the outputs.
 """
 
 import dataclasses
@@ -74,7 +75,8 @@ def evaluate(
     if not collector.callback_starts:
         pendings = _with_joined_statistics(pendings)
     if all(x.array is None for p in pendings for x in p.small_arrays() + p.value_arrays()):
-        # Some array must tell when the program has run, and on which hosts.
+        # The writes hold only numpy arrays. Some output must still tell when the program has run,
+        # and on which hosts, so the first write gets a condition that is always true.
         pendings[0].taken.append(Outgoing(array=jnp.asarray(True)))
     plan = OutputPlan(
         pendings=pendings, count=collector.count, callback_starts=collector.callback_starts
@@ -223,7 +225,7 @@ class _Collector:
         inputs: Sequence[jax.Array],
         count: int,
     ) -> list[Outgoing]:
-        """Carry out the `count` arrays that `compute` makes of `inputs`, or zeros if not due."""
+        """Output the `count` arrays that `compute` makes of `inputs`, or zeros if not due."""
         if not is_tracer(is_due):
             return [self._output(array) for array in reduce.or_zeros(is_due, compute)]
         key = schedule, (mesh := jax.sharding.get_abstract_mesh())
@@ -238,14 +240,14 @@ class _Collector:
         return outputs
 
     def _output(self, array: jax.Array) -> Outgoing:
-        """Carry an array out of this scope, once however many writes use it."""
+        """Make an array an output of this scope, once however many writes use it."""
         if id(array) not in self._by_id:
             self._outgoing.append(Outgoing(array=jnp.asarray(array)))
             self._by_id[id(array)] = array, self._outgoing[-1]
         return self._by_id[id(array)][1]
 
     def _control(self, array: jax.Array) -> Outgoing:
-        """Carry a control out. One that came in unchanged leaves from outside, without stacking."""
+        """Output a control. One that came in unchanged leaves from outside, without stacking."""
         if self._parent and id(array) in self._from_parent and not jnp.ndim(array):
             return self._parent._control(self._from_parent[id(array)][1])
         return self._output(array)
@@ -353,7 +355,7 @@ class _Collector:
         return child
 
     def _release(self) -> list[jax.Array]:
-        """Return the arrays to carry out, and keep no tracer, since their trace is about to end."""
+        """Return this scope's outputs, and keep no tracer, since their trace is about to end."""
         self.run_branches()
         arrays = [each.array for each in self._outgoing]
         for each in self._outgoing:

@@ -1,7 +1,8 @@
 """Undoes `vmap` and sharding, and so turns what a device has sent into a `Write`.
 
-Both ways out of a program end here. This runs on the host and calls no jax, which would deadlock
-inside a callback.
+Both ways out of a program end here: `fetch` and `receive` each describe what they have as an
+`Arrival`, and queue the `Write`s that `writes` makes of it. This runs on the host and calls no jax,
+which would deadlock inside a callback.
 
 One execution of a write can make several summaries. Under `vmap`, each element of the mapped
 controls is a *lane*, and under `shard_map` or `pmap` each device has lanes of its own. The lanes
@@ -13,7 +14,7 @@ lane on one device, and everything passes through as it is.
 import dataclasses
 import itertools
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import numpy as np
 
@@ -23,10 +24,119 @@ from summarystore._format.records import Row
 from summarystore._jax import reduce, sharding
 from summarystore._jax.detached import DetachedSpec, DeviceValue
 from summarystore._kinds import Value
-from summarystore._write import model
+from summarystore._write import model, queue
 from summarystore._write.model import Controls, HostValue, StatisticsRows, Write
+from summarystore._write.queue import WriteQueue
 
 _GROUP_ID_STRIDE = 1 << 40  # This keeps apart the ids of the calls that one execution makes.
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Arrival:
+    """What has reached this host of one execution of a write.
+
+    Attributes:
+        spec: The write that has executed.
+        lanes: The shape of its lanes on one device.
+        controls: Its traced `keys`, and the flags `arrays_due` and `statistics_due`. Each
+            broadcasts to the shape (devices, *lanes).
+        values: The spec's values, as `frozen_values` gives them. They hold the numpy arrays that
+            never left the host, and None in place of each JAX array.
+        shards: Those JAX arrays.
+        words: The statistics of every lane as the device has computed them, with their decoders.
+        has_host_values: Whether the values that never left the host are stored with this arrival.
+        sender: The device whose callback has brought this, or None if it is from all devices.
+        is_tiled: Whether the shards are only the sender's tiles of `Sharded` values.
+        target: The writer's queue, if the `writer` control need not be asked.
+        step_may_wrap: Whether the step is traced, and has fewer than 64 bits.
+        call_id: The id of the execution.
+        order: Its place in execution order.
+        clock: When it was dispatched, if that is not now.
+        layers: Its position in the loops around it, which is its `at` unless the caller gave one.
+        host: This process's number, if the arrays are its own in a call that hosts share.
+    """
+
+    spec: DetachedSpec
+    lanes: Shape
+    controls: Controls
+    values: Sequence[Value]
+    shards: Sequence["Shard"]
+    words: Sequence[tuple[reduce.WordDecoder, np.ndarray]] = ()
+    has_host_values: bool
+    sender: int | None = None
+    is_tiled: bool = False
+    target: WriteQueue | None = None
+    step_may_wrap: bool
+    call_id: int
+    order: tuple[int, ...]
+    clock: float | None = None
+    layers: Shape = ()
+    host: int = 0
+
+    def is_first_of(self, table: np.ndarray) -> bool:
+        """Return whether this comes from the first device that has any lane in a table of flags.
+
+        What all devices have alike is stored once, with that arrival.
+        """
+        if self.sender is None:
+            return bool(table.any())
+        return bool(table[self.sender].any() and not (self.sender and table[: self.sender].any()))
+
+
+def writes(arrival: Arrival) -> Iterator[tuple[WriteQueue, Write]]:
+    """Yield a `Write`, after its queue, for each group of lanes that has anything to store."""
+    spec = arrival.spec
+    for group in lane_groups(spec, arrival.lanes, arrival.controls):
+        values, statistics = _values(arrival, group), _statistics(arrival, group)
+        if not (values or statistics):
+            continue
+        if not (target := arrival.target or queue.resolve(group.controls["writer"], spec.tags)):
+            continue
+        if arrival.step_may_wrap:
+            try:
+                target.failures.check_step(spec.tags[0], group.controls["step"])
+            except OverflowError as error:  # The program's other writes may count otherwise.
+                target.failures.fail(spec.tags, group.controls["step"], error)
+                continue
+        call = spec.call(
+            target.job,
+            group.controls,
+            call_id=arrival.call_id + group.number * _GROUP_ID_STRIDE,
+            order=arrival.order,
+            clock=arrival.clock,
+        )
+        call = call.replace(at=arrival.layers if spec.at is None else call.at, host=arrival.host)
+        yield target, Write(call=call, values=values, statistics=statistics)
+
+
+def _values(arrival: Arrival, group: "LaneGroup") -> list[HostValue]:
+    """Put a group's part of each shard back into its value, and add those that never left."""
+    spec, values = arrival.spec, arrival.values
+    if arrival.is_tiled:
+        own_lanes = group.arrays_due & group.members[arrival.sender]
+        group = dataclasses.replace(group, arrays_due=own_lanes)
+    found = []
+    for shard in arrival.shards:
+        tile = shard if arrival.is_tiled else shard.in_global_array(spec)
+        if tile and (placed := group.place(tile)):
+            found.append((shard.value.position, _rejoined(values[shard.value.position], placed)))
+    has_others = arrival.has_host_values and len(values) > len(spec.device_values)
+    if has_others and arrival.is_first_of(group.arrays_due):
+        on_device = {value.position for value in spec.device_values}
+        found += [(i, HostValue(value=v)) for i, v in enumerate(values) if i not in on_device]
+    return [value for _, value in sorted(found, key=lambda pair: pair[0])]
+
+
+def _statistics(arrival: Arrival, group: "LaneGroup") -> StatisticsRows | None:
+    if not arrival.is_first_of(group.statistics_due):
+        return None
+    parts = [group.statistics(decoder, words) for decoder, words in arrival.words]
+    if arrival.has_host_values and (of_host_values := arrival.spec.host_statistics):
+        parts.append(of_host_values)
+    if len(parts) < 2:
+        return parts[0] if parts else None
+    rows = tuple(row for part in parts for row in part.rows)
+    return StatisticsRows(rows=rows, values=np.concatenate([part.values for part in parts]))
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -36,12 +146,14 @@ class Shard:
     Attributes:
         value: The value that they are of.
         arrays: One for each of its `members`.
+        device: The device's place among those of an enclosing `shard_map` or `pmap`.
         shape: The shape of the first array as a whole, or None if this is all of it.
         start: Where this part starts in the whole.
     """
 
     value: DeviceValue
     arrays: Sequence[np.ndarray]
+    device: int
     shape: Shape | None = None
     start: Shape = ()
 
@@ -59,27 +171,20 @@ class Shard:
             start=tuple(size * n + i for size, n, i in zip(shape, tile.number, start, strict=True)),
         )
 
-    def in_global_array(self, spec: DetachedSpec, device: int) -> "Shard | None":
+    def in_global_array(self, spec: DetachedSpec) -> "Shard | None":
         """Place a `Sharded` value inside a shard_map. Return None if this is a later replica."""
         if not (self.value.is_sharded and spec.manual):
             return self
-        tile = sharding.manual_tile(self.value, device)
+        tile = sharding.manual_tile(self.value, self.device)
         return None if tile is None else self.in_tile(tile)
 
 
 def lane_groups(spec: DetachedSpec, lanes: Shape, controls: Controls) -> list["LaneGroup"]:
-    """Return the groups in which anything is due.
-
-    Args:
-        spec: The write that has executed.
-        lanes: The shape of the lanes on one device.
-        controls: Its traced `keys`, and the flags `due` and `measured`, which say whether the
-            arrays and the statistics are due. Each broadcasts to the shape (devices, *lanes).
-    """
+    """Return the groups in which anything is due. The arguments are as in an `Arrival`."""
     shape = (math.prod(size for _, size in spec.manual), *lanes)
     table_shape = shape[0], math.prod(lanes)
-    due = np.full(shape, controls.get("due", True), bool).reshape(table_shape)
-    measured = np.full(shape, controls.get("measured", False), bool).reshape(table_shape)
+    due = np.full(shape, controls.get("arrays_due", True), bool).reshape(table_shape)
+    measured = np.full(shape, controls.get("statistics_due", False), bool).reshape(table_shape)
     names = [name for name in spec.keys if name in spec.traced]
     keys = np.empty((*shape, len(names)), np.int64)
     for column, name in enumerate(names):
@@ -95,8 +200,8 @@ def lane_groups(spec: DetachedSpec, lanes: Shape, controls: Controls) -> list["L
             controls={**spec.known, **dict(zip(names, key, strict=True))},
             keys=keys,
             members=members,
-            due=members & due,
-            measured=members & measured,
+            arrays_due=members & due,
+            statistics_due=members & measured,
         )
         groups.append(group)
     return groups
@@ -115,8 +220,8 @@ class LaneGroup:
         controls: The writer, the step and `at` that these lanes share.
         keys: Those controls of every lane, as far as they are traced, along a last axis.
         members: Which lanes are in the group.
-        due: In which of them the arrays are due.
-        measured: In which of them the statistics are due.
+        arrays_due: In which of them the arrays are due.
+        statistics_due: In which of them the statistics are due.
     """
 
     spec: DetachedSpec
@@ -125,18 +230,18 @@ class LaneGroup:
     controls: Controls
     keys: np.ndarray
     members: np.ndarray
-    due: np.ndarray
-    measured: np.ndarray
+    arrays_due: np.ndarray
+    statistics_due: np.ndarray
 
     @property
     def _is_single(self) -> bool:
         return not (self.lanes or self.spec.manual)
 
-    def place(self, shard: Shard, device: int) -> Shard | None:
+    def place(self, shard: Shard) -> Shard | None:
         """Return what the due lanes hold of a device's shard, as a part of their summary."""
         if self._is_single:
-            return shard if self.due[0, 0] else None
-        value, due = shard.value, self.due
+            return shard if self.arrays_due[0, 0] else None
+        value, device, due = shard.value, shard.device, self.arrays_due
         is_stacked_by_device = bool(self.spec.manual) and not value.is_sharded
         # A global array is written whole if any device wants it.
         mine = due[device] if is_stacked_by_device else due.any(axis=0)
@@ -166,12 +271,12 @@ class LaneGroup:
             start = (int(due_devices[:device].sum()), *start)
 
         if arrays[0].shape == shape and (arrays[0].size or shard.shape is None):
-            return Shard(value=value, arrays=arrays)
-        return Shard(value=value, arrays=arrays, shape=shape, start=start)
+            return Shard(value=value, arrays=arrays, device=device)
+        return Shard(value=value, arrays=arrays, device=device, shape=shape, start=start)
 
     def statistics(self, decoder: reduce.WordDecoder, words: np.ndarray) -> StatisticsRows:
-        """Return the statistics of what the measured lanes would store, from every lane's words."""
-        lines = decoder.decode(words).reshape(*self.measured.shape, *words.shape[-2:])
+        """Return the statistics of what the due lanes would store, from every lane's words."""
+        lines = decoder.decode(words).reshape(*self.statistics_due.shape, *words.shape[-2:])
         if self._is_single:
             return StatisticsRows(rows=decoder.rows, values=lines[0, 0])
         rows, merged, first = [], [], 0
@@ -191,7 +296,7 @@ class LaneGroup:
 
         With each comes a table of the lanes that it covers, and the number of their line of words.
         """
-        taken, out_of = self.measured, (1,) * len(layout.reduced_axes)
+        taken, out_of = self.statistics_due, (1,) * len(layout.reduced_axes)
         # For each device and lane, the index along `stats_axis` at which its rows start.
         starts = np.zeros(taken.shape, int)
         if layout.is_by_device:
@@ -235,53 +340,9 @@ class LaneGroup:
         rest = array.shape[len(lane_axes) :]
         return np.broadcast_to(array, (*self.lanes, *rest)).reshape(math.prod(self.lanes), *rest)
 
-    def write(
-        self,
-        job: str,
-        *,
-        values: Sequence[Value],
-        shards: Iterable[Shard],
-        with_host_values: bool,
-        statistics: Iterable[StatisticsRows | None],
-        call_id: int,
-        order: tuple[int, ...],
-        clock: float | None = None,
-    ) -> Write:
-        """Put the shards that `place` has returned back into their values, and make the `Write`.
-
-        Args:
-            job: The job of the writer that it is for.
-            values: The spec's values, as `frozen_values` gives them.
-            shards: What has come from the devices.
-            with_host_values: Whether the values that never left the host are stored with these.
-            statistics: The statistics that are stored with them.
-            call_id: The id of the execution.
-            order: Its place in execution order.
-            clock: When it was dispatched, if that is not now.
-        """
-        spec = self.spec
-        found = [(s.value.position, _rejoined(values[s.value.position], s)) for s in shards]
-        if with_host_values and len(values) > len(spec.device_values):
-            on_device = {value.position for value in spec.device_values}
-            found += [(i, HostValue(value=v)) for i, v in enumerate(values) if i not in on_device]
-        found.sort(key=lambda pair: pair[0])
-        call_id += self.number * _GROUP_ID_STRIDE
-        return Write(
-            call=spec.call(job, self.controls, call_id=call_id, order=order, clock=clock),
-            values=[value for _, value in found],
-            statistics=_concatenated([each for each in statistics if each]),
-        )
-
 
 def _all_differ(keys: np.ndarray) -> bool:
     return len(set(map(tuple, keys.tolist()))) == len(keys)
-
-
-def _concatenated(parts: Sequence[StatisticsRows]) -> StatisticsRows | None:
-    if len(parts) < 2:
-        return parts[0] if parts else None
-    rows = tuple(row for part in parts for row in part.rows)
-    return StatisticsRows(rows=rows, values=np.concatenate([part.values for part in parts]))
 
 
 def _rejoined(value: Value, shard: Shard) -> HostValue:

@@ -4,14 +4,16 @@
 goes through three steps, which follow each other below:
 
 1. `_fold` makes one batch axis of its items, names them, and removes their padding.
-2. `_tasks` describes each of its named arrays as the log will store it.
+2. `_value_tasks` describes each of its named arrays as the log will store it.
 3. `_Cutter` cuts an array into tasks, each of which makes the records of a few chunks.
 
-A plain array has no items, members or preview, and so skips most of that. It goes from `_tasks` to
-`_main_cutter` and `_Cutter._raw`, and is one `Chunk` unless it is large.
+A plain array has no items, members or preview, and so skips most of that. It goes from
+`_value_tasks` to `_main_cutter` and `_Cutter._raw`, and is one `Chunk` unless it is large.
 
-The tasks run on a thread for each core, since statistics, compression, PNGs and checksums release
-the GIL. Their records go to `log.Log` in the order in which the tasks were made.
+A small task runs at once. Large ones run on a thread for each core, since statistics, compression,
+PNGs and checksums release the GIL. They wait in a *window*, as do any small ones behind them, until
+it is full or the queue has nothing else to do. So `_write_oldest` hands all records to `Log.add` in
+the order in which their tasks were made, and the path goes on in `log`.
 """
 
 import collections
@@ -144,19 +146,17 @@ class WriteAppender:
             elif isinstance(storable, Write):
                 self._add_write(storable)
             else:
-                self._catch_up()
+                self._drain()
                 self.log.add(storable)
 
-    @property
-    def is_busy(self) -> bool:
-        """Whether tasks are under way, which hold on to the arrays of what was added."""
-        return bool(self._window)
-
     def after_writing(self, action: Callable[[], None]) -> None:
-        """Call `action` once the tasks that are under way have ended."""
-        self._window[-1].afterwards.append(action)
+        """Call `action` once no task holds on to the arrays that have been added so far."""
+        if self._window:
+            self._window[-1].afterwards.append(action)
+        else:
+            action()
 
-    def settle(self, has_more: Callable[[], bool]) -> None:
+    def drain_while_idle(self, has_more: Callable[[], bool]) -> None:
         """Finish what is under way, unless more work comes to overlap it with."""
         self._write_scalars()
         while self._window and not has_more():
@@ -166,16 +166,16 @@ class WriteAppender:
 
     def sync(self) -> None:
         """Make all that was added durable."""
-        self._catch_up()
+        self._drain()
         self.log.sync()
 
     def start_sync(self) -> None:
         """Do as `sync`, but leave uploads to end in the background."""
-        self._catch_up()
+        self._drain()
         self.log.sync(wait=False)
 
     def close(self) -> None:
-        self._catch_up()
+        self._drain()
         self._pool.shutdown(wait=False)
         self.log.close()
 
@@ -226,14 +226,15 @@ class WriteAppender:
                 if number.tag not in taken:
                     self.log.add_scalars([scalars.replace(values=[number])])
                     continue
-                held = _as_array(number)
-                for task in self._tasks(scalars.call, held):
-                    for record in task.run():
+                for task in self._tasks(scalars.call, _as_array(number)):
+                    for record in self._records(task, task.run):
                         self.log.add(record)
 
     def _tasks(self, call: Call, held: HostValue) -> list[_EncodeTask]:
+        """Return the tasks that store a value, or record why there are none."""
+        compresses = self.log.compresses
         try:
-            return list(_tasks(call, held, self._failures, self._tag_kinds, self.log.compresses))
+            return list(_value_tasks(call, held, self._failures, self._tag_kinds, compresses))
         except (Exception, SystemExit) as error:  # An outside kind's code has run.
             self._failures.fail([held.value.tag], call.step, error)
             return []
@@ -257,7 +258,11 @@ class WriteAppender:
             return []
 
     def _trim_window(self) -> None:
-        while len(self._window) > 4 * self._pool.size or self._window_bytes > _WINDOW_BYTES:
+        """Write the tasks that have run at once, and wait for others while the window is full."""
+        window, max_tasks = self._window, 4 * self._pool.size
+        while window and (
+            not window[0].future or len(window) > max_tasks or self._window_bytes > _WINDOW_BYTES
+        ):
             self._write_oldest()
 
     def _write_oldest(self) -> None:
@@ -269,7 +274,7 @@ class WriteAppender:
         for action in task.afterwards:
             action()
 
-    def _catch_up(self) -> None:
+    def _drain(self) -> None:
         """Hand the log all that was added, and then the notes of what could not be."""
         self._write_scalars()
         while self._window:
@@ -432,7 +437,7 @@ def _names(value: Value, ids: Iterable[int]) -> list[str | None]:
 # Step 2: the arrays that the log stores.
 
 
-def _tasks(
+def _value_tasks(
     call: Call, held: HostValue, failures: Failures, tag_kinds: _TagKinds, compresses: bool
 ) -> Iterator[_EncodeTask]:
     """Yield the tasks that store one value. The main array comes last, and so completes it."""

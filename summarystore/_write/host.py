@@ -1,7 +1,7 @@
 """Queues a write whose arrays and options are all on the host.
 
 Everything about such a write is known, so `write` sees at once what is due, and puts a copy of that
-in the writer's queue. The path goes on in `queue`.
+in the writer's queue. The path goes on at `WriteQueue.put` in `queue`.
 """
 
 import math
@@ -23,20 +23,14 @@ _pack_float = struct.Struct("<d").pack
 def write(target: WriteQueue, spec: WriteSpec) -> None:
     """Queue the statistics and the arrays that are due."""
     known, failures, step = spec.known, target.failures, spec.known["step"]
-    if spec.due_if_admitted(known, spec.may_keep):
-        target.budgets.count(spec.call_site, step)
-    is_bad = spec.is_bad(known, spec.checks_nonfinite and spec.host_holds_nonfinite)
-    stores_arrays = spec.arrays_due(known) or (
-        spec.due_if_admitted(known, is_bad) and target.budgets.admit(spec.call_site, step)
-    )
+    stores_arrays = spec.arrays_due(known) or (spec.may_keep and _is_kept(target, spec))
     number = order.now()
     call = spec.call(target.job, known, call_id=order.call_id(number), order=(number,))
 
-    if spec.statistics_due(known) and (measured := spec.host_statistics):
-        size_bytes = ENTRY_BYTES + measured.values.nbytes
-        is_queued = target.put(lambda: Write(call=call, statistics=measured), size_bytes)
-        if not (is_queued or stores_arrays):
-            failures.drop(spec.tags, step)
+    if spec.statistics_due(known) and (statistics := spec.host_statistics):
+        write = Write(call=call, statistics=statistics)
+        if not target.put(lambda: write, ENTRY_BYTES + statistics.values.nbytes):
+            return failures.drop(spec.tags if stores_arrays else write.tags(), step)
 
     values = [model.freeze_names(value) for value in spec.values] if stores_arrays else []
     for group, size_bytes in _groups(values, target.options.max_bytes):
@@ -47,6 +41,14 @@ def write(target: WriteQueue, spec: WriteSpec) -> None:
 
         if not target.put(copy, size_bytes):
             failures.drop([value.tag for value in group], step)
+
+
+def _is_kept(target: WriteQueue, spec: WriteSpec) -> bool:
+    """Return whether `keep` or `on_nonfinite` stores a step that the schedule does not."""
+    step = spec.known["step"]
+    target.budgets.count(spec.call_site, step)
+    is_bad = spec.is_bad(spec.known, spec.checks_nonfinite and spec.host_holds_nonfinite)
+    return is_bad and target.budgets.admit(spec.call_site, step)
 
 
 def _groups(values: Sequence[Value], max_bytes: int) -> Iterator[tuple[list[Value], int]]:

@@ -1,4 +1,4 @@
-"""One writer's series of event files, which is where the path of a write ends.
+"""One writer's series of event files.
 
 A `Log` has `_format.Encoder` number and frame each record, and appends the bytes to a sink from
 `_storage`: a growing file on a disk, or a segment that is uploaded whole to a bucket. It starts a
@@ -6,6 +6,7 @@ new file when one is full, and ends each with an index.
 
 A record goes from `add` to `_buffer`, where small ones gather, and from `_write_buffered` to the
 sink. `sync` then makes it durable. Any of these may stand still for as long as storage is away.
+The path of a write goes on at `append` in `_storage.sinks`.
 """
 
 import collections

@@ -35,7 +35,7 @@ PADDING_ID = -1
 _MAX_COPIED_NAMES = 1 << 14  # Copying more would cost each write more than waiting for its ids.
 
 Controls = Mapping[str, Any]
-"""Controls by name. Each is a Python number, or a numpy or JAX array with one for each lane."""
+"""Controls by name. Each is a Python number or a scalar array, to which `vmap` may add axes."""
 
 Flag = Any
 """A Python bool where that is certain, else an array of bools, or None if a control is missing."""
@@ -103,15 +103,15 @@ class WriteSpec:
         """Return whether the step is one to keep: `keep` says so, or `on_nonfinite` finds it so."""
         return either(controls.get("keep"), both(controls.get("on_nonfinite"), holds_nonfinite))
 
-    def due_if_admitted(self, controls: Controls, is_bad: Flag) -> Flag:
-        """Return whether the arrays are due only for a bad step, which takes `max_nonfinite`."""
+    def is_unscheduled(self, controls: Controls) -> Flag:
+        """Return whether the arrays are stored only if the step is bad and `budget` admits it."""
         is_time = is_multiple(controls.get("step"), controls.get("every"))
-        return both(both(controls.get("when"), None if is_time is None else is_time ^ True), is_bad)
+        return both(controls.get("when"), None if is_time is None else is_time ^ True)
 
     @property
     def may_keep(self) -> bool:
         """Whether the arrays could be due beyond the schedule, so that they must be at hand."""
-        return self.due_if_admitted(self.known, self.is_bad(self.known, None)) is not False
+        return both(self.is_unscheduled(self.known), self.is_bad(self.known, None)) is not False
 
     @property
     def checks_nonfinite(self) -> bool:

@@ -133,7 +133,7 @@ class WriteQueue:
         self._added_bytes = 0
         self._is_overfull = False
         self._unfetched: collections.deque[_QueueEntry] = collections.deque()
-        self._fetching = threading.Lock()  # This keeps the fetches in order, and guards the next.
+        self._fetching = threading.Lock()  # It keeps fetches in order, and guards `_unused_bytes`.
         self._unused_bytes = 0
         # The background thread has a pool of its own, so that it waits for no lock of a caller's.
         self._callers_fetcher = Pool(1, "summarystore-fetch")
@@ -170,11 +170,10 @@ class WriteQueue:
         """Queue writes that are still on a device. `fetch` waits for them, and must not raise.
 
         Their step has been dispatched, so an error now would cost the caller its results, and its
-        arguments may have been donated. Where `put` would raise, this lets one entry in beyond the
-        limit. The error then comes before the next step, from `wait_for_overfull_queues`.
+        arguments may have been donated. Where `put` would raise, this lets the entry in beyond the
+        limit. The error then comes before the next step or write, from `wait_if_overfull`.
         """
         entry = _QueueEntry(size_bytes=size_bytes, fetch=fetch)
-        self._wait_if_overfull()
         try:
             return self._admit(entry)
         except SummaryStoreError:
@@ -195,7 +194,8 @@ class WriteQueue:
             self.failures.overflow(error)
         self.failures.drop(write.tags(), write.call.step)
 
-    def _wait_if_overfull(self) -> None:
+    def wait_if_overfull(self) -> None:
+        """Wait or raise as a write would, if `put_fetch` has gone beyond the limit."""
         if self._is_overfull and not self.is_closed:
             self._admit(_QueueEntry(size_bytes=1))
             self._is_overfull = False
@@ -406,7 +406,7 @@ class WriteQueue:
         elif entry.request == "close":
             self._guarded(WriteAppender.close)
             self._appender = None
-        if self._appender and self._appender.is_busy:
+        if self._appender:
             self._appender.after_writing(functools.partial(self._release, entry.size_bytes))
         else:
             self._release(entry.size_bytes)
@@ -419,7 +419,7 @@ class WriteQueue:
 
     def _wait_for_work(self) -> None:
         """Finish what is under way, and sleep until there is more to do."""
-        self._guarded(WriteAppender.settle, lambda: bool(self._inbox))
+        self._guarded(WriteAppender.drain_while_idle, lambda: bool(self._inbox))
         secs = threading.TIMEOUT_MAX
         if self._appender and not self.failures.broken:
             secs_to_flush = max(0, self._flush_time() - time.monotonic())
@@ -485,7 +485,7 @@ def open_queues() -> list[WriteQueue]:
 def wait_for_overfull_queues() -> None:
     """Wait or raise as a write would, before a step is dispatched. See `WriteQueue.put_fetch`."""
     for each in _by_handle.copy().values():
-        each._wait_if_overfull()
+        each.wait_if_overfull()
 
 
 def resolve(writer: WriteQueue | int, tags: Sequence[str]) -> WriteQueue | None:

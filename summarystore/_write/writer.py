@@ -1,6 +1,7 @@
 """The public `Writer`, where every write begins.
 
-`Writer.write` has `check` make a `WriteSpec` of the call, and then sends it one of three ways:
+`Writer.write` has `check` make a `WriteSpec` of the call. Read `model` first: it has that type,
+which says what is due, and the `Write` that the call becomes. The call then goes one of three ways:
 
 - With everything on the host, `host` copies it into the queue.
 - With JAX arrays outside any trace, `_jax.eager` queues it without waiting for the device.
@@ -8,8 +9,8 @@
   the program runs, the write leaves it by `_jax.jit`, or under `jax.jit` by `_jax.callback`.
 
 All three end in a `Write` in the writer's `queue.WriteQueue`, and there the caller's part ends. The
-queue's thread has `encode.WriteAppender` turn the `Write` into records, `log.Log` frames those, and
-a sink from `_storage.sinks` appends the bytes to a file or uploads them.
+queue's thread has `encode` turn the `Write` into records, `log` frames those, and a sink from
+`_storage.sinks` uploads the bytes, or has `_storage.disk` append them to a file.
 
 The modules of `_jax` import jax, so they are imported only once a JAX value has turned up.
 """
@@ -142,6 +143,7 @@ class Writer:
 
         A write that is not due moves no array off the device, and an eager write does not wait
         for the device. Changing or donating an array afterwards does not change what is stored.
+        Under jit, a numpy array is a constant: every run stores what it held at trace time.
         A wrong call raises at once, which under jit is at trace time, and none of it is stored.
         The data's values never make a write raise.
 
@@ -183,14 +185,15 @@ class Writer:
         if target is not None:
             _raise_if_unusable(target, values)
             # Plain floats that are written eagerly and with no option, as a loss is, skip the rest.
-            is_every_step = type(every) is int and every == 1
-            has_options = not (at is None and when is None and stats_axis is None)
-            has_checks = stats_every is not None or keep is not False or on_nonfinite is not False
-            is_plain = is_every_step and not (is_traced or has_options or has_checks)
-            if is_plain and host.write_floats(target, step, values, wall_time):
+            if (
+                not is_traced
+                and (at is None and when is None and stats_every is None and stats_axis is None)
+                and (type(every) is int and every == 1 and keep is False and on_nonfinite is False)
+                and host.write_floats(target, step, values, wall_time)
+            ):
                 return
-        # The step and the options are the call's controls. These are the ones that are JAX arrays.
-        spec, controls = check.check_call(
+        # The step and the options are the call's controls. The spec has those that the host knows.
+        spec, device_controls = check.check_call(
             target or self._handle,
             step,
             check.flatten(values),
@@ -205,16 +208,16 @@ class Writer:
         )
         if spec.is_never_due:
             return
-        if is_traced or target is None:
+        if is_traced:
             from summarystore._jax import primitive
 
-            primitive.stage(spec, controls)
-        elif controls or not spec.is_on_host:
+            primitive.stage(spec, device_controls)
+        elif device_controls or not spec.is_on_host:
             from summarystore._jax import eager
 
-            eager.write(target, spec, controls)
+            eager.write(self._resolved(), spec, device_controls)
         else:
-            host.write(target, spec)
+            host.write(self._resolved(), spec)
 
     def tap(
         self,
