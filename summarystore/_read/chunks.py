@@ -15,7 +15,7 @@ import itertools
 import math
 import operator
 import struct
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -34,7 +34,6 @@ from summarystore._read.body import Body
 from summarystore._read.file_index import FileIndex
 from summarystore._read.files import EventFile
 from summarystore._read.losses import INCOMPLETE, error_for
-from summarystore._read.run_index import RunIndex
 
 _BLOCK_BYTES = 64 << 20
 # A header can claim any shape. These bound what is made up for parts that are not there.
@@ -65,11 +64,16 @@ class ChunkedBody(Body):
         self._member_bodies: dict[str, ChunkedBody] = {}
 
     @classmethod
-    def of(cls, index: RunIndex, entry: int) -> ChunkedBody:
-        """Return the body of one of the index's entries."""
-        members = index.series.values[index.entries["series"].item(entry)].members
+    def of(
+        cls,
+        chunks: Iterable[tuple[FileIndex, list[int]]],
+        members: Sequence[str],
+        *,
+        complete: bool,
+    ) -> ChunkedBody:
+        """Return the body of the summary whose `chunks` are these rows of these files' tables."""
         arrays: dict[str, list[StoredChunk]] = {name: [] for name in ("", *members)}
-        for indexed, rows in index.chunk_rows(entry):
+        for indexed, rows in chunks:
             found = indexed.tables.chunks.take(rows)
             series, positions, box_lines = (
                 found[name].tolist() for name in ("series", "position", "box")
@@ -78,7 +82,7 @@ class ChunkedBody(Body):
             for row, line, position, box in zip(rows, series, positions, box_lines, strict=True):
                 if member_of[line] in arrays:  # Only the main array can declare a member.
                     arrays[member_of[line]].append(StoredChunk(indexed, row, position, box))
-        return cls(arrays.pop(""), complete=index.entries["complete"].item(entry), members=arrays)
+        return cls(arrays.pop(""), complete=complete, members=arrays)
 
     def read(self, index: Any) -> Any:
         if self._is_text:

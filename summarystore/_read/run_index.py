@@ -19,8 +19,7 @@ from __future__ import annotations
 
 import copy
 import itertools
-import operator
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any, Literal, TypeVar
 
 import numpy as np
@@ -310,15 +309,6 @@ class RunIndex:
         )
         file, row = self.chunks["file"][chosen], self.chunks["row"][chosen]
         return TableRows(self.files, "chunks", file=file, row=row)
-
-    def chunk_rows(self, entry: int) -> Iterator[tuple[FileIndex, list[int]]]:
-        """Yield one entry's chunks in order, as a file and some rows of its table at a time."""
-        first = self.entries["first_chunk"].item(entry)
-        own = slice(first, first + self.entries["chunk_count"].item(entry))
-        files, rows = self.chunks["file"][own].tolist(), self.chunks["row"][own].tolist()
-        pairs = zip(files, rows, strict=True)
-        for file, of_file in itertools.groupby(pairs, operator.itemgetter(0)):
-            yield self.files[file], [row for _, row in of_file]
 
     @cached_property
     def visible_series(self) -> list[int]:

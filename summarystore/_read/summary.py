@@ -23,6 +23,7 @@ from summarystore._kinds import ExportError, registry
 from summarystore._read.body import Body, ScalarBody
 from summarystore._read.chunks import ChunkedBody
 from summarystore._read.embeddings import EmbeddingBody, ProjectorFile
+from summarystore._read.file_index import FileIndex
 from summarystore._read.foreign import ForeignBody, ValueRef
 from summarystore._read.run_index import RunIndex
 
@@ -41,17 +42,18 @@ def summary_at(index: RunIndex, entry: int) -> "Summary":
     if is_foreign:  # Each of another writer's events counts as a call.
         call = call.replace(id=int(call.job, 16) ^ offset, count=1)
 
+    complete = entries["complete"].item(entry)
     body: Body
     if not is_array:
         body = ScalarBody(series.dtype, int(first_row["bits"]))
     elif not is_foreign:
-        body = ChunkedBody.of(index, entry)
+        body = ChunkedBody.of(_chunk_rows(index, entry), series.members, complete=complete)
     elif isinstance(indexed.file, ProjectorFile):
         body = EmbeddingBody(indexed.file, offset)
     else:
-        chunks = index.chunk_rows(entry)
+        chunks = _chunk_rows(index, entry)
         refs = [ValueRef.of(each.file, each.tables, n) for each, rows in chunks for n in rows]
-        body = ForeignBody(refs, complete=entries["complete"].item(entry))
+        body = ForeignBody(refs, complete=complete)
     return Summary(
         run=index.name,
         tag=series.tag,
@@ -63,6 +65,15 @@ def summary_at(index: RunIndex, entry: int) -> "Summary":
         _body=body,
         _call=call,
     )
+
+
+def _chunk_rows(index: RunIndex, entry: int) -> Iterator[tuple[FileIndex, list[int]]]:
+    """An entry's chunks in order, as a file and some rows of its table at a time."""
+    first = index.entries["first_chunk"].item(entry)
+    own = slice(first, first + index.entries["chunk_count"].item(entry))
+    pairs = zip(index.chunks["file"][own].tolist(), index.chunks["row"][own].tolist(), strict=True)
+    for file, of_file in itertools.groupby(pairs, operator.itemgetter(0)):
+        yield index.files[file], [row for _, row in of_file]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, repr=False)
