@@ -1,6 +1,7 @@
 """Files behave alike on a disk, on each bucket server and on other fsspec filesystems."""
 
 import errno
+import mmap
 import os
 import pickle
 import sys
@@ -213,6 +214,20 @@ def test_two_colons_in_a_path_are_part_of_a_name(url):
     run = write(f"{url}/resnet::v2/a::b", (0, {"loss": 1.0}))
     assert ss.Reader(url).runs() == ["resnet::v2/a::b"]
     assert ss.Reader(run).get("loss", 0).read() == 1.0
+
+
+def test_an_uploads_memory_is_unmapped_though_the_client_holds_the_request(bucket, monkeypatch):
+    mapped, real_map = [], mmap.mmap
+
+    def remembered(*arguments, **options):
+        mapped.append(real_map(*arguments, **options))
+        return mapped[-1]
+
+    with ss.Writer(bucket.url) as writer:
+        monkeypatch.setattr(mmap, "mmap", remembered)
+        writer.write(0, {"x": ss.File(noise(400_000), "x")})
+    assert mapped
+    assert all(pages.closed for pages in mapped)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="Reads /proc")
