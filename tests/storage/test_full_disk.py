@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import summarystore as ss
-from support import scripts
+from support import internals, scripts
 
 
 class Disk:
@@ -30,6 +30,7 @@ class Disk:
 
         With the short one, the next call would raise unless the writer recovered within it.
         """
+        internals.shorten_pauses(self._monkeypatch, 0.02)
         self._monkeypatch.delenv("SUMMARYSTORE_RETRY_SECS")
         enough = self._refusals + 2
         scripts.eventually(lambda: self._refusals >= enough)

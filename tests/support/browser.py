@@ -18,7 +18,18 @@ import summarystore as ss
 from support import command, missing
 from support.tensorboard import API
 
+_DISABLED_FEATURES = [
+    # Each window would load the popups of its address bar, which is a third of a short test's time.
+    *("WebUIOmniboxPopup", "WebUIOmniboxAimPopup"),
+    # Chromium heeds only the last such list, so this repeats Playwright's.
+    *("AimEnabled", "AutoDeElevate", "AvoidCorsURLLoaderRestartOnRedirect"),
+    *("AvoidUnnecessaryBeforeUnloadCheckSync", "BlockOriginHeaderModificationOnRedirect"),
+    *("DestroyProfileOnBrowserClose", "DialMediaRouteProvider", "GlobalMediaControls"),
+    *("HttpsUpgrades", "LensOverlay", "MediaRouter", "NetworkTimeServiceQuerying"),
+    *("OptimizationHints", "PaintHolding", "ThirdPartyStoragePartitioning", "Translate"),
+]
 _FLAGS = [
+    f"--disable-features={','.join(_DISABLED_FEATURES)}",
     "--disable-gpu",
     "--disable-quic",
     "--no-first-run",
@@ -128,7 +139,8 @@ class Tab:
         return self.settle()
 
     def follow(self, link):
-        self.page.goto("about:blank")
+        if self.frame:  # A link that differs only in its fragment would load nothing.
+            self.page.goto("about:blank")
         self.page.goto(link, wait_until="commit")
         if "plugin_entry" in link:
             self.frame = self.page.main_frame
