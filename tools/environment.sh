@@ -2,8 +2,9 @@
 
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 uv_requirement="uv==0.13.15"
-# For pytest. A file stays in one process, since its tests share servers and logs.
-on_all_cores=(--numprocesses auto --maxprocesses 8 --dist loadfile)
+# For pytest. A file stays in one process, since its tests share servers and logs. The order of
+# the files is that of tests/conftest.py.
+on_all_cores=(--numprocesses auto --maxprocesses 8 --dist loadfile --no-loadscope-reorder)
 export PATH="$PATH:$root/.cache/minio/bin" # Where .ci/run puts MinIO.
 
 # extras GROUP
