@@ -9,9 +9,9 @@ to three sorts of call, in this order:
    host answers with the call's order and id.
 3. Each device sends its own shards of the `Sharded` values, along with that answer.
 
-A plain write makes only the second: `_CallbackStager.stage` → `_send_whole` → `compat.call_host`.
-All that follows `_send_whole` here is for meshes. The path goes on at `Receiver.take_whole` in
-`receive`, which has the functions that these calls run on the host.
+A plain write makes only the second: `_CallbackStager.stage` → `_send_whole` → `_call_once`, which
+has `compat.call_host` emit the call. All that follows those here is for meshes. When the program
+runs, the path goes on in `receive`, which has the functions that are called on the host.
 """
 
 import collections
@@ -89,9 +89,9 @@ class _CallbackStager:
         lanes = jnp.shape(operands[0]) if traced else ()
         if not math.prod(lanes):
             return []
-        controls, mains = {**spec.known, **traced}, reduce.measured_arrays(spec, values)
+        controls, main_arrays = {**spec.known, **traced}, reduce.measured_arrays(spec, values)
         holds_nonfinite = spec.checks_nonfinite and (
-            spec.host_holds_nonfinite or reduce.holds_nonfinite(spec, lanes, mains)
+            spec.host_holds_nonfinite or reduce.holds_nonfinite(spec, lanes, main_arrays)
         )
         controls["is_bad"] = spec.may_keep and spec.is_bad(controls, holds_nonfinite)
         small = {}
@@ -109,7 +109,8 @@ class _CallbackStager:
             i: x for i, x in arrays_of.items() if sends_shards and spec.device_values[i].is_sharded
         }
         whole = {i: x for i, x in arrays_of.items() if i not in sharded}
-        measured = spec.statistics_due(controls)
+        statistics_due = spec.statistics_due(controls)
+        has_words = main_arrays and statistics_due is not False
         shared_name = None
         if sharded or self._manual_axes:
             # The digest may have to ask the other hosts, which a callback must not do.
@@ -118,20 +119,20 @@ class _CallbackStager:
             spec=spec,
             lanes=lanes,
             shared_name=shared_name,
-            decoder=reduce.WordDecoder.of(spec, mains) if mains and measured is not False else None,
+            decoder=reduce.WordDecoder.of(spec, main_arrays) if has_words else None,
             step_may_wrap="step" in traced and traced["step"].dtype.itemsize < 8,
         )
 
         due = self._arrays_due(controls, small, all_lanes)
-        if all_lanes or measured is not False:
+        if all_lanes or statistics_due is not False:
             small["arrays_due"] = jnp.broadcast_to(due, all_lanes)
-        if measured is not False:
-            small["statistics_due"] = jnp.broadcast_to(measured, all_lanes)
+        if statistics_due is not False:
+            small["statistics_due"] = jnp.broadcast_to(statistics_due, all_lanes)
         with_words = dict(small)
         if self._receiver.decoder:
             with_words["words"] = reduce.or_zeros(
-                measured,
-                lambda: self._share(reduce.words(spec, lanes, mains), small.get("device")),
+                statistics_due,
+                lambda: self._share(reduce.words(spec, lanes, main_arrays), small.get("device")),
             )
         for value, arrays in zip(spec.device_values, values, strict=True):
             if due is not False and value.reduce is None:
@@ -142,12 +143,15 @@ class _CallbackStager:
 
         def send_all() -> None:
             answer = self._send_whole(with_words, whole, wants_answer=bool(sharded))
-            self._send_shards({**small, "order_and_id": answer}, sharded)
+            if sharded:
+                self._send_shards({**small, "order_and_id": answer}, sharded)
 
         def send_statistics() -> None:
             self._send_whole(with_words, {}, wants_answer=False)
 
-        reduce.branch(due, send_all, lambda: reduce.branch(measured, send_statistics, lambda: None))
+        reduce.branch(
+            due, send_all, lambda: reduce.branch(statistics_due, send_statistics, lambda: None)
+        )
         return []
 
     def _share_controls(self, controls: dict[str, Any], device: Any) -> Shape:
@@ -199,7 +203,10 @@ class _CallbackStager:
         return self._call_once(function, [*small.values(), *arrays], like)
 
     def _call_once(self, function: Callable[..., Any], operands: Sequence[Any], like: Any) -> Any:
-        """Call the host with whole operands: once, or once for each shard of a shard_map."""
+        """Call the host with whole operands: once, or once for each shard of a shard_map.
+
+        The result has the type of the array `like`. If that is None, there is no result.
+        """
         if not self._is_partly_manual:
             return compat.call_host(function, operands, like=like, ordered=self._spec.is_ordered)
         # A host call needs every mesh axis to be manual. Along the others, the first device calls.

@@ -8,6 +8,8 @@ This happens in two parts, on two threads:
    the spec what was due, and brings only those arrays to the host. `unbatch.writes` makes `Write`s
    of them, which take the fetch's place in the queue.
 
+Read both parts before you leave. The path then goes on at `put_fetch` in `_write.queue`.
+
 Among several processes, nothing here may look at whether an array is ready and then dispatch other
 work. The processes would answer differently, and pair their collectives wrongly.
 """
@@ -194,13 +196,14 @@ class _Fetch:
             return []
 
     def _writes(self) -> Iterator[tuple[int, WriteQueue, Write]]:
-        """Yield each write that was due, after its place in the program and its queue."""
+        """Yield (place in the program, queue, write) for each write that was due."""
         tables = {pending: self._controls(pending) for pending in self.pendings}
         self._keep_bad_steps(tables)
         if not self._is_dropped and jax.default_backend() != "cpu":
             for pending, table in tables.items():
                 for each in pending.value_arrays() if _any(table["arrays_due"]) else ():
                     sharding.start_copy(self.arrays[each.number])
+        # The run has its place in execution order only once it is over, which any output shows.
         jax.block_until_ready([x for x in self.arrays.values() if isinstance(x, jax.Array)][:1])
 
         for pending, table in tables.items():
@@ -209,14 +212,15 @@ class _Fetch:
                 continue
             varying = {name: x for name, x in table.items() if isinstance(x, np.ndarray)}
             is_layer = pending.layer_loops(table["step"])
-            for row, at in enumerate(itertools.product(*[range(x.length) for x in pending.loops])):
+            iterations = itertools.product(*[range(loop.length) for loop in pending.loops])
+            for row, iteration in enumerate(iterations):
                 if np.ndim(wanted) and not wanted[row].any():
                     continue
                 controls = table | {name: column[row] for name, column in varying.items()}
-                layers = tuple(itertools.compress(at, is_layer))
-                for arrival in self._arrivals(pending, controls, at, layers):
+                layers = tuple(itertools.compress(iteration, is_layer))
+                for arrival in self._arrivals(pending, controls, iteration, layers):
                     for target, write in unbatch.writes(arrival):
-                        yield pending.offset_at(at), target, write
+                        yield pending.offset_at(iteration), target, write
 
     def _controls(self, pending: Pending) -> dict[str, Any]:
         """Return the controls of all executions of a write, and what the spec says is due.
@@ -280,9 +284,9 @@ class _Fetch:
         return queue.resolve(handle, spec.tags) if is_due else queue.by_handle(handle)
 
     def _arrivals(
-        self, pending: Pending, controls: Controls, at: Shape, layers: Shape
+        self, pending: Pending, controls: Controls, iteration: Shape, layers: Shape
     ) -> Iterator[Arrival]:
-        """Yield this host's part of the execution at position `at` of the loops.
+        """Yield this host's part of the execution at one iteration of the loops.
 
         In a call that hosts share, the arrays that only this host has are a second part. It names
         the host, so that a reader does not take them for shards of the others' arrays.
@@ -290,9 +294,9 @@ class _Fetch:
         values = self._values[pending.spec]
         if isinstance(values, BaseException) or self._is_dropped:
             return self._report_missing(pending, controls)
-        first, offset = self.reservation.first(), pending.offset_at(at)
+        first, offset = self.reservation.first(), pending.offset_at(iteration)
         first_id = order.call_id(first) if self.shared_id is None else self.shared_id
-        is_shared, indices = self.shared_id is not None, pending.device_indices(at)
+        is_shared, indices = self.shared_id is not None, pending.device_indices(iteration)
         step = pending.controls.get("step")
         for is_own in (False, True) if is_shared else (True,):
             if is_shared and not self.plan.is_eager:

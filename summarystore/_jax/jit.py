@@ -57,6 +57,8 @@ def jit(function: Callable[..., Any] | None = None, /, **options: Any) -> Any:
     Raises:
         OverflowError: At a call, a step is computed from a numpy argument that needs over 32 bits.
         TypeError: At a call, the function updates an nnx optimizer in place and does not return it.
+        SummaryStoreError: Before a call runs, a writer's queue is full, and its storage has been
+            failing for longer than the deadline.
 
     Example:
         ```python

@@ -66,7 +66,8 @@ class Pending:
         taken: Flags without which it has not happened: one for each `cond` around it.
         nonfinite: Flags that each say whether some of its arrays hold a NaN or Inf.
         values: The arrays of each of the spec's `device_values`, or None if they can't be due.
-        statistics: The words of its statistics, in one or more arrays, and their decoders.
+        statistics: Its statistics, in one or more arrays, and their decoders. `reduce` packs them
+            into integers, which are called *words*.
         has_statistics: Whether statistics are this one's to store, also those of host values.
         is_reserved: Whether its arrays leave the program at steps where they are not due.
         axes: The loops and mesh axes around it, outermost first.

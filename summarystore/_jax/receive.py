@@ -1,7 +1,9 @@
 """The host's side of a callback: the functions that compiled code calls while it runs.
 
-`callback` stages those calls. Each one that brings data describes it as an `Arrival`, has
-`unbatch.writes` make `Write`s of that, and hands them to `WriteQueue.put_from_device`.
+`callback` stages those calls, and binds the first arguments of each method. Compiled code calls the
+function that `guarded` returns, which for a plain write calls `take_whole`. That describes what has
+come as an `Arrival`, and has `unbatch.writes` make `Write`s of it. The path goes on at
+`put_from_device` in `_write.queue`.
 
 All of this runs on JAX's threads while the device waits. It calls no jax, which would deadlock.
 """
@@ -47,6 +49,31 @@ class Receiver:
     shared_name: str | None
     decoder: reduce.WordDecoder | None
     step_may_wrap: bool
+
+    def guarded(
+        self,
+        method: Callable[[SmallOperands, Sequence[np.ndarray]], np.ndarray | None],
+        names: Sequence[str],
+        failed: np.ndarray | None = None,
+    ) -> Callable[..., np.ndarray | None]:
+        """Return `method` as a function that takes the named operands and then arrays, flat.
+
+        An exception would fail the step and lose its donated arrays. So the function reports any to
+        the writer, and returns `failed`.
+        """
+
+        def run(*operands: np.ndarray) -> np.ndarray | None:
+            small = dict(zip(names, operands, strict=False))
+            try:
+                return method(small, operands[len(names) :])
+            except BaseException as error:
+                first = {name: int(small[name].flat[0]) for name in self.spec.keys if name in names}
+                controls = {**self.spec.known, **first}
+                if target := queue.resolve(controls["writer"], self.spec.tags):
+                    target.failures.fail(self.spec.tags, controls["step"], error)
+                return failed
+
+        return run
 
     def take_whole(
         self, values: Sequence[DeviceValue], small: SmallOperands, arrays: Sequence[np.ndarray]
@@ -136,31 +163,6 @@ class Receiver:
                 # If the devices of a shard_map are sure to agree, the flags lack their axis.
                 granted.reshape(-1)[group.members.reshape(-1)[: granted.size]] = 1
         return granted
-
-    def guarded(
-        self,
-        method: Callable[[SmallOperands, Sequence[np.ndarray]], np.ndarray | None],
-        names: Sequence[str],
-        failed: np.ndarray | None = None,
-    ) -> Callable[..., np.ndarray | None]:
-        """Return `method` as a function that takes the named operands and then arrays, flat.
-
-        An exception would fail the step and lose its donated arrays. So the function reports any to
-        the writer, and returns `failed`.
-        """
-
-        def run(*operands: np.ndarray) -> np.ndarray | None:
-            small = dict(zip(names, operands, strict=False))
-            try:
-                return method(small, operands[len(names) :])
-            except BaseException as error:
-                first = {name: int(small[name].flat[0]) for name in self.spec.keys if name in names}
-                controls = {**self.spec.known, **first}
-                if target := queue.resolve(controls["writer"], self.spec.tags):
-                    target.failures.fail(self.spec.tags, controls["step"], error)
-                return failed
-
-        return run
 
 
 def _without_padding(shard: Shard, tile: Tile, shape: Shape) -> Shard:

@@ -171,27 +171,29 @@ class _Collector:
         traced, values = spec.split(operands)
         lanes = jnp.shape(operands[0]) if traced else ()
         traced.pop("anchor", None)  # It has done its work, and the host has no use for it.
-        on_host = {name: self._on_host[x] for name, x in arguments.items() if x in self._on_host}
+        from_host = {name: self._on_host[x] for name, x in arguments.items() if x in self._on_host}
         controls = {**spec.known, **traced}
         self._held += traced.values()
-        if "step" in on_host:
+        if "step" in from_host:
             # The host has chosen this program by the step, and checks the period again afterwards.
+            # So within the program a period is 1, meaning always, or 0, meaning never.
             for period in spec.known.keys() & {"every", "stats_every"}:
                 controls[period] = int(0 < controls[period] <= self._level)
-        due, measured = spec.arrays_due(controls), spec.statistics_due(controls)
+        due, statistics_due = spec.arrays_due(controls), spec.statistics_due(controls)
         checks, may_keep = spec.checks_nonfinite, spec.may_keep
-        if not math.prod(lanes) or (due is measured is False and not may_keep):
+        may_be_due = due is not False or statistics_due is not False
+        if not math.prod(lanes) or not (may_keep or may_be_due):
             return []
 
         pending = Pending(
             spec=spec,
             lanes=lanes,
-            controls={name: on_host.get(name) or self._control(x) for name, x in traced.items()},
-            has_statistics=measured is not False,
+            controls={name: from_host.get(name) or self._control(x) for name, x in traced.items()},
+            has_statistics=statistics_due is not False,
             offset=self.count,
         )
-        mains = reduce.measured_arrays(spec, values)
-        if checks and (flag := reduce.holds_nonfinite(spec, lanes, mains)) is not False:
+        main_arrays = reduce.measured_arrays(spec, values)
+        if checks and (flag := reduce.holds_nonfinite(spec, lanes, main_arrays)) is not False:
             pending.nonfinite.append(self._output(flag))
         if may_keep or due is not False:
             pending.is_reserved, pending.values = may_keep or due is not True, []
@@ -203,16 +205,16 @@ class _Collector:
                 else:
                     outputs = [self._output(array) for array in arrays]
                 pending.values.append(outputs)
-        if pending.has_statistics and mains:
+        if pending.has_statistics and main_arrays:
             measure = reduce.words_by_block if self._is_in_scan else reduce.words
             (words,) = self._reduced(
-                measured,
+                statistics_due,
                 _schedule(controls, "stats_every"),
-                lambda: [measure(spec, lanes, mains)],
-                list(mains.values()),
+                lambda: [measure(spec, lanes, main_arrays)],
+                list(main_arrays.values()),
                 count=1,
             )
-            pending.statistics.append((words, reduce.WordDecoder.of(spec, mains)))
+            pending.statistics.append((words, reduce.WordDecoder.of(spec, main_arrays)))
         self.pendings.append(pending)
         self.count += 1
         return []

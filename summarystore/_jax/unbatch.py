@@ -1,8 +1,8 @@
 """Undoes `vmap` and sharding, and so turns what a device has sent into a `Write`.
 
 Both ways out of a program end here: `fetch` and `receive` each describe what they have as an
-`Arrival`, and queue the `Write`s that `writes` makes of it. This runs on the host and calls no jax,
-which would deadlock inside a callback.
+`Arrival`, and pass on the `Write`s that `writes` makes of it. This runs on the host and calls no
+jax, which would deadlock inside a callback.
 
 One execution of a write can make several summaries. Under `vmap`, each element of the mapped
 controls is a *lane*, and under `shard_map` or `pmap` each device has lanes of its own. The lanes
@@ -43,7 +43,8 @@ class Arrival:
         values: The spec's values, as `frozen_values` gives them. They hold the numpy arrays that
             never left the host, and None in place of each JAX array.
         shards: Those JAX arrays.
-        words: The statistics of every lane as the device has computed them, with their decoders.
+        words: The statistics of every lane, as the integers into which `reduce` packs them on the
+            device, with their decoders.
         has_host_values: Whether the values that never left the host are stored with this arrival.
         sender: The device whose callback has brought this, or None if it is from all devices.
         is_tiled: Whether the shards are only the sender's tiles of `Sharded` values.
@@ -84,7 +85,7 @@ class Arrival:
 
 
 def writes(arrival: Arrival) -> Iterator[tuple[WriteQueue, Write]]:
-    """Yield a `Write`, after its queue, for each group of lanes that has anything to store."""
+    """Yield (queue, write) for each group of lanes that has anything to store."""
     spec = arrival.spec
     for group in lane_groups(spec, arrival.lanes, arrival.controls):
         values, statistics = _values(arrival, group), _statistics(arrival, group)

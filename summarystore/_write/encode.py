@@ -1,19 +1,19 @@
 """Turns the writes that the queue hands over into records, and appends those to the log in order.
 
-`WriteAppender.add` is the entry. Scalars and statistics become records directly. Any other value
-goes through three steps, which follow each other below:
+`WriteAppender.add` is the entry. Scalars go from `_write_scalars` to `Log.add_scalars`, and rows of
+statistics straight to `Log.add`. For any other value, `_value_tasks` takes three steps:
 
 1. `_fold` makes one batch axis of its items, names them, and removes their padding.
-2. `_value_tasks` describes each of its named arrays as the log will store it.
+2. `_main_cutter` and `_member_cutter` describe each of its named arrays as the log will store it.
 3. `_Cutter` cuts an array into tasks, each of which makes the records of a few chunks.
 
 A plain array has no items, members or preview, and so skips most of that. It goes from
-`_value_tasks` to `_main_cutter` and `_Cutter._raw`, and is one `Chunk` unless it is large.
+`_main_cutter` to `_Cutter._raw`, and is one `Chunk` unless it is large.
 
 A small task runs at once. Large ones run on a thread for each core, since statistics, compression,
 PNGs and checksums release the GIL. They wait in a *window*, as do any small ones behind them, until
-it is full or the queue has nothing else to do. So `_write_oldest` hands all records to `Log.add` in
-the order in which their tasks were made, and the path goes on in `log`.
+it is full or the queue has nothing else to do. `_write_oldest` hands their records to `Log.add` in
+the order in which the tasks were made, and the path goes on in `log`.
 """
 
 import collections
@@ -189,9 +189,9 @@ class WriteAppender:
 
     def _add_write(self, write: Write) -> None:
         call = write.call
-        if measured := write.statistics:
+        if statistics := write.statistics:
             self._write_scalars()
-            self.log.add(StepStatistics(call=call, rows=measured.rows, values=measured.values))
+            self.log.add(StepStatistics(call=call, rows=statistics.rows, values=statistics.values))
         for are_numbers, values in itertools.groupby(write.values, lambda v: v.value.is_number):
             if are_numbers:
                 self._add_scalars(Scalars(call=call, values=[_number(v.value) for v in values]))
@@ -342,6 +342,34 @@ def _as_one_call(group: Sequence[Scalars]) -> Scalars:
     return Scalars(call=group[0].call.replace(count=len(values)), values=values)
 
 
+def _value_tasks(
+    call: Call, held: HostValue, failures: Failures, tag_kinds: _TagKinds, compresses: bool
+) -> Iterator[_EncodeTask]:
+    """Yield the tasks that store one value. The main array comes last, and so completes it."""
+    value, content = held.value, held.value.content
+    if content.reduce:  # The array was never on a device, where it would have been reduced.
+        vector = np.asarray(content.reduce(value.data))
+        held = dataclasses.replace(held, value=value.with_arrays({_MAIN: vector}))
+    if content.finish and content.item_ndim is None and held.shape is not None:
+        # `finish` must see a whole array, so each device's array is a summary of its own.
+        call, held = call.replace(host=held.start[0]), dataclasses.replace(held, shape=None)
+    for items in _fold(held):
+        if content.item_ndim is not None:
+            _warn_of_values(value, items, failures)
+        main = _main_cutter(call, held, items)
+        tag_kinds.check(value.tag, main.array.kind)
+        if main.array.curves == 1:
+            main.stock_tag = tag_kinds.stock_tag(value.tag, _kinds.SCALAR)
+        elif main.previewer:
+            main.stock_tag = tag_kinds.stock_tag(value.tag, main.array.kind)
+        main.members = [_member_cutter(main.array, n, held, items) for n in main.array.members]
+        for cutter in (*main.members, main):
+            cutter.compresses = compresses
+            yield from cutter.tasks()
+        if main.array.curves:
+            yield _EncodeTask(run=main.curve_points, array=main.array)
+
+
 # Step 1: one batch axis, with a name for each item.
 
 
@@ -435,34 +463,6 @@ def _names(value: Value, ids: Iterable[int]) -> list[str | None]:
 
 
 # Step 2: the arrays that the log stores.
-
-
-def _value_tasks(
-    call: Call, held: HostValue, failures: Failures, tag_kinds: _TagKinds, compresses: bool
-) -> Iterator[_EncodeTask]:
-    """Yield the tasks that store one value. The main array comes last, and so completes it."""
-    value, content = held.value, held.value.content
-    if content.reduce:  # The array was never on a device, where it would have been reduced.
-        vector = np.asarray(content.reduce(value.data))
-        held = dataclasses.replace(held, value=value.with_arrays({_MAIN: vector}))
-    if content.finish and content.item_ndim is None and held.shape is not None:
-        # `finish` must see a whole array, so each device's array is a summary of its own.
-        call, held = call.replace(host=held.start[0]), dataclasses.replace(held, shape=None)
-    for items in _fold(held):
-        if content.item_ndim is not None:
-            _warn_of_values(value, items, failures)
-        main = _main_cutter(call, held, items)
-        tag_kinds.check(value.tag, main.array.kind)
-        if main.array.curves == 1:
-            main.stock_tag = tag_kinds.stock_tag(value.tag, _kinds.SCALAR)
-        elif main.previewer:
-            main.stock_tag = tag_kinds.stock_tag(value.tag, main.array.kind)
-        main.members = [_member_cutter(main.array, n, held, items) for n in main.array.members]
-        for cutter in (*main.members, main):
-            cutter.compresses = compresses
-            yield from cutter.tasks()
-        if main.array.curves:
-            yield _EncodeTask(run=main.curve_points, array=main.array)
 
 
 def _warn_of_values(value: Value, items: _ItemSpan, failures: Failures) -> None:

@@ -139,7 +139,7 @@ class Failures:
 
         The caller then counts its write with `drop`.
         """
-        message = f"Writes under jax.jit, which cannot raise, are being dropped. {error}"
+        message = f"Writes from compiled code, which cannot raise, are being dropped. {error}"
         self.unraised = self.unraised or SummaryStoreError(message)
         if "overflow" not in self.warned:
             self.warned |= {"overflow", "dropped"}  # The advice of that warning does not apply.

@@ -67,7 +67,7 @@ def _groups(values: Sequence[Value], max_bytes: int) -> Iterator[tuple[list[Valu
 
 
 def write_floats(target: WriteQueue, step: object, values: object, wall_time: float | None) -> bool:
-    """Queue a call of plain floats, and return whether it did. Any other takes the general way.
+    """Queue a call of plain floats, or return False for any other, which takes the general way.
 
     This is the write path's only shortcut. Logging a loss is the commonest call by far, and the
     general checks cost ten times as much as queueing it.
@@ -98,4 +98,6 @@ def write_floats(target: WriteQueue, step: object, values: object, wall_time: fl
     )
     # Unlike a list, a tuple does not make the garbage collector go through all objects more often.
     scalars = Scalars(call=call, values=tuple(floats))
-    return target.put(lambda: scalars, ENTRY_BYTES * len(floats))
+    if not target.put(lambda: scalars, ENTRY_BYTES * len(floats)):
+        target.failures.drop(list(values), step)
+    return True

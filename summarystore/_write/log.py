@@ -1,12 +1,13 @@
 """One writer's series of event files.
 
-A `Log` has `_format.Encoder` number and frame each record, and appends the bytes to a sink from
-`_storage`: a growing file on a disk, or a segment that is uploaded whole to a bucket. It starts a
-new file when one is full, and ends each with an index.
+A `Log` has the format's `Encoder` number and frame each record, and appends the bytes to a sink
+from `_storage`: a growing file on a disk, or a segment that is uploaded whole to a bucket. It
+starts a new file when one is full, and ends each with an index.
 
 A record goes from `add` to `_buffer`, where small ones gather, and from `_write_buffered` to the
 sink. `sync` then makes it durable. Any of these may stand still for as long as storage is away.
-The path of a write goes on at `append` in `_storage.sinks`.
+For a local folder the path goes on at `DiskSink.append` in `_storage.sinks`. That calls
+`Appender.append` in `_storage.disk`, which ends in `os.writev`.
 """
 
 import collections
@@ -90,7 +91,7 @@ class Log:
 
     def add_scalars(self, batch: Sequence[Scalars]) -> None:
         """Add the scalars of many calls, which costs much less than adding each by itself."""
-        self._make_room(batch[0].values[0].tag, batch[0].call.step)
+        self._ensure_file(batch[0].values[0].tag, batch[0].call.step)
         self._buffer(self._encoder.scalars(batch))
 
     def add(self, record: Chunk | StockCopy | Note | StepStatistics) -> None:
@@ -99,9 +100,9 @@ class Log:
             self._gather(record)
             return
         if isinstance(record, Chunk):
-            self._make_room(record.array.tag, record.array.call.step)
+            self._ensure_file(record.array.tag, record.array.call.step)
         else:
-            self._make_room()
+            self._ensure_file()
         self._buffer(self._encoder.record(record))
 
     def push(self) -> None:
@@ -163,7 +164,7 @@ class Log:
         call, rows = statistics.call, statistics.rows
         if not rows:
             return
-        self._make_room(rows[0].tag, call.step)
+        self._ensure_file(rows[0].tag, call.step)
         if not self._gatherers:
             self._gathered_since = time.monotonic()
         key = call.job, call.host
@@ -192,7 +193,7 @@ class Log:
             for block in gatherer.blocks():
                 self._buffer(self._encoder.record(block))
 
-    def _make_room(self, tag: str | None = None, step: int = 0) -> None:
+    def _ensure_file(self, tag: str | None = None, step: int = 0) -> None:
         """See that a file with room is open for a record, which may be a summary's."""
         encoder, at_risk = self._encoder, self._at_risk
         if self._in_file and (

@@ -349,5 +349,5 @@ class Write:
 
     def tags(self) -> list[str]:
         """Return the tags that it stores anything for."""
-        measured = [row.tag for row in self.statistics.rows] if self.statistics else []
-        return list(dict.fromkeys([each.value.tag for each in self.values] + measured))
+        of_rows = [row.tag for row in self.statistics.rows] if self.statistics else []
+        return list(dict.fromkeys([each.value.tag for each in self.values] + of_rows))

@@ -10,15 +10,19 @@ that device may be blocked in a callback, which in turn waits for room in this q
 A callback's write *overtakes* whatever is set aside, and those bytes do not count against it. So a
 callback only ever waits for storage, and never for a device.
 
-    put → `_inbox` → (`_aside`, until it is fetched) → `_ready` → `_store` → `WriteAppender.add`
+    put, put_from_device → `_inbox` → `_ready` → `_store` → `WriteAppender.add`
+    put_fetch            → `_inbox` → `_aside`, until `_fetch` has run → `_ready`, and on as above
+    with nothing ready:    `_wait_for_work` → `WriteAppender.drain_while_idle` → `Log.push`
+
+The last line is how a small write reaches the disk: it is buffered until the queue runs empty.
 
 While storage is away, the background thread stands still inside the sink, and the queue fills up.
 A caller who waits, for room or for a request, gets an error once the outage is older than the
 deadline. The entries stay where they are, and are stored when storage is back. Fetches go on
 meanwhile, since most of what a step has reserved for `keep` turns out not to be due.
 
-The background thread and `request` never wait for a lock. A signal handler can therefore drain the
-queue wherever it has interrupted a caller.
+The background thread and `request` take none of the callers' locks, except to record a failure. A
+signal handler can therefore drain the queue wherever it has interrupted a caller.
 """
 
 import collections
@@ -78,7 +82,8 @@ class _QueueEntry(msgspec.Struct, kw_only=True, gc=False):
         items: What to store.
         size_bytes: The room that it takes, from when it is queued until it is in the log.
         unused_bytes: How much of that room its fetch has given back, since less was due.
-        fetch: Waits for a device, and returns the items. It is None once they are here.
+        fetch: Waits for a device, and returns the items, as `_Fetch.run` in `_jax.fetch` does. It
+            is None once they are here.
         overtakes: Whether it goes ahead of the entries that are set aside.
         ignores_limit: Whether it gets in although there is no room.
         request: What to do when the entry's turn comes.

@@ -3,16 +3,17 @@
 `Writer.write` has `check` make a `WriteSpec` of the call. Read `model` first: it has that type,
 which says what is due, and the `Write` that the call becomes. The call then goes one of three ways:
 
-- With everything on the host, `host` copies it into the queue.
+- With everything on the host, `host` copies it into the queue. Plain floats skip `check` for that.
 - With JAX arrays outside any trace, `_jax.eager` queues it without waiting for the device.
 - Under a trace, `_jax.primitive` stages it into the program, and this module's part is over. When
   the program runs, the write leaves it by `_jax.jit`, or under `jax.jit` by `_jax.callback`.
 
-All three end in a `Write` in the writer's `queue.WriteQueue`, and there the caller's part ends. The
-queue's thread has `encode` turn the `Write` into records, `log` frames those, and a sink from
-`_storage.sinks` uploads the bytes, or has `_storage.disk` append them to a file.
+Each way puts a `Write` in the writer's `queue.WriteQueue`, or a fetch that will make `Write`s once
+the device is done, and there the caller's part ends. The queue's thread has `encode` turn a `Write`
+into records, `log` frames those, and a sink from `_storage.sinks` uploads the bytes, or has
+`_storage.disk` append them to a file.
 
-The modules of `_jax` import jax, so they are imported only once a JAX value has turned up.
+Most modules of `_jax` import jax, so they are imported only once a JAX value has turned up.
 """
 
 import os
@@ -192,7 +193,7 @@ class Writer:
                 and host.write_floats(target, step, values, wall_time)
             ):
                 return
-        # The step and the options are the call's controls. The spec has those that the host knows.
+        # The step and the options are the call's controls. Those that are JAX arrays come apart.
         spec, device_controls = check.check_call(
             target or self._handle,
             step,
@@ -211,13 +212,14 @@ class Writer:
         if is_traced:
             from summarystore._jax import primitive
 
-            primitive.stage(spec, device_controls)
-        elif device_controls or not spec.is_on_host:
+            return primitive.stage(spec, device_controls)
+        assert target is not None
+        if device_controls or not spec.is_on_host:
             from summarystore._jax import eager
 
-            eager.write(self._resolved(), spec, device_controls)
+            eager.write(target, spec, device_controls)
         else:
-            host.write(self._resolved(), spec)
+            host.write(target, spec)
 
     def tap(
         self,
