@@ -119,9 +119,10 @@ def groups(key: np.ndarray) -> list[tuple[int, np.ndarray]]:
     return [(key.item(order[a]), order[a:b]) for a, b in itertools.pairwise(bounds)]
 
 
-def batches(sizes: np.ndarray, limit: int) -> list[np.ndarray]:
+def batches(sizes: np.ndarray, limit: int) -> list[slice]:
     """Cut rows into consecutive batches whose sizes add up to about `limit`, to bound memory."""
-    return [positions for _, positions in groups((np.cumsum(sizes) - 1) // limit)]
+    cuts = np.cumsum(sizes).searchsorted(range(limit, sizes.sum(), limit), "right").tolist()
+    return [slice(a, b) for a, b in itertools.pairwise([0, *cuts, len(sizes)]) if a < b]
 
 
 def distinct(numbers: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -139,7 +139,7 @@ def tracks(rows: SelectedRows) -> Iterator[Track]:
     # In the index's order, tags that share a block of statistics are read together.
     in_order = [tag for tag in rows.index.tag_names.values if tag in counts]
     for part in grouping.batches(np.array([counts[tag] for tag in in_order], int), _ROWS_AT_ONCE):
-        for (tag, at), columns in _read(rows.narrow([in_order[n] for n in part])):
+        for (tag, at), columns in _read(rows.narrow(in_order[part])):
             kind, dtype, is_curve = _kinds.STATISTICS, "", False
             if last := lasts.get(tag):  # Damage to a tag's last rows must not hide the others.
                 kind, is_curve = last.kind, not last.shape
