@@ -28,15 +28,18 @@ def _unsigned(rows: np.ndarray, name: str) -> np.ndarray:
 
 def _planes(rows: np.ndarray) -> bytes:
     """Return byte 0 of every row, then byte 1, and so on. Most such planes hardly vary."""
-    if not len(rows):
-        return b""
-    coded, names = rows.copy(), rows.dtype.names or ()
-    for name in names:
-        if name == "clock":
-            _unsigned(coded, name)[:] -= _unsigned(rows, "wall_time")
-        elif name not in _AS_THEY_ARE and len(rows) > 1:
-            _unsigned(coded, name)[1:] -= _unsigned(rows, name)[:-1]
-    return coded.view(np.uint8).reshape(len(rows), -1).T.tobytes()
+    planes, names = np.empty((rows.dtype.itemsize, len(rows)), np.uint8), rows.dtype.names or ()
+    for part in _cached_parts(len(rows)):
+        coded = rows[part].copy()
+        since_last = rows[max(0, part.start - 1) : part.stop]
+        for name in names:
+            if name == "clock":
+                _unsigned(coded, name)[:] -= _unsigned(rows[part], "wall_time")
+            elif name not in _AS_THEY_ARE and len(since_last) > 1:
+                column = _unsigned(since_last, name)
+                _unsigned(coded, name)[1 - len(column) :] -= column[:-1]
+        planes[:, part] = coded.view(np.uint8).reshape(len(coded), -1).T
+    return planes.tobytes()
 
 
 def _rows(stream: "Inflater", count: int, dtype: np.dtype) -> np.ndarray:
