@@ -167,8 +167,11 @@ def open_log(path: str, options: argparse.Namespace) -> Reader:
 
 def abandoned_lines(reader: Reader, selection: Selection) -> list[str]:
     """Return a line that says in which runs an answer left out abandoned steps, if it did."""
+    from summarystore._read.lookup import with_exact_names
+
     if not selection.current:
         return []
+    selection = with_exact_names(reader.log.runs, selection)
     runs = [run for run in reader.runs() if selection.has_run(run) and reader.status(run).abandoned]
     if not runs:
         return []

@@ -42,9 +42,11 @@ def add_ls(commands: arguments.Commands) -> None:
 
 
 def _ls(options: Namespace) -> Exit:
+    from summarystore._read.lookup import with_exact_names
     from summarystore._read.selection import takes_whole_runs
 
     reader, selection = arguments.open_log(options.source, options), arguments.selection(options)
+    selection = with_exact_names(reader.log.runs, selection)
     selected = reader.log.select(selection)
     tags = [tag for rows in selected.values() for tag in _listed_tags(rows)]
     abandoned = {run: writes for run in selected if (writes := reader.status(run).abandoned)}

@@ -28,6 +28,7 @@ from summarystore._extract.plan import PlanOptions, plan_runs
 from summarystore._extract.planned import PlannedFile
 from summarystore._extract.worker import TaskResult, Workers
 from summarystore._read.files import map_files
+from summarystore._read.lookup import with_exact_names
 from summarystore._read.losses import Loss
 from summarystore._read.patterns import Patterns
 from summarystore._read.reader import Reader, open_log
@@ -211,17 +212,18 @@ def extract(
         raise ValueError(f"shard_bytes is {shard_bytes}; expected a positive number.")
     if jobs is not None and operator.index(jobs) < 1:
         raise ValueError(f"jobs is {jobs}; expected 1 or more, or None for every core.")
+
+    root = Location(dest, storage_options)
+    if (existing := root.stat()) and not existing.is_folder:
+        raise SummaryStoreError(f"{root} is a file. Pass a folder to extract into.")
+    reader = open_log(source, storage_options=storage_options, live=live)
+    selection = with_exact_names(reader.log.runs, selection)
     options = PlanOptions(
         selection=selection,
         one_per_name=one_per_name,
         safetensors=tensor_format == "safetensors",
         shard_bytes=shard_bytes if format == "tfrecord" else None,
     )
-
-    root = Location(dest, storage_options)
-    if (existing := root.stat()) and not existing.is_folder:
-        raise SummaryStoreError(f"{root} is a file. Pass a folder to extract into.")
-    reader = open_log(source, storage_options=storage_options, live=live)
     downloads = Location(source, storage_options).local_path is None
     # Also check the records that no file is made from, unless that could be most of the work: most
     # of the reading with a filter, and most of the requests in a bucket of many segments.

@@ -2,7 +2,7 @@
 
 The path may be one file, a folder, a URL or an archive. A file with the usual name is taken for an
 event file at once, and any other is judged by its first bytes. What tools keep beside the event
-files is listed as sidecars. `file_index` goes on from the `Listing`.
+files is listed as sidecars. `file_index` goes on from the `FoundFiles`.
 """
 
 import collections
@@ -32,7 +32,7 @@ _OTHER = (".json", ".jsonl", ".csv", ".tsv", ".yaml", ".py", ".pkl", ".ckpt", ".
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Listing:
+class FoundFiles:
     """What lies at the reader's path."""
 
     files: Sequence[EventFile] = ()
@@ -51,10 +51,10 @@ class Finder:
         self._lister = Lister(root)
         self._is_folder = False
         self._seen: object = None
-        self._listing = Listing()
+        self._listing = FoundFiles()
         self._types: dict[tuple[str, str], FileType] = {}
 
-    def find(self, *, may_be_missing: bool) -> Listing:
+    def find(self, *, may_be_missing: bool) -> FoundFiles:
         """List the root. If nothing has changed, the result is the same object as last time."""
         root, losses = self._root, []
 
@@ -84,11 +84,11 @@ class Finder:
             self._seen = seen
         return self._listing
 
-    def _of_file(self, file: Entry) -> Listing:
+    def _of_file(self, file: Entry) -> FoundFiles:
         head = file.location.read(0, min(file.size_bytes, sniff.HEAD_BYTES))
         archive = None if sniff.opens_with_a_record(head) else archives.listed(file, head)
         if archive is None:
-            return Listing(files=[_event_file(file)], is_one_file=True)
+            return FoundFiles(files=[_event_file(file)], is_one_file=True)
         losses = [_unreached(".", file.relative, flaw) for flaw in archive.flaws]
         listing = self._of_tree(archive.members, losses, None)
         if not listing.files:
@@ -101,7 +101,7 @@ class Finder:
 
     def _of_tree(
         self, entries: Sequence[Listed], unreached: Sequence[Loss], folder: Location | None
-    ) -> Listing:
+    ) -> FoundFiles:
         """Sort the files below `folder`, or those of an archive if it is None."""
         logs: list[Listed] = []
         others: list[Listed] = []
@@ -125,7 +125,7 @@ class Finder:
             files += filter(None, [found.file()])
             losses += found.losses
             beside.append(found.sidecar())
-        return Listing(
+        return FoundFiles(
             files=sorted(files, key=lambda file: file.name),
             losses=losses,
             sidecars=sorted(beside, key=lambda sidecar: (sidecar.run, sidecar.what)),

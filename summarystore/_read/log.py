@@ -37,7 +37,7 @@ class OpenLog:
     def __init__(self, root: Location, *, live: bool) -> None:
         self.root, self.live = root, live
         self.runs: dict[str, RunIndex] = {}
-        self._finder, self._listing = discovery.Finder(root), discovery.Listing()
+        self._finder, self._listing = discovery.Finder(root), discovery.FoundFiles()
         self._files: dict[str, FileIndex] = {}
         self.grew_at: dict[str, float] = {}
         self._lock = threading.Lock()

@@ -139,7 +139,11 @@ def with_exact_names(runs: Mapping[str, RunIndex], selection: Selection) -> Sele
     """Return a selection in which the name of a run or tag of this log matches only itself."""
     selection = dataclasses.replace(selection, runs=escape_names(selection.runs, runs))
     tags = tags_of(index for name, index in runs.items() if selection.has_run(name))
-    return dataclasses.replace(selection, tags=escape_names(selection.tags, tags))
+    return dataclasses.replace(
+        selection,
+        tags=escape_names(selection.tags, tags),
+        exclude=escape_names(selection.exclude, tags),
+    )
 
 
 def check_selection(selection: Selection, indexes: Sequence[RunIndex]) -> None:

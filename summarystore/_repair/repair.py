@@ -16,6 +16,7 @@ from summarystore._errors import SummaryStoreError
 from summarystore._format import records
 from summarystore._read.contents import TagInfo, describe
 from summarystore._read.embeddings import ProjectorFile, copy_embeddings
+from summarystore._read.lookup import with_exact_names
 from summarystore._read.losses import Loss
 from summarystore._read.patterns import require_matches
 from summarystore._read.reader import open_log
@@ -89,6 +90,7 @@ def repair(
     root = Location(dest, storage_options)
     _require_no_log(root)
     reader.verify()
+    selection = with_exact_names(reader.log.runs, selection)
     selected = reader.log.select(selection)
     infos = {run: describe(rows) for run, rows in selected.items()}
     tags = {info.tag for of_run in infos.values() for info in of_run}

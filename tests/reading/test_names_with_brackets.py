@@ -45,6 +45,19 @@ def test_extract_takes_only_the_tag_of_that_name(log, tmp_path):
     assert (text.count("x[0]"), text.count("x0")) == (6, 0)
 
 
+def test_only_the_tag_of_that_name_is_excluded(log, tmp_path):
+    assert {tag for _, tag in listed(log, "--exclude", "x[0]")} == {"x0"}
+    ss.extract(log, tmp_path, exclude="x[0]")
+    text = "".join(path.read_text() for path in tmp_path.rglob("scalars.csv"))
+    assert (text.count("x[0]"), text.count("x0")) == (0, 7)
+
+
+@pytest.mark.parametrize(("option", "kept"), [("--tag", "x[0]"), ("--exclude", "x0")])
+def test_repair_takes_or_leaves_out_only_the_tag_of_that_name(log, tmp_path, option, kept):
+    run_json("repair", log, tmp_path, option, "x[0]")
+    assert ss.Reader(tmp_path).tags() == [kept]
+
+
 def test_diff_compares_or_leaves_out_only_the_tag_of_that_name(log, tmp_path):
     other = write(tmp_path, 2.0)
     assert not ss.diff(log, other, tags="x[0]")
