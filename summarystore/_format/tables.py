@@ -193,7 +193,7 @@ class Lines:
         return values
 
 
-class ChunkEntry(Frozen, frozen=True, kw_only=True):
+class ChunkRow(Frozen, frozen=True, kw_only=True):
     """All that the tables say of one chunk.
 
     It is pickled to the workers of an extraction without its tables, and parses only what it is
@@ -219,7 +219,7 @@ class ChunkEntry(Frozen, frozen=True, kw_only=True):
         context = _context(self.context_line)
         return context.call(self.call_id, self.step, self.wall_time, self.clock, self.first_order)
 
-    def array(self) -> Array:
+    def header(self) -> Array:
         with headers.parsing("an array's header"):
             header = headers.parse(self.array_line, ArrayHeader)
             return header.to_array(self.call(), _series(self.series_line))
@@ -239,7 +239,7 @@ class ChunkEntry(Frozen, frozen=True, kw_only=True):
         """Return the chunk's data, if the index holds a copy."""
         return _parse_line(self.box_line, BoxHeader).data
 
-    def data(self, payload: Buffer) -> Buffer:
+    def checked_data(self, payload: Buffer) -> Buffer:
         """Return the data in the payload at `offset`, if that is the chunk that was promised."""
         content, data = wire.carried(payload)
         with headers.parsing("a chunk's header"):
@@ -302,13 +302,14 @@ class Tables:
 
     def call(self, row: np.void) -> Call:
         """Return the call of one row of `scalars` or `chunks`."""
-        _, _, _, context, _, step, wall_time, clock, number, order, *_ = row.item()
-        return self.context(context).call(number, step, wall_time, clock, order)
+        of = dict(zip(row.dtype.names or (), row.item(), strict=True))
+        context = self.context(of["context"])
+        return context.call(of["call"], of["step"], of["wall_time"], of["clock"], of["order"])
 
-    def entry(self, number: int) -> ChunkEntry:
+    def chunk_row(self, number: int) -> ChunkRow:
         """Return row `number` of `chunks`, which must be one of ours."""
         row = dict(zip(_CHUNK_COLUMNS, self.chunks.item(number), strict=True))
-        return ChunkEntry(
+        return ChunkRow(
             offset=row["offset"],
             size=row["size"],
             seq=row["seq"],

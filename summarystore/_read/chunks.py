@@ -1,7 +1,7 @@
 """Reads an array of ours from its chunks.
 
 A writer cuts each array into boxes, and stores each box as one record: a chunk. A read finds the
-chunks that its index overlaps (`ChunkMap.overlapping`), fetches them (`fetch`) and
+chunks that its numpy index overlaps (`ChunkMap.overlapping`), fetches them (`fetch`) and
 decodes them into the result (`ChunkedBody._decode`). Damage to a chunk therefore costs only the
 reads that touch it. Headers may come from anyone, so each size is checked before it is allocated.
 """
@@ -27,7 +27,7 @@ from summarystore._format.boxes import Shape
 from summarystore._format.framing import Buffer
 from summarystore._format.records import Array, Box, Source
 from summarystore._format.stats import Measures, Stats
-from summarystore._format.tables import ChunkEntry
+from summarystore._format.tables import ChunkRow
 from summarystore._kinds import registry
 from summarystore._read import slicing
 from summarystore._read.body import Body
@@ -90,7 +90,7 @@ class ChunkedBody(Body):
         return self._read(index)
 
     def _read(self, index: Any) -> np.ndarray:
-        axes, rest = slicing.plan(index, self._shape_under(index))
+        axes, final_index = slicing.plan(index, self._shape_for(index))
         shape, overlaps = tuple(map(len, axes)), self._map.overlapping(axes)
         if sum(overlap.size for overlap in overlaps) != math.prod(shape):
             raise self._missing()
@@ -99,27 +99,27 @@ class ChunkedBody(Body):
         out = np.zeros(shape, self._element)
         for overlap in overlaps:
             out[overlap.target] = overlap.take(self._decode(overlap.chunk))
-        return out[rest]
+        return out[final_index]
 
     def _decode(self, chunk: StoredChunk) -> np.ndarray:
         box = chunk.box
         # An image file holds one item, without the batch's axis.
         shape = box.stored[1:] if self.batch and box.codec in codecs.EXTENSIONS else box.stored
-        with self._blaming(chunk):
-            data = fetch(chunk.file, chunk.entry)
+        with self._reporting_damage(chunk):
+            data = fetch(chunk.file, chunk.row)
             if math.prod(shape) != math.prod(box.stored):
                 raise CorruptDataError("an image chunk claims several items")
             return codecs.decode(box.codec, data, shape, self._element).reshape(box.stored)
 
     def _check_size(self, chunk: StoredChunk) -> None:
         """Refuse a box that claims more elements than its record could hold."""
-        with self._blaming(chunk):
-            codecs.check_size(chunk.box.codec, chunk.box.stored, self._element, chunk.entry.size)
+        with self._reporting_damage(chunk):
+            codecs.check_size(chunk.box.codec, chunk.box.stored, self._element, chunk.row.size)
 
     def read_intact(self, index: Any) -> tuple[Any, np.ndarray]:
         if self._is_text:
             return super().read_intact(index)
-        axes, rest = slicing.plan(index, self._shape_under(index))
+        axes, final_index = slicing.plan(index, self._shape_for(index))
         shape, pieces = tuple(map(len, axes)), []
         for overlap in self._map.overlapping(axes):
             with contextlib.suppress(CorruptDataError):
@@ -130,40 +130,40 @@ class ChunkedBody(Body):
         out, intact = np.zeros(shape, self._element), np.zeros(shape, bool)
         for target, piece in pieces:
             out[target], intact[target] = piece, True
-        return out[rest], intact[rest]
+        return out[final_index], intact[final_index]
 
-    def _shape_under(self, index: Any) -> Shape:
+    def _shape_for(self, index: Any) -> Shape:
         """The array's shape, with the own size of the items that `index` picks."""
         padded = self._map.shape
         if not (self.batch and self._map.is_cropped) or self._map.common_shape != padded:
             return self._map.common_shape
         shapes = {self.item_shape(item) for item in slicing.first_axis(index, padded)}
         if len(shapes) > 1:
+            tag, step = self._header.tag, self._header.call.step
             raise ValueError(
-                f"The items of {self._array.tag!r} at step {self._array.call.step} differ in size, "
-                f"from {min(shapes)} to {max(shapes)}, so they are no one array. Read them one at "
-                "a time, with read(i)."
+                f"The items of {tag!r} at step {step} differ in size, from {min(shapes)} to "
+                f"{max(shapes)}, so they are no one array. Read them one at a time, with read(i)."
             )
         return (padded[0], *shapes.pop()) if shapes else padded
 
     # What the headers say.
 
     @cached_property
-    def _array(self) -> Array:
-        return self._chunks[0].entry.array()
+    def _header(self) -> Array:
+        return self._chunks[0].row.header()
 
     @cached_property
     def _map(self) -> ChunkMap:
-        return ChunkMap(self._array, self._chunks, self._main)
+        return ChunkMap(self._header, self._chunks, self._main)
 
     @property
     def _is_text(self) -> bool:
-        return self._array.dtype == dtypes.TEXT
+        return self._header.dtype == dtypes.TEXT
 
     @property
     def _element(self) -> np.dtype:
         """The dtype in the chunks, which for text is bytes."""
-        return dtypes.from_name(self._array.dtype)
+        return dtypes.from_name(self._header.dtype)
 
     @cached_property
     def dtype(self) -> np.dtype:
@@ -176,30 +176,30 @@ class ChunkedBody(Body):
     @cached_property
     def attrs(self) -> Mapping[str, Any]:
         if (source := self.source) is None:
-            return self._array.attrs
-        return {**self._array.attrs, "source_shape": [*source.shape], "source_dtype": source.dtype}
+            return self._header.attrs
+        return {**self._header.attrs, "source_shape": [*source.shape], "source_dtype": source.dtype}
 
     @cached_property
     def source(self) -> Source | None:
-        return self._array.source
+        return self._header.source
 
     @cached_property
     def batch(self) -> bool:
-        return self._array.batch
+        return self._header.batch
 
     @cached_property
     def names(self) -> tuple[str | None, ...] | None:
         if self._main or not (named := self._map.named_items()):
             return None
         count = self._map.shape[0] if self.batch else 1
-        if count > _MAX_MISSING_ITEMS and count > sum(chunk.entry.size for chunk in self._chunks):
+        if count > _MAX_MISSING_ITEMS and count > sum(chunk.row.size for chunk in self._chunks):
             raise self._damaged(self._chunks[0], f"it claims {count} items")
         return tuple(map(named.get, range(count)))
 
     @cached_property
     def measures(self) -> tuple[Measures | None, int]:
         found = [chunk.box for chunk in self._map.everything()]
-        counts = [math.prod(self._array.measured(box.stored)) for box in found]
+        counts = [math.prod(self._header.measured(box.stored)) for box in found]
         parts = [(b.stats, b.start, n) for b, n in zip(found, counts, strict=True) if b.stats]
         if len(parts) == 1 and not any(parts[0][1]):
             return parts[0][0], sum(counts)  # Merging could round the mean.
@@ -231,26 +231,26 @@ class ChunkedBody(Body):
         if chunk := self._stored_file(item):
             return (codecs.EXTENSIONS[chunk.box.codec],)
         shape = self.item_shape(item)
-        with self._blaming_the_header():
-            return registry.extensions(self._array.kind, shape, self._element, self.attrs)
+        with self._reporting_a_false_header():
+            return registry.extensions(self._header.kind, shape, self._element, self.attrs)
 
     def stream(self, item: int, extension: str) -> Iterator[Buffer]:
-        kind = self._array.kind
+        kind = self._header.kind
         if extension == ".npy":
             yield from codecs.stream_npy(self._stored_shape(item), self._element, self.blocks(item))
         elif chunk := self._stored_file(item):
-            with self._blaming(chunk):
-                data = fetch(chunk.file, chunk.entry)
+            with self._reporting_damage(chunk):
+                data = fetch(chunk.file, chunk.row)
             yield data
         elif registry.is_verbatim(kind):
             yield from map(dtypes.as_bytes, self.blocks(item))  # It may not fit in memory.
         else:
-            with self._blaming(self._chunks[0]):
+            with self._reporting_damage(self._chunks[0]):
                 codecs.check_rows(self.item_shape(item))
             index = item if self.batch else ...
             names = [name for name in registry.exported_arrays(kind) if name in self.members]
             array, others = self._read(index), {n: self.member(n).read(index) for n in names}
-            with self._blaming_the_header():
+            with self._reporting_a_false_header():
                 data = registry.export(kind, extension, array, self.attrs, **others)
             yield data
 
@@ -276,13 +276,13 @@ class ChunkedBody(Body):
             yield self._read((*lead, *boxes.slices(start, size)))
 
     def spans(self, item: int) -> list[tuple[EventFile, int, int]]:
-        return [(c.file, c.entry.offset, c.entry.size) for c in self._map.of_item(item)]
+        return [(c.file, c.row.offset, c.row.size) for c in self._map.of_item(item)]
 
     def uncompressed_bytes(self, item: int) -> int:
         return sum(
             math.prod(chunk.box.stored) * self._element.itemsize
             if chunk.box.codec == codecs.PLANES
-            else chunk.entry.size
+            else chunk.row.size
             for chunk in self._map.of_item(item)
         )
 
@@ -300,15 +300,15 @@ class ChunkedBody(Body):
     # Errors.
 
     def _missing(self) -> CorruptDataError:
-        file, tag, step = self._chunks[0].file, self._array.tag, self._array.call.step
+        file, tag, step = self._chunks[0].file, self._header.tag, self._header.call.step
         return error_for(file.loss(INCOMPLETE, tag=tag, step=step))
 
     def _damaged(self, chunk: StoredChunk, reason: str) -> CorruptDataError:
-        entry, array = chunk.entry, self._array
-        return chunk.file.damaged(entry.offset, entry.size, reason, array.tag, array.call.step)
+        row, array = chunk.row, self._header
+        return chunk.file.damaged(row.offset, row.size, reason, array.tag, array.call.step)
 
     @contextlib.contextmanager
-    def _blaming(self, chunk: StoredChunk) -> Iterator[None]:
+    def _reporting_damage(self, chunk: StoredChunk) -> Iterator[None]:
         """Add to a `CorruptDataError` where the damage is, and note it for `Reader.losses`."""
         try:
             yield
@@ -316,7 +316,7 @@ class ChunkedBody(Body):
             raise self._damaged(chunk, str(error)) from None
 
     @contextlib.contextmanager
-    def _blaming_the_header(self) -> Iterator[None]:
+    def _reporting_a_false_header(self) -> Iterator[None]:
         """A kind checks its shape and attributes as they are written, and trusts them after."""
         try:
             yield
@@ -328,8 +328,8 @@ class ChunkedBody(Body):
 class ChunkMap:
     """Knows where the chunks of one array lie in it, from their headers alone.
 
-    A batch of images has a chunk for each item, and a data loader wants just one of them. So the
-    map parses one of each set of like headers for the sizes, and any other when it is asked for.
+    A batch of images has a chunk for each item, and a data loader wants just one of them. So
+    chunks with identical headers share one parse for their sizes, and the rest waits until needed.
 
     A batch may have padding: items that the writer was told to skip. The map leaves them out of
     `shape` and of the chunks' coordinates. A member follows the padding of its `main` array,
@@ -341,9 +341,9 @@ class ChunkMap:
     """
 
     def __init__(self, array: Array, chunks: Sequence[StoredChunk], main: ChunkMap | None) -> None:
-        self._array, self._batch = array, array.batch
+        self._header, self._batch = array, array.batch
         samples = {chunk.header_key: chunk for chunk in chunks}
-        box_of = {key: chunk.entry.box(array) for key, chunk in samples.items()}
+        box_of = {key: chunk.row.box(array) for key, chunk in samples.items()}
         self.is_cropped = any(box.extent is not None for box in box_of.values())
         self.is_measured = any(box.stats is not None for box in box_of.values())
 
@@ -368,7 +368,8 @@ class ChunkMap:
             for key, chunk in samples.items():
                 chunk.box = box_of[key]
 
-        # Shards may be cut differently, so only the furthest end so far is sorted.
+        # Shards may be cut differently, which puts the ends out of order. Their running maximum is
+        # sorted, and so can be bisected.
         ends = map(operator.add, self._starts, self._lengths)
         self._reach = list(itertools.accumulate(ends, max))
 
@@ -402,7 +403,7 @@ class ChunkMap:
         chunks = self._chunks[first:end]
         for chunk, start in zip(chunks, self._starts[first:end], strict=True):
             if not hasattr(chunk, "box"):
-                box = chunk.entry.box(self._array)
+                box = chunk.row.box(self._header)
                 chunk.box = box.replace(start=(start, *box.start[1:])) if self._padding else box
         return chunks
 
@@ -489,19 +490,19 @@ class StoredChunk:
         box: The part of the array that it holds. `ChunkMap` sets this before it gives a chunk out.
     """
 
-    __slots__ = ("_entry", "_row", "_tables", "box", "file", "header_key", "position")
+    __slots__ = ("_number", "_row", "_tables", "box", "file", "header_key", "position")
     box: Box
 
     def __init__(self, indexed: FileIndex, row: int, position: int, box_line: int) -> None:
-        self.file, self._tables, self._row = indexed.file, indexed.tables, row
+        self.file, self._tables, self._number = indexed.file, indexed.tables, row
         self.position, self.header_key = position, (id(indexed.tables.lines), box_line)
-        self._entry: ChunkEntry | None = None
+        self._row: ChunkRow | None = None
 
     @property
-    def entry(self) -> ChunkEntry:
-        if self._entry is None:
-            self._entry = self._tables.entry(self._row)
-        return self._entry
+    def row(self) -> ChunkRow:
+        if self._row is None:
+            self._row = self._tables.chunk_row(self._number)
+        return self._row
 
     @staticmethod
     def names_of(chunks: Sequence[StoredChunk]) -> Iterator[list[str] | None]:
@@ -509,23 +510,24 @@ class StoredChunk:
         for tables, group in itertools.groupby(chunks, lambda chunk: chunk._tables):
             if tables is None:  # They could not be parsed when the summary was pickled.
                 raise CorruptDataError("a chunk's header has malformed names")
-            yield from tables.names(tables.chunks.take([chunk._row for chunk in group]))
+            yield from tables.names(tables.chunks.take([chunk._number for chunk in group]))
 
     def __getstate__(self) -> tuple[None, dict[str, Any]]:
         """A pickled summary takes its own rows along, and leaves the rest of the tables behind."""
         slots = {name: getattr(self, name) for name in self.__slots__ if hasattr(self, name)}
-        return None, {**slots, "_entry": self.entry, "_tables": None}
+        return None, {**slots, "_row": self.row, "_tables": None}
 
 
-def fetch(file: EventFile, entry: ChunkEntry) -> Buffer:
-    """Return a chunk's data: the index's own copy if it has one, or else the record's.
+def fetch(file: EventFile, row: ChunkRow) -> Buffer:
+    """Return a chunk's data: the copy in the file's own index if there is one, or the record's.
 
-    The index has copies of curves, and of members with up to 64 bytes an item. For any other chunk,
-    this is where a read reaches storage. The record's checksum is checked, and so is that it is the
-    chunk that the index promised. Within `files.expecting`, neighbouring records share one request.
+    That index has copies only of numbers that are plotted as curves, and of members with up to 64
+    bytes an item. For any other chunk, this is where a read reaches storage. The record's checksum
+    is checked, and so is that it is the chunk that the index promised. Within `files.expecting`,
+    neighbouring records share one request.
     """
-    data = entry.inline()
-    return entry.data(file.payload(entry.offset, entry.size)) if data is None else data
+    data = row.inline()
+    return row.checked_data(file.payload(row.offset, row.size)) if data is None else data
 
 
 def _is_contiguous(size: Shape, shape: Shape) -> bool:

@@ -27,7 +27,7 @@ _MEDIA = (
     *(".png", ".jpg", ".jpeg", ".gif", ".webp", ".bmp", ".tif", ".tiff", ".wav", ".flac", ".mp3"),
     *(".mp4", ".npy", ".npz", ".ply", ".safetensors", ".pt", ".pth", ".h5", ".parquet", ".pyc"),
 )
-# In a bucket, where each look is a request, these extensions are believed too.
+# In a bucket, where each look is a request, files with these extensions are skipped too.
 _OTHER = (".json", ".jsonl", ".csv", ".tsv", ".yaml", ".py", ".pkl", ".ckpt", ".index", ".pbtxt")
 
 
@@ -102,7 +102,7 @@ class Finder:
     def _of_tree(
         self, entries: Sequence[Listed], unreached: Sequence[Loss], folder: Location | None
     ) -> FoundFiles:
-        """Sort the files below `folder`, or those of an archive if it is None."""
+        """Classify the files below `folder`, or those of an archive if it is None."""
         logs: list[Listed] = []
         others: list[Listed] = []
         for entry in entries:

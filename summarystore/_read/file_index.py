@@ -1,4 +1,4 @@
-"""Learns what each file holds, as a `FileIndex`, without reading the values themselves.
+"""Learns what each file holds, as a `FileIndex`, without decoding any array.
 
 There are three sources, and one is chosen for each file:
 
@@ -51,7 +51,7 @@ class FileIndex:
     """The file to read records from. It is `listed`, or its content if that is gzipped."""
     tables: Tables
     stretches: tuple[Stretch, ...] = ()
-    """Which of our numbered records the file has. Another writer's file has none."""
+    """The ranges of its records' sequence numbers, which show any gap. Other writers have none."""
     losses: tuple[Loss, ...] = ()
     cut_off: Loss | None = None
     """An unfinished last record, which is damage unless the file is still being written."""
@@ -59,11 +59,11 @@ class FileIndex:
     """Whether the checksums of every record were tested."""
     scanner: Scanner | None = None
     """The scanner that made the tables, if one did. It can go on when the file has grown."""
-    is_decoy: bool = False
+    is_other_format: bool = False
     """The file has the name of an event file, and is something else."""
     error: SummaryStoreError | None = None
     """Why the file could not be read at all."""
-    is_one_of_many: bool = False
+    is_bucket_segment: bool = False
     """It is a segment of a long log in a bucket, and is read only for a value that is asked for."""
 
     @property
@@ -135,7 +135,7 @@ def _is_current(indexed: FileIndex, listed: EventFile) -> bool:
 
 
 def _from_index(
-    file: EventFile, found: Index, described: Indexed, *, is_one_of_many: bool = False
+    file: EventFile, found: Index, described: Indexed, *, is_bucket_segment: bool = False
 ) -> FileIndex:
     stretch = Stretch(
         writer=found.writer,
@@ -148,7 +148,7 @@ def _from_index(
         file=file,
         tables=described.tables,
         stretches=(stretch,),
-        is_one_of_many=is_one_of_many,
+        is_bucket_segment=is_bucket_segment,
     )
 
 
@@ -192,13 +192,13 @@ def _from_rollups(root: Location, files: Iterable[EventFile]) -> Iterator[FileIn
         for (stem, _), file, found in zip(wanted, asked, indexes, strict=True):
             if found is None:
                 continue
-            yield _from_index(file, found, found.own, is_one_of_many=True)
+            yield _from_index(file, found, found.own, is_bucket_segment=True)
             for earlier in found.earlier if stem.endswith(f".{found.writer}.") else ():
                 # A file of another size is not the one that was rolled up.
                 listed = unknown[stem].get(earlier.number)
                 if listed and listed.size_bytes == earlier.size_bytes:
                     del unknown[stem][earlier.number]
-                    yield _from_index(listed, found, earlier, is_one_of_many=True)
+                    yield _from_index(listed, found, earlier, is_bucket_segment=True)
 
 
 def _uncovered(numbers: Collection[int], *, only_last: bool) -> Collection[int]:
@@ -220,14 +220,16 @@ def _scan(listed: EventFile, plugins: Mapping[str, Plugin] | None = None) -> Fil
         file = dataclasses.replace(listed, size_bytes=stream.size(), gzip_bytes=listed.size_bytes)
         head, flaw = file.read(0, sniff.HEAD_BYTES), stream.flaw
     empty = TableBuilder().build()
-    decoy = FileIndex(listed=listed, file=file, tables=empty, checked=True, is_decoy=True)
+    other_format = FileIndex(
+        listed=listed, file=file, tables=empty, checked=True, is_other_format=True
+    )
     if sniff.holds_other_records(file.read, file.size_bytes, head):
-        return decoy
+        return other_format
 
     scanner = Scanner(file.name, plugins or {})
     indexed = _from_scanner(listed, file, scanner)
     if not scanner.record_count and sniff.is_something_else(file.name, head):
-        return decoy
+        return other_format
     if not scanner.record_count and (what := sniff.stands_in_for_events(head)):
         loss = file.loss(f"the file is {what}", start=0, end=file.size_bytes)
         return dataclasses.replace(indexed, losses=(loss,), cut_off=None)
@@ -289,7 +291,7 @@ def check_file(indexed: FileIndex, on_progress: Callable[[int], None] | None = N
 
 def check_between_chunks(indexed: FileIndex) -> FileIndex:
     """Test the records that are not chunks, for a caller that will read all the chunks anyway."""
-    if indexed.is_one_of_many:
+    if indexed.is_bucket_segment:
         return indexed
     chunks = indexed.tables.chunks
     starts = np.append(0, chunks["offset"] + chunks["size"])

@@ -1,4 +1,4 @@
-"""An event file to read from. Every byte that the reader fetches passes through `EventFile.read`.
+"""An event file to read from. Every record that the reader fetches passes through `EventFile.read`.
 
 `discovery` makes the `EventFile`s, `file_index` learns what they hold, and summaries fetch their
 records from them. A caller that knows which records it is about to ask for says so with

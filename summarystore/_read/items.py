@@ -273,13 +273,13 @@ class ItemColumns:
             firsts = self._firsts[owner] + position
             for at in np.flatnonzero(is_field[of_chunks] & fits).tolist():
                 field, indexed = series[of_chunks[at]], self._index.files[chunks.file[at]]
-                file, entry = indexed.file, indexed.tables.entry(chunks.row.item(at))
+                file, row = indexed.file, indexed.tables.chunk_row(chunks.row.item(at))
                 dtype = dtypes.from_name(field.dtype)
                 try:
-                    data = fetch(file, entry)
-                    values = codecs.decode(entry.codec(), data, (count.item(at),), dtype)
+                    data = fetch(file, row)
+                    values = codecs.decode(row.codec(), data, (count.item(at),), dtype)
                 except CorruptDataError as error:
-                    file.damaged(entry.offset, entry.size, str(error), field.tag, entry.step)
+                    file.damaged(row.offset, row.size, str(error), field.tag, row.step)
                 else:
                     yield field.member, firsts.item(at), values
 

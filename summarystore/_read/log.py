@@ -50,7 +50,7 @@ class OpenLog:
             if listing is self._listing and not any(each.error for each in self._files.values()):
                 return False
             files = file_index.index_files(self.root, listing.files, self._files)
-            if listing.is_one_file and files[0].is_decoy:
+            if listing.is_one_file and files[0].is_other_format:
                 raise SummaryStoreError(
                     f"{self.root} is not an event file. Pass an event file, a folder or a URL."
                 )
@@ -60,9 +60,9 @@ class OpenLog:
 
     def _join_runs(self, everything: list[FileIndex]) -> bool:
         """Group the files into runs and extend each one's index. Return whether any changed."""
-        found = [indexed for indexed in everything if not indexed.is_decoy]
+        found = [indexed for indexed in everything if not indexed.is_other_format]
         if found and (error := found[0].error) and all(indexed.error for indexed in found):
-            raise error
+            raise error  # Not one file could be read.
         found.sort(key=lambda indexed: indexed.file.run)
         by_run = itertools.groupby(found, lambda indexed: indexed.file.run)
         runs = {name: self._extended(name, list(files)) for name, files in by_run}
@@ -76,7 +76,8 @@ class OpenLog:
             return old
         if old.files and size_bytes(files) > size_bytes(old.files):
             self.grew_at[name] = time.monotonic()
-        # Chunks that are still to come look like missing ones, so any damage shows them all.
+        # A live run hides its incomplete summaries, since their chunks may still come. If a file is
+        # damaged they may be gone for good, so then they are shown.
         is_damaged = any(indexed.losses for indexed in files)
         hide = self.live and losses.is_being_written(files) and not is_damaged
         return old.extend(files, hide_incomplete=hide)

@@ -44,7 +44,7 @@ def select_named(
     return [select(index, selection, tags) for index in having]
 
 
-def only(selected: Sequence[SelectedRows]) -> SelectedRows:
+def only_run(selected: Sequence[SelectedRows]) -> SelectedRows:
     """Return the rows of the one run that would do, or raise ValueError."""
     if len(selected) == 1:
         return selected[0]

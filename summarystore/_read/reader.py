@@ -1,7 +1,7 @@
 """The public `Reader`, where every read starts.
 
 `Reader(path).get("x", 3).read()` goes through these files, in this order.
-Opening the log indexes it, and reads no values:
+Opening the log indexes it. That decodes no array, though in a small log it tests every checksum:
 
 1. log.py keeps the index up to date. It takes the next three steps.
 2. discovery.py lists the event files.
@@ -11,15 +11,14 @@ Opening the log indexes it, and reads no values:
 `get` describes what it wants as a `Selection`, and finds it:
 
 5. lookup.py finds the runs and tags that were named.
-6. rows.py picks their entries at the wanted steps.
-7. summary.py makes a `Summary` of one entry.
+6. rows.py picks their entries at the wanted steps. `get` requires one run, and takes its last.
+7. summary.py makes a `Summary` of that entry.
 
-`read` is the first to fetch data:
+`read` decodes the data:
 
 8. chunks.py finds the chunks that are needed, fetches them and decodes them.
 
-The other methods share steps 1 to 6, and then go to the file of their name: scalars.py, items.py,
-statistics.py or tree.py.
+Most other methods share steps 1 to 6. `__init__.py` lists the files in which they go on.
 """
 
 from __future__ import annotations
@@ -48,7 +47,7 @@ from summarystore._read.contents import TagInfo
 from summarystore._read.findings import Findings, Growth
 from summarystore._read.items import Items
 from summarystore._read.log import OpenLog
-from summarystore._read.lookup import only, select_named
+from summarystore._read.lookup import only_run, select_named
 from summarystore._read.losses import Loss
 from summarystore._read.patterns import Patterns, listed, nearest
 from summarystore._read.rows import SelectedRows, select
@@ -68,7 +67,8 @@ _SIDECARS_SHOWN = 10
 class Reader:
     """Reads event files, from summarystore or from any other writer. Threads may share a reader.
 
-    Opening a log reads only its index. Data is fetched when a `Summary` is asked for it.
+    Opening a log reads its index, and scans only files that lack one. An array is fetched when a
+    `Summary` is asked for it.
 
     The methods that give summaries, rows or curves all take the same selection:
 
@@ -189,6 +189,8 @@ class Reader:
     ) -> Summary:
         """Return the summary of a tag at a step. If it was written there several times, the last.
 
+        Writes that no restart abandoned come first. For a tag with layers, choose one with `at`.
+
         Args:
             tag: The tag, or a glob that matches just one.
             step: The step.
@@ -199,6 +201,7 @@ class Reader:
 
         Raises:
             KeyError: There is no such summary. The message says what there is.
+            TypeError: `step` is not one step.
             ValueError: Several runs or tags would do.
 
         Example:
@@ -206,13 +209,14 @@ class Reader:
             attention = reader.get("act/attention", 100, at=3).read()
             ```
         """
+        if step is None or isinstance(step, range | slice):
+            raise TypeError(f"get() takes one step, and not {step!r}. Use summaries(steps=...).")
         selection = Selection(runs=run, tags=tag, steps=[step], at=at, current=current, job=job)
-        rows = only(select_named(self.log.runs, selection))
+        rows = only_run(select_named(self.log.runs, selection))
         if (count := len(rows.tags)) != 1:
             raise ValueError(f"get() takes one tag, and {tag!r} is {count}. Use summaries().")
         if not len(rows.entries):
             raise KeyError(lookup.why_absent(rows, tag, step))
-        # Entries are in order of writing, so the last is the newest.
         return summary_at(rows.index, rows.current_if_any().entries.item(-1))
 
     def tree(
@@ -267,7 +271,7 @@ class Reader:
         if not tags:
             raise KeyError(lookup.no_such("tag", [tag], self.tags(run)))
         selection = Selection(runs=run, tags=tags, steps=[step], at=at, current=current, job=job)
-        rows = only(select_named(self.log.runs, selection))
+        rows = only_run(select_named(self.log.runs, selection))
         if not len(rows.entries):
             raise KeyError(lookup.why_absent(rows, tag, step))
         return read_tree(rows, tag, like)
@@ -392,7 +396,7 @@ class Reader:
             selected, labels = lookup.with_curve(selected, tag), []
         if self._asks_for_runs(run, selected):
             return scalars.curve_columns(selected, names, ["run", *labels])
-        return scalars.curve_columns([only(selected)], names, labels)
+        return scalars.curve_columns([only_run(selected)], names, labels)
 
     def frame(
         self,
@@ -485,7 +489,7 @@ class Reader:
         labels = [] if _is_one_tag(tag, selected) else ["tag"]
         if self._asks_for_runs(run, selected):
             return self._statistics(selected, ["run", *labels])
-        return self._statistics([only(selected)], labels)
+        return self._statistics([only_run(selected)], labels)
 
     def _statistics(self, selected: list[SelectedRows], labels: list[str]) -> dict[str, np.ndarray]:
         """Return the columns of `statistics`, and warn if reading them met damaged rows."""
@@ -536,7 +540,7 @@ class Reader:
             ```
         """
         selection = Selection(runs=run, tags=tag, steps=steps, at=at, current=current, job=job)
-        return Items(only(select_named(self.log.runs, selection)))
+        return Items(only_run(select_named(self.log.runs, selection)))
 
     def table(
         self,
@@ -574,7 +578,7 @@ class Reader:
         """
         selection = Selection(runs=run, tags=tag, steps=steps, at=at, current=current, job=job)
         selected = select_named(self.log.runs, selection)
-        chosen = Items(only(selected))
+        chosen = Items(only_run(selected))
         return ({} if _is_one_tag(tag, selected) else {"tag": chosen.tags}) | chosen.table()
 
     def done(self, tag: str, run: str | None = None) -> set[str]:
@@ -598,7 +602,7 @@ class Reader:
             if close := nearest(tag, lookup.tags_of(runs), cutoff=0.8):
                 lookup.warn(f"There is no tag {tag!r}, so no item counts as done. Is it {close!r}?")
             return set()
-        rows = only(select_named(self.log.runs, Selection(runs=run, tags=tag)))
+        rows = only_run(select_named(self.log.runs, Selection(runs=run, tags=tag)))
         self.log.check_writes(rows)  # If that finds damage, the run gets a new index.
         return items.intact_names(select(self.log.runs[rows.run], tags=[tag]))
 
@@ -715,7 +719,7 @@ class Reader:
             job: Keep only what this job wrote.
         """
         selection = Selection(runs=run, tags=tag, steps=steps, at=at, current=current, job=job)
-        rows, found = nonfinite.leading(only(select_named(self.log.runs, selection)))
+        rows, found = nonfinite.leading(only_run(select_named(self.log.runs, selection)))
         return findings.find_growth(rows, found.failure) if found.failure else None
 
     @property
@@ -755,7 +759,7 @@ class Reader:
         return lookup.find_runs(self.log.runs, run)
 
     def _only(self, run: str | None) -> RunIndex:
-        return only(select_named(self.log.runs, Selection(runs=run))).index
+        return only_run(select_named(self.log.runs, Selection(runs=run))).index
 
     def _asks_for_runs(self, run: Patterns, selected: list[SelectedRows]) -> bool:
         """Whether `run` is a glob or a list, so that the result needs the column "run".

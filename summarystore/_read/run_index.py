@@ -19,7 +19,7 @@ from __future__ import annotations
 
 import copy
 import itertools
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Literal, TypeVar
 
 import numpy as np
@@ -38,8 +38,8 @@ _ROW_TYPES = {"scalars": SCALAR_ROW, "chunks": CHUNK_ROW, "blocks": BLOCK_ROW}
 
 _ENTRY = {
     "step": "i8",
-    "series": "i4",  # A number of `RunIndex.series`: its tag, kind and dtype.
-    "context": "i4",  # A number of `RunIndex.contexts`: its job, host and `at`.
+    "series": "i4",  # An index into `RunIndex.series`: its tag, kind and dtype.
+    "context": "i4",  # An index into `RunIndex.contexts`: its job, host and `at`.
     "file": "i4",  # With "row": where a scalar, or an array's first chunk, is in the tables.
     "row": "i4",
     "first_chunk": "i4",  # With "chunk_count": its part of `RunIndex.chunks`.
@@ -160,7 +160,9 @@ class RunIndex:
         self.blocks = grouping.concatenate([self.blocks, added])
 
     def _add_entries(self, scalars: TableRows, chunks: TableRows) -> None:
-        # A summary and a call lie within one step, so the entries of earlier steps stand.
+        """Make entries of new rows, and sort them in among those that there are."""
+        # On a refresh, the entries from the lowest new step on are made again with the new rows. A
+        # summary and a call lie within one step, so earlier ones stand. At first there are none.
         new_steps = [rows["step"].min() for rows in (scalars, chunks) if len(rows)]
         steps = self.entries["step"]
         cut = steps.searchsorted(min(new_steps)) if new_steps else len(steps)
@@ -170,21 +172,25 @@ class RunIndex:
         scalars = scalars.with_rows(grouping.take(again, ~is_array))
         chunks = chunks.with_rows(grouping.take(self.chunks, slice(chunk_cut, None)))
 
-        of_scalars, of_chunks = self._number_lines(scalars), self._number_lines(chunks)
-        self._describe_numbers()
+        of_scalars, of_chunks = (
+            self._series_and_contexts(scalars),
+            self._series_and_contexts(chunks),
+        )
+        self._build_lookup_columns()
         arrays, joined_chunks = self._array_entries(chunks, of_chunks)
         arrays["first_chunk"] += chunk_cut
+        # These have the columns of `_from_first_rows` too, until they are sorted.
         found = grouping.concatenate([_scalar_entries(scalars, of_scalars), arrays])
         del of_scalars, of_chunks, arrays  # A large run's columns take hundreds of megabytes.
-        is_original = self._judge_calls(found)
+        is_first_copy = self._mark_torn_calls(found)
         order = _order_of_writing(self.files, found)
-        order = order[is_original[order]]
+        order = order[is_first_copy[order]]
         added = {name: found.pop(name)[order].astype(_ENTRY[name], copy=False) for name in _ENTRY}
         self.entries = grouping.concatenate([grouping.take(self.entries, slice(cut)), added])
         kept_chunks = grouping.take(self.chunks, slice(chunk_cut))
         self.chunks = grouping.concatenate([kept_chunks, joined_chunks])
 
-    def _number_lines(self, rows: TableRows) -> Columns:
+    def _series_and_contexts(self, rows: TableRows) -> Columns:
         """The run's numbers for each row's series and context, which files number differently."""
         series, of_series = rows.series()
         contexts, of_contexts = rows.lines("context", Tables.context)
@@ -193,7 +199,7 @@ class RunIndex:
             "context": self.contexts.column(contexts)[of_contexts],
         }
 
-    def _describe_numbers(self) -> None:
+    def _build_lookup_columns(self) -> None:
         series, contexts = self.series.values, self.contexts.values
         self._of_series = {
             "tag": self.tag_names.column(each.tag for each in series),
@@ -223,11 +229,11 @@ class RunIndex:
         order = grouping.order_by(*identity, member, position)
         starts_summary = grouping.starts(identity, order)
         starts_array = starts_summary | grouping.starts([member], order)
-        is_original = starts_array | grouping.starts([position], order)
+        is_first_copy = starts_array | grouping.starts([position], order)
         del identity, position
-        order = order[is_original]
-        summaries = np.flatnonzero(starts_summary[is_original])
-        arrays = np.flatnonzero(starts_array[is_original])
+        order = order[is_first_copy]
+        summaries = np.flatnonzero(starts_summary[is_first_copy])
+        arrays = np.flatnonzero(starts_array[is_first_copy])
 
         # An array is whole if its chunks' elements add up, and a summary if all its arrays are.
         is_whole = np.add.reduceat(rows["count"][order], arrays) == rows["total"][order[arrays]]
@@ -244,8 +250,8 @@ class RunIndex:
         }
         return found, {"file": rows.file[order], "row": rows.row[order]}
 
-    def _judge_calls(self, found: Columns) -> np.ndarray:
-        """Add the columns "torn" and "intact". Return a mask of the entries that are no copies.
+    def _mark_torn_calls(self, found: Columns) -> np.ndarray:
+        """Add the columns "torn" and "intact". Return a mask that leaves duplicates out.
 
         Only our own calls say how many summaries they have, so other writers' are never torn.
         """
@@ -263,17 +269,17 @@ class RunIndex:
         is_torn = np.add.reduceat(is_first, calls) < expected
         is_intact = ~is_torn & np.logical_and.reduceat(found["complete"][ours], calls)
 
-        is_original = np.ones(len(found["step"]), bool)
-        found["torn"], found["intact"] = ~is_original, found["complete"].copy()
+        is_first_copy = np.ones(len(found["step"]), bool)
+        found["torn"], found["intact"] = ~is_first_copy, found["complete"].copy()
         found["torn"][ours], found["intact"][ours] = is_torn.repeat(sizes), is_intact.repeat(sizes)
-        is_original[ours] = is_first
-        return is_original
+        is_first_copy[ours] = is_first
+        return is_first_copy
 
     def column(self, name: str, entries: np.ndarray | slice = slice(None)) -> np.ndarray:
         """Return a column of these entries.
 
-        `name` is a column of `entries`, of their series or contexts (see `_describe_numbers`), or
-        of the files' tables. The last are read from each entry's first row, and are not copied
+        `name` is a column of `entries`, of their series or contexts (see `_build_lookup_columns`),
+        or of the files' tables. The last are read from each entry's first row, and are not copied
         into the index because that would double its memory.
         """
         if name in self.entries:
@@ -309,6 +315,14 @@ class RunIndex:
         )
         file, row = self.chunks["file"][chosen], self.chunks["row"][chosen]
         return TableRows(self.files, "chunks", file=file, row=row)
+
+    def chunks_by_file(self, entry: int) -> Iterator[tuple[FileIndex, list[int]]]:
+        """Yield one entry's chunks in order, as a file and some rows of its table at a time."""
+        first = self.entries["first_chunk"].item(entry)
+        own = slice(first, first + self.entries["chunk_count"].item(entry))
+        files, rows = self.chunks["file"][own].tolist(), self.chunks["row"][own].tolist()
+        for file, pairs in itertools.groupby(zip(files, rows, strict=True), lambda pair: pair[0]):
+            yield self.files[file], [row for _, row in pairs]
 
     @cached_property
     def visible_series(self) -> list[int]:

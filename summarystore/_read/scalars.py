@@ -176,7 +176,7 @@ def _lanes(
     follows = chunks["position"] == before - np.repeat(before[firsts], counts)
     has_no_gap = np.logical_and.reduceat(follows, firsts).tolist()
     places = zip(chunks.file.tolist(), chunks.row.tolist(), strict=True)
-    copies = [index.files[file].tables.entry(row).inline() for file, row in places]
+    copies = [index.files[file].tables.chunk_row(row).inline() for file, row in places]
 
     data, is_there, done = bytearray(), np.ones(lanes.sum(), bool), 0
     bounds = [*firsts.tolist(), len(copies)]

@@ -23,7 +23,6 @@ from summarystore._kinds import ExportError, registry
 from summarystore._read.body import Body, ScalarBody
 from summarystore._read.chunks import ChunkedBody
 from summarystore._read.embeddings import EmbeddingBody, ProjectorFile
-from summarystore._read.file_index import FileIndex
 from summarystore._read.foreign import ForeignBody, ValueRef
 from summarystore._read.run_index import RunIndex
 
@@ -31,7 +30,10 @@ _SHOWN = 5
 
 
 def summary_at(index: RunIndex, entry: int) -> "Summary":
-    """Return the summary of one entry. Nothing is read from storage."""
+    """Return the summary of one entry. Nothing is read from storage.
+
+    An entry names a file, and its own first row in that file's table of scalars or of chunks.
+    """
     entries = index.entries
     series = index.series.values[entries["series"].item(entry)]
     indexed, row = index.files[entries["file"].item(entry)], entries["row"].item(entry)
@@ -47,11 +49,11 @@ def summary_at(index: RunIndex, entry: int) -> "Summary":
     if not is_array:
         body = ScalarBody(series.dtype, int(first_row["bits"]))
     elif not is_foreign:
-        body = ChunkedBody.of(_chunk_rows(index, entry), series.members, complete=complete)
+        body = ChunkedBody.of(index.chunks_by_file(entry), series.members, complete=complete)
     elif isinstance(indexed.file, ProjectorFile):
         body = EmbeddingBody(indexed.file, offset)
     else:
-        chunks = _chunk_rows(index, entry)
+        chunks = index.chunks_by_file(entry)
         refs = [ValueRef.of(each.file, each.tables, n) for each, rows in chunks for n in rows]
         body = ForeignBody(refs, complete=complete)
     return Summary(
@@ -67,21 +69,12 @@ def summary_at(index: RunIndex, entry: int) -> "Summary":
     )
 
 
-def _chunk_rows(index: RunIndex, entry: int) -> Iterator[tuple[FileIndex, list[int]]]:
-    """An entry's chunks in order, as a file and some rows of its table at a time."""
-    first = index.entries["first_chunk"].item(entry)
-    own = slice(first, first + index.entries["chunk_count"].item(entry))
-    pairs = zip(index.chunks["file"][own].tolist(), index.chunks["row"][own].tolist(), strict=True)
-    for file, of_file in itertools.groupby(pairs, operator.itemgetter(0)):
-        yield index.files[file], [row for _, row in of_file]
-
-
 @dataclasses.dataclass(frozen=True, kw_only=True, repr=False)
 class Summary:
     """What was written under one tag at one step. It is frozen, and can be pickled.
 
-    Only `read`, `read_intact`, `arrays`, `encoded` and `np.asarray(summary)` fetch data. The rest
-    comes from the log's index.
+    Only `read`, `read_intact`, `arrays`, `encoded`, `extension` and `np.asarray(summary)` may fetch
+    data. The rest comes from the log's index.
 
     Attributes:
         run: The name of its run.

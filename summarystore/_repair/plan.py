@@ -333,11 +333,11 @@ def _replaced_items(runs: Iterable[SelectedRows]) -> Mapping[str, dict[int, froz
             stored = rows.index.chunks_of(np.array([entry]))
             files = [rows.index.files[number] for number in stored.file.tolist()]
             chunks = [
-                f.tables.entry(row) for f, row in zip(files, stored.row.tolist(), strict=True)
+                f.tables.chunk_row(row) for f, row in zip(files, stored.row.tolist(), strict=True)
             ]
             # The reader counts items without the padding that a sharded batch is stored with.
-            is_item = np.ones(chunks[0].array().shape[0], bool)
-            for box in (chunk.box(chunk.array()) for chunk in chunks):
+            is_item = np.ones(chunks[0].header().shape[0], bool)
+            for box in (chunk.box(chunk.header()) for chunk in chunks):
                 if box.codec == codecs.PADDING:
                     is_item[box.start[0] : box.start[0] + box.size[0]] = False
             positions = frozenset(np.flatnonzero(is_item)[list(items)].tolist())

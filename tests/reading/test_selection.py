@@ -91,3 +91,12 @@ def test_a_selection_is_a_value():
         selection
     }
     assert dataclasses.replace(selection, tags="b").has_tag("b")
+
+
+@pytest.mark.parametrize("steps", [range(3), slice(None), None])
+def test_get_refuses_anything_but_one_step(tmp_path, steps):
+    with ss.Writer(tmp_path) as writer:
+        for step in range(3):
+            writer.write(step, {"x": 1.0})
+    with pytest.raises(TypeError, match=r"one step.*summaries"):
+        ss.Reader(tmp_path).get("x", steps)
