@@ -58,10 +58,9 @@ Storable = Write | Scalars | Note
 _Records = list[Chunk | StockCopy]
 
 _MAIN = ""  # The name of a value's main array.
-_SCALAR_BATCH = 2048
-# So many values go through each step together. That keeps the step's code in the processor's
-# caches, which makes a small array a third cheaper.
-_VALUE_BATCH = 24
+# So many values go through each step together. That keeps the step's code and data in the
+# processor's caches, which makes a small array a third cheaper.
+_SCALAR_BATCH, _VALUE_BATCH = 128, 24
 _MAX_THREADS = 32
 _POOL_BYTES = 64 << 10  # A smaller task costs less than handing it to another thread.
 _WINDOW_BYTES = 64 << 20  # This bounds the data of the tasks that are under way.
