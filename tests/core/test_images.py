@@ -6,14 +6,7 @@ import pytest
 
 import summarystore as ss
 from support.arrays import assert_same_bits, random_bits
-
-
-def stored(tmp_path, image):
-    with ss.Writer(tmp_path) as writer:
-        writer.write(0, {"x": image})
-    reader = ss.Reader(tmp_path)
-    assert reader.losses == []
-    return reader.get("x", 0)
+from support.logs import round_trip
 
 
 def pixels(encoded):
@@ -26,7 +19,7 @@ def pixels(encoded):
 )
 def test_pixels_are_exact_as_an_array_and_as_a_png(tmp_path, shape, format):
     data = random_bits(np.random.default_rng(0), np.uint8, shape)
-    summary = stored(tmp_path, ss.Image(data, format=format))
+    summary = round_trip(tmp_path, ss.Image(data, format=format))
 
     assert_same_bits(summary.read(), data)
     for number, item in enumerate(data if data.ndim == 4 else [data]):
@@ -37,7 +30,7 @@ def test_pixels_are_exact_as_an_array_and_as_a_png(tmp_path, shape, format):
 @pytest.mark.parametrize("channels", [1, 3, 4])
 def test_16_bit_pixels_are_not_narrowed(tmp_path, channels):
     data = random_bits(np.random.default_rng(1), np.uint16, (2, 9, 11, channels))
-    summary = stored(tmp_path, ss.Image(data))
+    summary = round_trip(tmp_path, ss.Image(data))
 
     assert_same_bits(summary.read(), data)
     # Pillow keeps only the high byte of 16-bit colour.
@@ -48,7 +41,7 @@ def test_16_bit_pixels_are_not_narrowed(tmp_path, channels):
 @pytest.mark.filterwarnings("ignore:.*drawn clipped")
 def test_a_float_image_is_stored_exactly_and_drawn_clipped(tmp_path):
     data = np.array([[-5, -1, 0, 1, 5, np.nan, np.inf, -np.inf]], np.float32)
-    summary = stored(tmp_path, ss.Image(data, value_range=(-1, 1)))
+    summary = round_trip(tmp_path, ss.Image(data, value_range=(-1, 1)))
 
     assert_same_bits(summary.read(), data)
     assert pixels(summary.encoded()).tolist() == [[0, 0, 128, 255, 255, 0, 255, 0]]
@@ -57,7 +50,7 @@ def test_a_float_image_is_stored_exactly_and_drawn_clipped(tmp_path):
 
 def test_jpeg_is_close_and_is_kept_as_it_was_encoded(tmp_path):
     data = np.linspace(0, 1, 2 * 32 * 32 * 3).reshape(2, 32, 32, 3)
-    summary = stored(tmp_path, ss.Image(data, format="jpeg"))
+    summary = round_trip(tmp_path, ss.Image(data, format="jpeg"))
 
     assert summary.extension(1) == ".jpg"
     assert_same_bits(summary.read(1), pixels(summary.encoded(1)))
@@ -68,7 +61,7 @@ def test_jpeg_is_close_and_is_kept_as_it_was_encoded(tmp_path):
 def test_ids_pick_names_and_padding_is_not_stored(tmp_path, format):
     data = random_bits(np.random.default_rng(2), np.uint8, (5, 4, 4, 3))
     image = ss.Image(data, names=["a", "b", "猫"], ids=np.array([2, -1, 0, 1, -1]), format=format)
-    summary = stored(tmp_path, image)
+    summary = round_trip(tmp_path, image)
 
     assert summary.names == ("猫", "a", "b")
     assert_same_bits(summary.read(), data[[0, 2, 3]])
@@ -79,12 +72,12 @@ def test_ids_pick_names_and_padding_is_not_stored(tmp_path, format):
 def test_an_id_without_a_name_is_stored_under_its_number(tmp_path, names):
     image = ss.Image(np.zeros((3, 2, 2, 3), np.uint8), names=names, ids=[0, 9, -2])
     with pytest.warns(RuntimeWarning, match="'x'.*have no name"):
-        assert stored(tmp_path, image).names == ("a", "9", "-2")
+        assert round_trip(tmp_path, image).names == ("a", "9", "-2")
 
 
 def test_without_names_an_id_is_the_name(tmp_path):
     image = ss.Image(np.zeros((2, 2, 2, 3), np.uint8), ids=np.array([2**40, 5]))
-    assert stored(tmp_path, image).names == (str(2**40), "5")
+    assert round_trip(tmp_path, image).names == (str(2**40), "5")
 
 
 @pytest.mark.parametrize(
@@ -98,5 +91,5 @@ def test_without_names_an_id_is_the_name(tmp_path):
     ],
 )
 def test_empty_images_are_stored(tmp_path, shape, ids, expected):
-    summary = stored(tmp_path, ss.Image(np.zeros(shape, np.uint8), ids=ids))
+    summary = round_trip(tmp_path, ss.Image(np.zeros(shape, np.uint8), ids=ids))
     assert summary.read().shape == summary.shape == expected

@@ -11,14 +11,7 @@ import pytest
 
 import summarystore as ss
 from support.arrays import DTYPES, ML_DTYPES, assert_same_bits, random_bits
-
-
-def stored(tmp_path, value):
-    with ss.Writer(tmp_path) as writer:
-        writer.write(7, {"x": value})
-    reader = ss.Reader(tmp_path)
-    assert reader.losses == []
-    return reader.get("x", 7)
+from support.logs import round_trip
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
@@ -49,7 +42,7 @@ def test_plain_numpy_loads_the_npy_of_every_dtype(tmp_path, dtype):
 
 
 def stored_at(folder, value):
-    stored(folder, value)
+    round_trip(folder, value)
     return folder
 
 
@@ -68,7 +61,7 @@ def stored_at(folder, value):
 def test_the_layout_in_memory_does_not_matter(tmp_path, view):
     array = view(np.arange(1200 * 1100, dtype=np.float32).reshape(1200, 1100))
     native = array.astype(array.dtype.newbyteorder("="))
-    assert_same_bits(stored(tmp_path, array).read(), native)
+    assert_same_bits(round_trip(tmp_path, array).read(), native)
 
 
 @pytest.mark.parametrize(
@@ -87,7 +80,7 @@ def test_the_layout_in_memory_does_not_matter(tmp_path, view):
     ],
 )
 def test_a_number_keeps_its_value_and_dtype(tmp_path, value, dtype):
-    summary = stored(tmp_path, value)
+    summary = round_trip(tmp_path, value)
     assert (summary.kind, summary.dtype, summary.shape) == ("scalar", dtype, ())
     assert summary.read().item() == value
 
@@ -96,7 +89,7 @@ def test_a_number_keeps_its_value_and_dtype(tmp_path, value, dtype):
     "text", ["", "plain", "猫\n\0 <b>", "bad\udcff name", "long " * 10**6], ids=len
 )
 def test_text_comes_back_as_the_same_str(tmp_path, text):
-    summary = stored(tmp_path, text)
+    summary = round_trip(tmp_path, text)
     assert (summary.kind, summary.shape, summary.read()) == ("text", (), text)
     assert summary.encoded() == text.encode(errors="surrogatepass")
 
@@ -131,7 +124,7 @@ def test_changing_an_array_after_the_write_changes_nothing(tmp_path):
 def test_any_numpy_index_reads_what_numpy_would(tmp_path):
     rng = np.random.default_rng(2)
     array = rng.integers(0, 1 << 60, (3, 700, 900))
-    summary = stored(tmp_path, array)
+    summary = round_trip(tmp_path, array)
 
     def part(length):
         bounds = [
@@ -165,7 +158,7 @@ def test_any_numpy_index_reads_what_numpy_would(tmp_path):
 def test_statistics_cover_finite_values_and_place_the_first_nonfinite(tmp_path):
     array = np.random.default_rng(3).normal(5, 1, (3000, 1000)).astype(np.float32)
     array[2999, 1], array[1500, 17], array[1500, 18] = np.nan, -np.inf, np.nan
-    stats, finite = stored(tmp_path, array).stats, array[np.isfinite(array)]
+    stats, finite = round_trip(tmp_path, array).stats, array[np.isfinite(array)]
 
     assert (stats.min, stats.max) == (finite.min(), finite.max())
     assert stats.mean == pytest.approx(finite.mean(dtype=np.float64), rel=1e-6)
@@ -184,11 +177,11 @@ def test_statistics_cover_finite_values_and_place_the_first_nonfinite(tmp_path):
     ],
 )
 def test_statistics_at_the_edges(tmp_path, array, expected):
-    assert dataclasses.astuple(stored(tmp_path, array).stats) == expected
+    assert dataclasses.astuple(round_trip(tmp_path, array).stats) == expected
 
 
 def test_a_summary_is_frozen_picklable_and_an_array(tmp_path):
-    summary = stored(tmp_path, ss.Tensor(np.eye(3), axes=["row", "column"]))
+    summary = round_trip(tmp_path, ss.Tensor(np.eye(3), axes=["row", "column"]))
     with pytest.raises(dataclasses.FrozenInstanceError):
         summary.step = 8
     assert pickle.loads(pickle.dumps(summary)) == summary

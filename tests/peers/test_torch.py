@@ -5,18 +5,13 @@ import pytest
 import torch
 
 import summarystore as ss
+from support.logs import round_trip
 
 pytestmark = pytest.mark.peers
 
 X = torch.randn(4, 6, generator=torch.Generator().manual_seed(0))
 DTYPES = """bool uint8 int8 uint16 int16 uint32 int32 uint64 int64 float16 bfloat16 float32 float64
 complex64 complex128 float8_e4m3fn float8_e4m3fnuz float8_e5m2 float8_e5m2fnuz float8_e8m0fnu"""
-
-
-def stored(tmp_path, value):
-    with ss.Writer(tmp_path) as writer:
-        writer.write(0, {"x": value})
-    return ss.Reader(tmp_path).get("x", 0)
 
 
 @pytest.mark.parametrize("name", DTYPES.split())
@@ -49,12 +44,12 @@ def test_every_dtype_keeps_its_bits(tmp_path, name):
 )
 @pytest.mark.filterwarnings("ignore::UserWarning")
 def test_views_and_special_layouts_give_their_elements(tmp_path, make, expected):
-    np.testing.assert_array_equal(stored(tmp_path, make()).read(), expected, strict=True)
+    np.testing.assert_array_equal(round_trip(tmp_path, make()).read(), expected, strict=True)
 
 
 def test_a_tensor_without_data_is_refused(tmp_path):
     with pytest.raises(TypeError, match=r"'x' is a torch tensor.*Pass a plain"):
-        stored(tmp_path, torch.empty(3, device="meta"))
+        round_trip(tmp_path, torch.empty(3, device="meta"))
 
 
 def test_a_training_loop_writes_its_state_as_it_was_at_each_step(tmp_path):

@@ -7,6 +7,7 @@ import pytest
 
 import summarystore as ss
 from support import scripts, servers
+from support.buckets import slow
 
 WRITE = """
 writer = ss.Writer(logdir, flush_secs=1e9)
@@ -20,10 +21,6 @@ def assert_all_stored(logdir, count=50):
     assert reader.scalars("loss")["value"].tolist() == list(range(count))
     assert [summary.read()[-1] for summary in reader.summaries(tag="x")] == list(range(50))
     assert reader.verify() == []
-
-
-def slow(*values):
-    return pytest.param(*values, marks=pytest.mark.slow)
 
 
 @pytest.fixture(params=["disk", slow("s3"), slow("gcs")])

@@ -51,6 +51,15 @@ def ours(folder: Path, steps: int = 30, prefix: str = "", extra=None) -> bytes:
     return file.read_bytes()
 
 
+def round_trip(folder: Path, value) -> ss.Summary:
+    """Writes one value as "x", and gives its summary from a log that has lost nothing."""
+    with ss.Writer(folder) as writer:
+        writer.write(7, {"x": value})
+    reader = ss.Reader(folder)
+    assert reader.losses == []
+    return reader.get("x", 7)
+
+
 def saved(folder: Path, data: bytes, name: str = "events.out.tfevents.1.host") -> Path:
     path = folder / name
     path.parent.mkdir(parents=True, exist_ok=True)
