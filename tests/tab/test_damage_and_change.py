@@ -32,10 +32,11 @@ def test_a_log_that_is_being_written_has_no_notice_and_one_that_is_cut_off_has(r
     (events,) = (runs.path / "cut").iterdir()
     events.write_bytes(events.read_bytes()[:80_000])
     (loss,) = ss.Reader(runs.path).verify()
-    with runs.writer() as writer:
+    # The server is shared, and may lately have seen a run of the usual name grow.
+    with runs.writer("quiet") as writer:
         writer.write(0, {"x": 1.0})
         writer.flush()
-        tab = runs.open()
+        tab = runs.open("quiet")
         expect(tab.frame.locator(".facts")).to_contain_text("unfinished")
         writer.write(1, {"x": 1.0})
         writer.flush()
