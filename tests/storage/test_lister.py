@@ -18,7 +18,10 @@ def small_limits(monkeypatch):
 def put(filesystem, folder, *names):
     """Stores an event file under each name. Its one tag is that name."""
     for name in names:
-        filesystem.pipe_file(f"{folder}/{name}", damage.version() + damage.scalar(name, 0, 1.0))
+        data = damage.version() + damage.scalar(name, 0, 1.0)
+        # The GCS emulator drops a last line end unless the upload is a resumable one.
+        options = {"chunksize": len(data)} if "gs" in filesystem.protocol else {}
+        filesystem.pipe_file(f"{folder}/{name}", data, **options)
 
 
 def series(stem, numbers):
