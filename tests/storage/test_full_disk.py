@@ -167,3 +167,52 @@ def test_a_failed_fsync_is_not_taken_back_by_a_later_one(tmp_path, monkeypatch):
     for call in (lambda: writer.write(1, {"x": 1.0}), writer.close):
         with pytest.raises(ss.SummaryStoreError, match="stores nothing more"):
             call()
+
+
+def test_numpy_arrays_beside_one_on_a_device_count_against_the_queue(tmp_path, disk):
+    everywhere = jax.NamedSharding(jax.make_mesh((jax.device_count(),), ("x",)), jax.P())
+    loss, big = jax.device_put(jnp.float32(1), everywhere), np.ones(1 << 20, np.uint8)
+    with ss.Writer(tmp_path, max_queue_bytes=4 << 20) as writer:
+        disk.fill()
+        accepted, _ = steps_until_refused(lambda s: writer.write(s, {"loss": loss, "x": big}))
+        disk.free()
+
+    assert 3 <= accepted <= 8
+    assert len(ss.Reader(tmp_path).summaries(tag="x")) == accepted
+
+
+def test_statistics_that_a_full_queue_refuses_are_counted_as_dropped(tmp_path, disk):
+    with (
+        pytest.warns(RuntimeWarning, match="dropped"),
+        ss.Writer(tmp_path, max_queue_bytes=1 << 16, on_full="drop") as writer,
+    ):
+        disk.fill()
+        writer.write(0, {"first": tensor(0)})
+        scripts.eventually(lambda: disk._refusals)
+        writer.write(1, {"first": tensor(1)})
+        # The array would fit, where its 2,000 rows of statistics do not.
+        writer.write(2, {"x": tensor(2)}, stats_every=1, stats_axis=0)
+        disk.free()
+
+    assert writer.dropped == 1
+    assert [(loss.tag, loss.step) for loss in ss.Reader(tmp_path).losses] == [("x", 2)]
+
+
+def test_a_step_that_writes_twice_to_a_full_queue_still_returns_its_results(tmp_path, disk):
+    with ss.Writer(tmp_path, max_queue_bytes=1 << 16) as writer:
+        started = []
+
+        @ss.jit
+        def train(same_writer, step, x):
+            writer.write(step, {"x": x})
+            same_writer.write(step, {"y": x + 1})
+            jax.debug.callback(started.append, step)
+
+        train(writer, 0, tensor(0))
+        disk.fill()
+        accepted, _ = steps_until_refused(lambda s: train(writer, s + 1, tensor(s)))
+        disk.free()
+
+    jax.effects_barrier()
+    assert len(started) == accepted + 1  # No step has run and then raised.
+    assert len(ss.Reader(tmp_path).summaries()) == 2 * len(started)
