@@ -67,6 +67,7 @@ class OpenLog:
         by_run = itertools.groupby(found, lambda indexed: indexed.file.run)
         runs = {name: self._extended(name, list(files)) for name, files in by_run}
         changed = runs != self.runs
+        self.grew_at = {name: at for name, at in self.grew_at.items() if name in runs}
         self._files, self.runs = {indexed.file.name: indexed for indexed in everything}, runs
         return changed
 

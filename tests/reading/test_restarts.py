@@ -1,5 +1,6 @@
 """What a restart abandons, and how a run ends."""
 
+import shutil
 import time
 
 import numpy as np
@@ -254,6 +255,22 @@ def test_a_run_is_being_written_only_once_it_is_seen_to_grow(tmp_path):
     assert (status.end, status.held_back) == ("finished", ())
     assert status.last_write == reader.get("loss", 1).wall_time
     assert status.size_bytes == sum(file.stat().st_size for file in tmp_path.iterdir())
+
+
+def test_a_new_run_is_not_being_written_because_a_deleted_one_of_its_name_grew(tmp_path):
+    reader = ss.Reader(tmp_path, live=True)
+    with ss.Writer(tmp_path / "run") as writer:
+        for step in range(2):
+            writer.write(step, {"loss": 1.0})
+            writer.flush()
+            reader.refresh()
+    shutil.rmtree(tmp_path / "run")
+    reader.refresh()
+    with ss.Writer(tmp_path / "run") as writer:
+        writer.write(0, {"loss": 1.0})
+        writer.flush()
+        reader.refresh()
+        assert reader.status().end == "unfinished"
 
 
 def test_a_cut_off_end_is_unfinished_until_a_later_job_shows_that_it_broke(tmp_path):
