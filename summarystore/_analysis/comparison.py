@@ -31,7 +31,7 @@ from summarystore._read.losses import Loss
 from summarystore._read.patterns import Patterns, escape_names, listed, require_matches
 from summarystore._read.reader import Reader, open_log
 from summarystore._read.rows import SelectedRows, select
-from summarystore._read.selection import Selection, Steps
+from summarystore._read.selection import Selection, Steps, may_concern
 from summarystore._read.statistics import list_summaries, statistics_blocks
 from summarystore._read.summary import Summary
 
@@ -603,13 +603,12 @@ class _Side:
 
     def damage(self, selection: Selection) -> list[Loss]:
         """Return the damage to the selected parts. The selection has the tags' new names."""
-        return [
-            dataclasses.replace(loss, reason=f"{loss.reason} (in {self._label})")
-            for loss in self._reader.losses
-            if loss.run in self.indexes
-            and (loss.tag is None or selection.has_tag(self.tags.get(loss.tag, loss.tag)))
-            and (loss.step is None or selection.has_step(loss.step))
-        ]
+        found = []
+        for loss in self._reader.losses:
+            tag = None if loss.tag is None else self.tags.get(loss.tag, loss.tag)
+            if loss.run in self.indexes and may_concern(selection, tag, loss.step):
+                found.append(dataclasses.replace(loss, reason=f"{loss.reason} (in {self._label})"))
+        return found
 
     def outline(self) -> _Outline:
         infos = [info for rows in self._values.values() for info in describe(rows)]

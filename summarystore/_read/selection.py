@@ -201,10 +201,13 @@ def relevant(selection: Selection, losses: Iterable[Loss]) -> list[Loss]:
     return [
         loss
         for loss in losses
-        if selection.has_run(loss.run)
-        and (loss.tag is None or selection.has_tag(loss.tag))
-        and (loss.step is None or selection.has_step(loss.step))
+        if selection.has_run(loss.run) and may_concern(selection, loss.tag, loss.step)
     ]
+
+
+def may_concern(selection: Selection, tag: str | None, step: int | None) -> bool:
+    """Return whether damage may lie in the selected tags and steps. None means it is not known."""
+    return (tag is None or selection.has_tag(tag)) and (step is None or selection.has_step(step))
 
 
 def _column(table: Mapping[str, np.ndarray], field: str) -> np.ndarray:
