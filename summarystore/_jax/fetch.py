@@ -8,7 +8,7 @@ This happens in two parts, on two threads:
    the spec what was due, and brings only those arrays to the host. `unbatch.writes` makes `Write`s
    of them, which take the fetch's place in the queue.
 
-Read both parts before you leave. The path then goes on at `put_fetch` in `_write.queue`.
+Both parts are in this file. After them, the path goes on at `put_fetch` in `_write.queue`.
 
 Among several processes, nothing here may look at whether an array is ready and then dispatch other
 work. The processes would answer differently, and pair their collectives wrongly.
@@ -40,8 +40,9 @@ from summarystore._write.queue import ENTRY_BYTES, WriteQueue
 def submit(plan: OutputPlan, arrays: list[Any], *, may_raise: bool = True) -> None:
     """Hand the outputs of one run to their writers, without waiting for the device.
 
-    During an outage a full queue raises, but only if `may_raise`. An error from the call of a step
-    would cost its caller the results, so `jit` asks the queues before the step instead.
+    If a queue is full and storage has been failing for too long, this raises, unless `may_raise` is
+    False. `jit` passes False and checks the queues before the step, because an error after the step
+    would cost the caller its results.
     """
     # Outputs that are spread over several hosts make one call, on whose id they must agree.
     shared = next((array for array in arrays if not sharding.is_local(array)), None)

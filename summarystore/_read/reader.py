@@ -189,7 +189,8 @@ class Reader:
     ) -> Summary:
         """Return the summary of a tag at a step. If it was written there several times, the last.
 
-        Writes that no restart abandoned come first. For a tag with layers, choose one with `at`.
+        A write that a restart abandoned is returned only if the step has no other. For a tag with
+        layers, choose one with `at`.
 
         Args:
             tag: The tag, or a glob that matches just one.

@@ -307,7 +307,7 @@ def _joined(batch: list[Scalars]) -> list[Scalars]:
     number, and gives those of one step the same `wall_time` so that they can share a header here.
     """
     if all(scalars.call.wall_time == scalars.call.clock for scalars in batch):
-        return batch  # None was given a time.
+        return batch  # No call was given a `wall_time`, so none can share a header.
     calls: list[Scalars] = []
     tags: set[str] = set()
     first = 0

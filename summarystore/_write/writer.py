@@ -193,7 +193,8 @@ class Writer:
                 and host.write_floats(target, step, values, wall_time)
             ):
                 return
-        # The step and the options are the call's controls. Those that are JAX arrays come apart.
+        # The step and the options are the call's controls. `device_controls` has those that are
+        # JAX arrays, and the spec has the rest.
         spec, device_controls = check.check_call(
             target or self._handle,
             step,
